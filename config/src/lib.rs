@@ -1,0 +1,1 @@
+//! Corelane's settings: TOML and environment variables to checked types.

@@ -1,0 +1,1 @@
+//! GPU identity for Corelane.

@@ -1,0 +1,1 @@
+//! Corelane's network transports.

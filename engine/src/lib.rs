@@ -1,0 +1,1 @@
+//! The Corelane engine: polling cores, control thread and the corelane program.

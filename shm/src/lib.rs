@@ -1,0 +1,1 @@
+//! Client library of the Corelane data-plane engine.

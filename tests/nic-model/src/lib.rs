@@ -1,0 +1,1 @@
+//! A software model of an mlx5 NIC, loaded under libibverbs and libmlx5.
