@@ -1,1 +1,4 @@
 //! Multi-process test suites for Corelane.
+
+pub mod artifacts;
+pub mod skip;
