@@ -1,1 +1,2 @@
 //! Corelane's network transports.
+pub mod rdma;

@@ -1,0 +1,150 @@
+//! What is known about the host's RDMA ports, as plain data that decisions and handshakes use.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// The `board_id` by which the NIC model tells itself from hardware.
+pub const MODEL_BOARD_ID: &str = "CORELANE_MODEL";
+
+/// Why the host has no RDMA port to offer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Absence {
+    /// The `rdma` cargo feature was off.
+    #[error("built without RDMA")]
+    NotBuilt,
+    /// The loader's message about libibverbs.
+    #[error("libibverbs cannot be loaded ({0}); install libibverbs1 and ibverbs-providers")]
+    NoLibrary(String),
+    /// The library lists no device.
+    #[error("no RDMA device is present")]
+    NoDevices,
+    /// Devices are listed, and none can be opened.
+    #[error("{0}")]
+    Unusable(String),
+}
+
+/// One port of one RDMA device.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PortFacts {
+    /// The verbs name of the device, such as `mlx5_0`.
+    pub device: String,
+    /// The port's number, from 1.
+    pub port: u8,
+    /// The kernel driver, such as `mlx5_core` or `rdma_rxe`; empty when sysfs does not say.
+    pub driver: String,
+    /// Whether the link carries traffic.
+    pub state: PortState,
+    /// InfiniBand or RoCE.
+    pub link_layer: LinkLayer,
+    /// The active MTU in bytes.
+    pub mtu: u32,
+    /// The InfiniBand local identifier; 0 on RoCE.
+    pub lid: u16,
+    /// The entries of the GID table that are in use.
+    pub gids: Vec<GidEntry>,
+    /// What the device can do.
+    pub limits: Limits,
+    /// The device's folder under `/sys/devices`, whose ancestors are its PCIe bridges.
+    pub pci_path: Option<PathBuf>,
+    /// Whether libmlx5 is present and hands out this device's queues, as `rc_mlx5` needs.
+    pub mlx5_direct: bool,
+    /// Whether this is the NIC model and not hardware.
+    pub is_model: bool,
+}
+
+impl PortFacts {
+    /// The port as users write it: `mlx5_0:1`.
+    pub fn name(&self) -> String {
+        format!("{}:{}", self.device, self.port)
+    }
+}
+
+/// The logical state of a port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PortState {
+    /// No link.
+    #[default]
+    Down,
+    /// The link is up, and no subnet manager has activated it yet.
+    Initializing,
+    /// Carries traffic.
+    Active,
+}
+
+impl fmt::Display for PortState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Down => "down",
+            Self::Initializing => "waiting for a subnet manager",
+            Self::Active => "active",
+        })
+    }
+}
+
+/// The kind of fabric behind a port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LinkLayer {
+    /// Addressed by LID within a subnet.
+    InfiniBand,
+    /// RoCE, addressed by GID.
+    #[default]
+    Ethernet,
+}
+
+impl fmt::Display for LinkLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::InfiniBand => "InfiniBand",
+            Self::Ethernet => "RoCE",
+        })
+    }
+}
+
+/// One entry of a port's GID table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GidEntry {
+    /// The position in the table, which differs between hosts.
+    pub index: u8,
+    /// The GID; an IPv4 address appears as `::ffff:a.b.c.d`.
+    pub gid: Ipv6Addr,
+    /// The encapsulation that the entry selects.
+    pub kind: GidKind,
+}
+
+/// The encapsulation of packets sent from a GID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GidKind {
+    /// Native InfiniBand.
+    InfiniBand,
+    /// Bare Ethernet frames, which no router forwards.
+    RoceV1,
+    /// UDP over IP.
+    RoceV2,
+}
+
+/// The limits that a device and its port report.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    /// The longest message, read or write in bytes.
+    pub max_message: u32,
+    /// The most work requests in one queue.
+    pub max_queue_depth: u32,
+    /// The most entries in one completion queue.
+    pub max_completions: u32,
+    /// The most scatter entries in one work request.
+    pub max_scatter: u32,
+    /// The most reads and atomics that one queue pair may have outstanding.
+    pub max_reads_out: u8,
+    /// The most reads and atomics that one queue pair serves at once.
+    pub max_reads_in: u8,
+    /// The longest registration in bytes.
+    pub max_registration: u64,
+    /// Whether the device does 64-bit atomics.
+    pub atomics: bool,
+}
