@@ -1,2 +1,4 @@
 //! Corelane's network transports.
 pub mod rdma;
+
+pub mod topology;
