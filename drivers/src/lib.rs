@@ -1,4 +1,5 @@
 //! Corelane's network transports.
 pub mod rdma;
 
+pub mod protocol;
 pub mod topology;

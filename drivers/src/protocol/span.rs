@@ -1,0 +1,54 @@
+//! Raw ranges of memory. Another process may write a region at any time, so no Rust slice may
+//! cover one; bytes move between regions and wires through spans instead.
+
+/// An address and a length, laid out as `struct iovec`. It grants no access by itself.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Span {
+    /// The first byte.
+    pub start: *mut u8,
+    /// How many bytes there are.
+    pub len: usize,
+}
+
+const _: () = assert!(size_of::<Span>() == size_of::<libc::iovec>());
+
+// SAFETY: a span is only a pair of numbers; whoever goes through it vouches for the memory.
+unsafe impl Send for Span {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Span {}
+
+impl Span {
+    /// A span over `bytes`, only to be read.
+    pub fn of(bytes: &[u8]) -> Span {
+        Span {
+            start: bytes.as_ptr().cast_mut(),
+            len: bytes.len(),
+        }
+    }
+
+    /// A span over `bytes`, to be read or written.
+    pub fn of_mut(bytes: &mut [u8]) -> Span {
+        Span {
+            start: bytes.as_mut_ptr(),
+            len: bytes.len(),
+        }
+    }
+
+    /// The `len` bytes at `offset`.
+    ///
+    /// # Panics
+    /// If they are not all inside this span.
+    pub fn part(self, offset: usize, len: usize) -> Span {
+        assert!(offset <= self.len && len <= self.len - offset);
+        Span {
+            start: self.start.wrapping_add(offset),
+            len,
+        }
+    }
+
+    /// Everything after the first `count` bytes.
+    pub fn skip(self, count: usize) -> Span {
+        self.part(count, self.len - count)
+    }
+}

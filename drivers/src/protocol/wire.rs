@@ -1,0 +1,155 @@
+//! What a transport provides to the protocol: wires, which carry a stream of bytes each way, and
+//! rails, which read and write a remote host's registered memory.
+//!
+//! Wires and rails are built and dropped off the polling cores, so both may be slow. Every other
+//! method is called by one core and must not block, allocate or lock.
+
+use std::os::fd::BorrowedFd;
+
+use super::Span;
+
+/// Why a wire or rail stopped working. It is not used again afterwards.
+pub type LinkError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Something that can wake a sleeping core.
+pub trait Wakes {
+    /// The descriptor that becomes readable (or writable again) when there is news. It is watched
+    /// edge-triggered, and no two wires or rails may share one.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+
+    /// Consumes past wake-ups and asks for one at the next news. The caller polls once more
+    /// afterwards, which finds whatever came before the request.
+    fn arm(&mut self) -> Result<(), LinkError>;
+}
+
+/// A reliable, ordered stream of bytes in each direction, with flow control of its own.
+pub trait Wire: Wakes + Send {
+    /// Whether [`receive`](Wire::receive) reads only memory when nothing has arrived, as opposed
+    /// to making a system call.
+    fn polls_memory(&self) -> bool;
+
+    /// Copies as much of `from` as there is room for, starts sending it, and returns how many
+    /// bytes that was. When it took less than all, a wake-up follows once there is room.
+    ///
+    /// # Safety
+    /// Every span must be readable during the call. None is used after it.
+    unsafe fn transmit(&mut self, from: &[Span]) -> Result<usize, LinkError>;
+
+    /// Copies what has arrived to `into`, in order, and returns how many bytes that was. Less
+    /// than all of `into` means that nothing more has arrived. This is also the call in which a
+    /// wire does its housekeeping, and it precedes every retry of a short `transmit`.
+    ///
+    /// # Safety
+    /// Every span must be writable during the call. None is used after it.
+    unsafe fn receive(&mut self, into: &[Span]) -> Result<usize, LinkError>;
+}
+
+/// The most [`Work::Mark`]s that a peer posts before this end has seen them in [`Rail::poll`], and
+/// so the number of receives that a rail keeps posted.
+pub const MAX_MARKS: u32 = 64;
+
+/// A range of local registered memory and the remote range of the same length.
+#[derive(Clone, Copy, Debug)]
+pub struct Stretch {
+    /// The local memory; never empty.
+    pub local: Span,
+    /// The key of the local memory's registration on this rail's NIC.
+    pub lkey: u32,
+    /// Where the remote range starts.
+    pub remote: Remote,
+}
+
+/// An address in a remote registration.
+#[derive(Clone, Copy, Debug)]
+pub struct Remote {
+    /// The address as the remote NIC knows it.
+    pub address: u64,
+    /// The leased key.
+    pub rkey: u32,
+}
+
+/// One work request.
+#[derive(Clone, Copy, Debug)]
+pub enum Work {
+    /// Copies local memory to remote memory.
+    Write(Stretch),
+    /// Copies remote memory to local memory.
+    Read(Stretch),
+    /// Adds to a remote 64-bit word.
+    FetchAdd {
+        /// The word.
+        at: Remote,
+        /// What is added.
+        add: u64,
+    },
+    /// Replaces a remote 64-bit word if it holds `expected`.
+    CompareSwap {
+        /// The word.
+        at: Remote,
+        /// The value that it must hold.
+        expected: u64,
+        /// The value that it then gets.
+        new: u64,
+    },
+    /// An empty write with an immediate. Its arrival proves to the remote core that the writes
+    /// before it have landed.
+    Mark,
+}
+
+/// What has happened on a rail since it was last polled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// How many work requests finished; they finish in posting order.
+    pub finished: u32,
+    /// How many marks came from the peer.
+    pub marks: u32,
+}
+
+/// One-sided work through one NIC port towards one remote port. Dropping a rail returns only once
+/// neither NIC can touch local memory through it.
+pub trait Rail: Wakes + Send {
+    /// How many more work requests can be posted now; at least 8 when none is unfinished.
+    fn room(&self) -> usize;
+
+    /// Whether both NICs carry out atomics.
+    fn has_atomics(&self) -> bool;
+
+    /// Queues a work request of at most 64 KiB. The caller has checked [`room`](Rail::room).
+    ///
+    /// # Safety
+    /// The local memory must stay valid and registered until the request has finished or the rail
+    /// has been dropped.
+    unsafe fn post(&mut self, work: Work);
+
+    /// Starts everything posted since the last call, with one doorbell. The last request must be
+    /// signalled, so that all of them are reported finished.
+    fn ring(&mut self) -> Result<(), LinkError>;
+
+    /// Takes all completions, and replaces the receives that marks used.
+    fn poll(&mut self) -> Result<Progress, LinkError>;
+
+    /// The value, in host order, fetched by the oldest finished atomic not yet asked about. Called
+    /// once for each, before the next `post`.
+    fn fetched(&mut self) -> u64;
+}
+
+/// A NIC's protection domain, shared by all of an engine's rails on that NIC.
+pub trait Nic: Send + Sync {
+    /// The device's name, such as `mlx5_0`, which identifies it within the engine.
+    fn name(&self) -> &str;
+
+    /// Registers memory for local writes, for remote reads and writes, and for remote atomics if
+    /// the NIC has them. Rights are checked by the engines before anything is posted. Slow.
+    ///
+    /// # Safety
+    /// The memory must stay mapped until the registration has been dropped.
+    unsafe fn register(&self, memory: Span) -> Result<Box<dyn Registration>, LinkError>;
+}
+
+/// Memory that a NIC can reach, at its virtual address, until this is dropped.
+pub trait Registration: Send + Sync {
+    /// The key for local work requests.
+    fn lkey(&self) -> u32;
+    /// The key that is leased to other engines.
+    fn rkey(&self) -> u32;
+}
