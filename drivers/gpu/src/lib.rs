@@ -1,1 +1,4 @@
-//! GPU identity for Corelane.
+//! GPU support for Corelane. libcuda and NVML are loaded at run time, and either may be missing.
+
+#[doc(hidden)]
+pub mod identity;
