@@ -148,3 +148,14 @@ pub struct Limits {
     /// Whether the device does 64-bit atomics.
     pub atomics: bool,
 }
+
+/// What one end of a connection tells the other about a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PairEndpoint {
+    /// The queue pair's number.
+    pub number: u32,
+    /// The sequence number of the first packet that it sends.
+    pub first_packet: u32,
+    /// How many reads and atomics it serves at once.
+    pub reads_in: u8,
+}

@@ -1,0 +1,276 @@
+//! The `rc_mlx5` back end. Libmlx5 creates the queues and hands over their memory; from then on
+//! requests, doorbells and completions are handled here, with no call into a library.
+
+pub(super) mod barrier;
+mod completion;
+pub(super) mod layout;
+mod receive;
+mod send;
+mod thread_domain;
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::{io, mem};
+
+use rdma_sys::{
+    ibv_qp_create_send_ops_flags as Operations, ibv_qp_init_attr_ex, ibv_qp_init_attr_mask as Mask,
+    ibv_qp_type,
+};
+
+use self::completion::CompletionRing;
+use self::layout::{DirectCompletions, DirectObjects, DirectPair, DirectQueuePairOptions};
+use self::receive::ReceiveRing;
+use self::send::{MAX_BLOCKS, SendRing};
+use self::thread_domain::ThreadDomain;
+use super::device::{Device, refusal, status};
+use super::error::{Fault, SetupError};
+use super::facts::PortFacts;
+use super::library::{Libmlx5, libmlx5};
+use super::objects::{CompletionHandle, PairHandle};
+use super::queue::{
+    Backend, Completion, CompletionQueue, Depths, Local, MAX_INLINE, QueuePair, Request, Signal,
+    Ticket,
+};
+
+/// Creates queues that we drive ourselves.
+pub struct Mlx5 {
+    library: &'static Libmlx5,
+    device: Arc<Device>,
+    thread_domain: Option<Arc<ThreadDomain>>,
+}
+
+impl Mlx5 {
+    /// Asks libmlx5 where the memory of the object that `fill` names lies.
+    fn expose(&self, kind: u64, fill: impl FnOnce(&mut DirectObjects)) -> Result<(), SetupError> {
+        // SAFETY: the structure holds pointers that may be null.
+        let mut objects: DirectObjects = unsafe { mem::zeroed() };
+        fill(&mut objects);
+        // SAFETY: both callers name a live object and its description.
+        status(unsafe { (self.library.mlx5dv_init_obj)(&mut objects, kind) })
+            .map_err(|source| refusal(self.device.name(), "take over a queue", source))
+    }
+
+    fn create_pair(
+        &self,
+        port: &PortFacts,
+        completions: &Arc<CompletionHandle>,
+        depths: Depths,
+    ) -> Result<PairHandle, SetupError> {
+        // Naming the operations keeps the provider from sizing the ring for memory windows.
+        let mut operations = Operations::IBV_QP_EX_WITH_SEND
+            | Operations::IBV_QP_EX_WITH_SEND_WITH_IMM
+            | Operations::IBV_QP_EX_WITH_RDMA_WRITE
+            | Operations::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+            | Operations::IBV_QP_EX_WITH_RDMA_READ;
+        if port.limits.atomics {
+            operations |= Operations::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
+                | Operations::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+        }
+        // SAFETY: the structure holds numbers and pointers that may be null.
+        let mut wanted: ibv_qp_init_attr_ex = unsafe { mem::zeroed() };
+        wanted.qp_type = ibv_qp_type::IBV_QPT_RC;
+        wanted.comp_mask = (Mask::IBV_QP_INIT_ATTR_PD | Mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).0;
+        wanted.send_ops_flags = operations.0.into();
+        wanted.pd = self
+            .thread_domain
+            .as_ref()
+            .map_or(self.device.domain(), |thread| thread.domain());
+        wanted.send_cq = completions.raw();
+        wanted.recv_cq = completions.raw();
+        // The provider makes room for this many of the longest request; short ones pack tighter.
+        wanted.cap.max_send_wr = u32::from(depths.send).div_ceil(MAX_BLOCKS as u32);
+        wanted.cap.max_recv_wr = depths.receive.into();
+        wanted.cap.max_send_sge = 1;
+        wanted.cap.max_recv_sge = 1;
+        wanted.cap.max_inline_data = MAX_INLINE as u32;
+        let mut options = DirectQueuePairOptions {
+            mask: layout::OPTIONS_HAVE_FLAGS,
+            flags: layout::NO_SCATTER_TO_ENTRY,
+            optional: [0; 3],
+        };
+        // SAFETY: the context, the domain and the completion queue are live.
+        let raw = unsafe {
+            (self.library.mlx5dv_create_qp)(self.device.context(), &mut wanted, &mut options)
+        };
+        let raw = self.device.created(raw, || "create a queue pair".into())?;
+        // SAFETY: the pair was just created on this completion queue.
+        unsafe { PairHandle::adopt(raw, port, completions) }
+    }
+
+    fn require(&self, as_expected: bool) -> Result<(), SetupError> {
+        let advice = "libmlx5 laid it out unexpectedly; unset MLX5_QP_SIGNATURE, or use rc_verbs";
+        as_expected.then_some(()).ok_or_else(|| {
+            refusal(
+                self.device.name(),
+                "take over a queue",
+                io::Error::other(advice),
+            )
+        })
+    }
+}
+
+impl Backend for Mlx5 {
+    type Completions = Mlx5Completions;
+    type Pair = Mlx5Pair;
+
+    fn new(device: &Arc<Device>) -> Result<Self, SetupError> {
+        let library = libmlx5()
+            .filter(|_| device.is_mlx5())
+            .ok_or_else(|| SetupError::NotMlx5(device.name().into()))?;
+        let thread_domain = ThreadDomain::new(device).map(Arc::new);
+        if thread_domain.is_none() {
+            tracing::warn!(
+                "{} has no doorbell register to spare, so this core shares one and does without BlueFlame",
+                device.name()
+            );
+        }
+        Ok(Self {
+            library,
+            device: device.clone(),
+            thread_domain,
+        })
+    }
+
+    fn completion_queue(&self, entries: u32) -> Result<Mlx5Completions, SetupError> {
+        let handle = CompletionHandle::new(&self.device, entries)?;
+        // SAFETY: the structure holds numbers and pointers that may be null.
+        let mut direct: DirectCompletions = unsafe { mem::zeroed() };
+        self.expose(layout::OBJECT_COMPLETIONS, |objects| {
+            objects.completions = handle.raw();
+            objects.completions_out = &mut direct;
+        })?;
+        self.require(direct.count.is_power_of_two() && matches!(direct.stride, 64 | 128))?;
+        // SAFETY: the queue is new, its handle is kept beside the ring, and libmlx5 has let go.
+        Ok(Mlx5Completions {
+            ring: unsafe { CompletionRing::new(&direct) },
+            handle,
+        })
+    }
+
+    fn queue_pair(
+        &self,
+        port: &PortFacts,
+        completions: &Mlx5Completions,
+        depths: Depths,
+    ) -> Result<Mlx5Pair, SetupError> {
+        let depths = depths.within(port);
+        let handle = self.create_pair(port, &completions.handle, depths)?;
+        // SAFETY: the structure holds numbers and pointers that may be null.
+        let mut direct: DirectPair = unsafe { mem::zeroed() };
+        self.expose(layout::OBJECT_PAIR, |objects| {
+            objects.pair = handle.raw();
+            objects.pair_out = &mut direct;
+        })?;
+        let fits = |ring: &layout::DirectRing, stride: usize, depth: u16| {
+            ring.stride as usize == stride
+                && ring.count.is_power_of_two()
+                && (depth.into()..=1 << 16).contains(&ring.count)
+        };
+        self.require(
+            fits(&direct.send, layout::BLOCK, depths.send)
+                && fits(&direct.receive, layout::SEGMENT, depths.receive),
+        )?;
+        let half = self
+            .thread_domain
+            .as_ref()
+            .map(|thread| thread.half.clone());
+        // SAFETY: the pair is new, its handle is kept beside the rings, and nothing else posts.
+        let (send, receive) = unsafe {
+            (
+                SendRing::new(&direct, handle.number(), depths.send, half),
+                ReceiveRing::new(&direct),
+            )
+        };
+        Ok(Mlx5Pair {
+            send,
+            receive,
+            depths,
+            handle,
+            _thread_domain: self.thread_domain.clone(),
+        })
+    }
+}
+
+/// A completion queue that we read ourselves. It may still hold entries of a pair that was dropped.
+pub struct Mlx5Completions {
+    ring: CompletionRing,
+    handle: Arc<CompletionHandle>,
+}
+
+impl CompletionQueue for Mlx5Completions {
+    #[inline]
+    fn poll(&mut self, into: &mut [Completion]) -> usize {
+        self.ring.poll(into)
+    }
+
+    fn arm(&mut self) {
+        self.ring.arm();
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.handle.descriptor()
+    }
+
+    fn acknowledge(&mut self) {
+        self.ring.count_events(self.handle.take_events());
+    }
+}
+
+/// A queue pair that we post to ourselves.
+pub struct Mlx5Pair {
+    send: SendRing,
+    receive: ReceiveRing,
+    depths: Depths,
+    handle: PairHandle,
+    _thread_domain: Option<Arc<ThreadDomain>>,
+}
+
+impl QueuePair for Mlx5Pair {
+    #[inline]
+    fn handle(&self) -> &PairHandle {
+        &self.handle
+    }
+
+    fn depths(&self) -> Depths {
+        self.depths
+    }
+
+    #[inline]
+    fn max_inline(&self) -> usize {
+        MAX_INLINE
+    }
+
+    #[inline(always)]
+    fn room(&self) -> usize {
+        self.send.room()
+    }
+
+    #[inline(always)]
+    unsafe fn post(&mut self, request: Request<'_>) -> Ticket {
+        // SAFETY: the caller's promise covers the ring's.
+        unsafe { self.send.post(request) }
+    }
+
+    #[inline]
+    fn ring(&mut self, signal: Signal) -> Result<(), Fault> {
+        self.send.ring(signal);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn retire(&mut self, ticket: Ticket) {
+        self.send.retire(ticket);
+    }
+
+    #[inline(always)]
+    unsafe fn post_receive(&mut self, buffer: Local) {
+        // SAFETY: the caller's promise covers the ring's.
+        unsafe { self.receive.post(buffer) };
+    }
+
+    #[inline(always)]
+    fn ring_receives(&mut self) -> Result<(), Fault> {
+        self.receive.ring();
+        Ok(())
+    }
+}

@@ -1,0 +1,294 @@
+//! Owns the verbs objects behind both back ends' queues, and takes a queue pair through its states.
+
+use std::hash::{BuildHasher, RandomState};
+use std::mem;
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdma_sys::{
+    ibv_comp_channel, ibv_cq, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_state,
+};
+
+use super::address::PathSettings;
+use super::device::{Device, refusal, status};
+use super::error::SetupError;
+use super::facts::{Limits, PairEndpoint, PortFacts};
+use super::registration::RemoteAccess;
+
+/// Queue pair numbers and packet sequence numbers have 24 bits.
+pub(super) const LOW_24: u32 = 0xff_ffff;
+/// The largest count that every device takes as finite; Soft-RoCE retries for ever at 7.
+const RETRIES: u8 = 6;
+const HOP_LIMIT: u8 = 255;
+/// 0.64 ms. Credits keep a receiver from ever being unready, but verbs demand a value.
+const NOT_READY_TIMER: u8 = 12;
+
+struct Channel {
+    raw: NonNull<ibv_comp_channel>,
+    device: Arc<Device>,
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: the channel's one completion queue is gone.
+        unsafe { (self.device.verbs().ibv_destroy_comp_channel)(self.raw.as_ptr()) };
+    }
+}
+
+/// A completion queue with its own channel.
+pub(super) struct CompletionHandle {
+    raw: NonNull<ibv_cq>,
+    channel: Channel,
+}
+
+// SAFETY: libibverbs allows any thread to make the calls that this type makes.
+unsafe impl Send for CompletionHandle {}
+// SAFETY: as above.
+unsafe impl Sync for CompletionHandle {}
+
+impl CompletionHandle {
+    pub fn new(device: &Arc<Device>, entries: u32) -> Result<Arc<Self>, SetupError> {
+        let verbs = device.verbs();
+        // SAFETY: the context is open.
+        let raw = unsafe { (verbs.ibv_create_comp_channel)(device.context()) };
+        let channel = Channel {
+            raw: device.created(raw, || "create a completion channel".into())?,
+            device: device.clone(),
+        };
+        // SAFETY: the context and the channel are live.
+        let raw = unsafe {
+            (verbs.ibv_create_cq)(device.context(), entries as i32, ptr::null_mut(), raw, 0)
+        };
+        let handle = Self {
+            raw: device.created(raw, || format!("create a queue of {entries} completions"))?,
+            channel,
+        };
+        rustix::fs::fcntl_setfl(handle.descriptor(), rustix::fs::OFlags::NONBLOCK).map_err(
+            |source| refusal(device.name(), "set up a completion channel", source.into()),
+        )?;
+        Ok(Arc::new(handle))
+    }
+
+    #[inline]
+    pub fn raw(&self) -> *mut ibv_cq {
+        self.raw.as_ptr()
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel keeps its descriptor open.
+        unsafe { BorrowedFd::borrow_raw(self.channel.raw.as_ref().fd) }
+    }
+
+    /// Takes and acknowledges the channel's events, and returns how many there were.
+    pub fn take_events(&self) -> u32 {
+        let verbs = self.channel.device.verbs();
+        let (mut queue, mut context, mut events) = (ptr::null_mut(), ptr::null_mut(), 0);
+        // SAFETY: the channel is live, and its events are all for this queue.
+        unsafe {
+            while (verbs.ibv_get_cq_event)(self.channel.raw.as_ptr(), &mut queue, &mut context) == 0
+            {
+                (verbs.ibv_ack_cq_events)(self.raw(), 1);
+                events += 1;
+            }
+        }
+        events
+    }
+}
+
+impl Drop for CompletionHandle {
+    fn drop(&mut self) {
+        // SAFETY: each queue pair holds this handle, so all are gone; every event is acknowledged.
+        unsafe { (self.channel.device.verbs().ibv_destroy_cq)(self.raw()) };
+    }
+}
+
+/// The part of a queue pair that the kernel manages.
+pub struct PairHandle {
+    raw: NonNull<ibv_qp>,
+    endpoint: PairEndpoint,
+    port: u8,
+    limits: Limits,
+    completions: Arc<CompletionHandle>,
+}
+
+// SAFETY: a queue pair belongs to no thread.
+unsafe impl Send for PairHandle {}
+
+impl PairHandle {
+    /// Takes over a new queue pair and binds it to its port.
+    ///
+    /// # Safety
+    /// `raw` must be an RC queue pair that reports to `completions` and has no other owner.
+    pub(super) unsafe fn adopt(
+        raw: NonNull<ibv_qp>,
+        port: &PortFacts,
+        completions: &Arc<CompletionHandle>,
+    ) -> Result<Self, SetupError> {
+        // SAFETY: the caller passes a live queue pair.
+        let number = unsafe { raw.as_ref().qp_num };
+        // A random start keeps stray packets for an earlier pair of this number out of sequence.
+        let first_packet = RandomState::new().hash_one(number) as u32 & LOW_24;
+        let endpoint = PairEndpoint {
+            number,
+            first_packet,
+            reads_in: port.limits.max_reads_in,
+        };
+        let pair = Self {
+            raw,
+            endpoint,
+            port: port.port,
+            limits: port.limits,
+            completions: completions.clone(),
+        };
+        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
+        pair.enter(
+            ibv_qp_state::IBV_QPS_INIT,
+            mask,
+            "bind a queue pair to its port",
+            |attributes| {
+                attributes.port_num = port.port;
+                attributes.qp_access_flags = RemoteAccess {
+                    atomic: port.limits.atomics,
+                    ..RemoteAccess::ALL
+                }
+                .flags();
+            },
+        )?;
+        Ok(pair)
+    }
+
+    /// The number that this pair's completions carry.
+    #[inline]
+    pub fn number(&self) -> u32 {
+        self.endpoint.number
+    }
+
+    /// What the remote end needs in order to connect.
+    pub fn endpoint(&self) -> PairEndpoint {
+        self.endpoint
+    }
+
+    /// Connects to `remote`. A request that goes unanswered fails within about `patience`.
+    pub fn connect(
+        &self,
+        remote: &PairEndpoint,
+        path: &PathSettings,
+        patience: Duration,
+    ) -> Result<(), SetupError> {
+        if remote.number > LOW_24 || remote.first_packet > LOW_24 {
+            return Err(SetupError::BadEndpoint("a number has more than 24 bits"));
+        }
+        let mask = Mask::IBV_QP_AV
+            | Mask::IBV_QP_PATH_MTU
+            | Mask::IBV_QP_DEST_QPN
+            | Mask::IBV_QP_RQ_PSN
+            | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
+            | Mask::IBV_QP_MIN_RNR_TIMER;
+        self.enter(
+            ibv_qp_state::IBV_QPS_RTR,
+            mask,
+            "find a route to the remote port",
+            |attributes| {
+                attributes.path_mtu = path.mtu.clamp(256, 4096).ilog2() - 7;
+                attributes.dest_qp_num = remote.number;
+                attributes.rq_psn = remote.first_packet;
+                attributes.max_dest_rd_atomic = self.limits.max_reads_in;
+                attributes.min_rnr_timer = NOT_READY_TIMER;
+                let address = &mut attributes.ah_attr;
+                address.port_num = self.port;
+                address.dlid = path.remote_lid;
+                address.sl = path.service_level;
+                if let Some(route) = path.global {
+                    address.is_global = 1;
+                    address.grh.dgid.raw = route.remote.octets();
+                    address.grh.sgid_index = route.local_index;
+                    address.grh.traffic_class = route.traffic_class;
+                    address.grh.hop_limit = HOP_LIMIT;
+                }
+            },
+        )?;
+        let mask = Mask::IBV_QP_SQ_PSN
+            | Mask::IBV_QP_TIMEOUT
+            | Mask::IBV_QP_RETRY_CNT
+            | Mask::IBV_QP_RNR_RETRY
+            | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
+        self.enter(
+            ibv_qp_state::IBV_QPS_RTS,
+            mask,
+            "start a queue pair",
+            |attributes| {
+                attributes.sq_psn = self.endpoint.first_packet;
+                attributes.timeout = timeout_exponent(patience);
+                attributes.retry_cnt = RETRIES;
+                attributes.rnr_retry = 0;
+                attributes.max_rd_atomic = self.limits.max_reads_out.min(remote.reads_in);
+            },
+        )
+    }
+
+    /// Fails the pair, so that the NIC stops serving it and flushes what is outstanding.
+    pub fn fail(&self) -> Result<(), SetupError> {
+        self.enter(
+            ibv_qp_state::IBV_QPS_ERR,
+            Mask(0),
+            "stop a queue pair",
+            |_| (),
+        )
+    }
+
+    #[inline]
+    pub(super) fn raw(&self) -> *mut ibv_qp {
+        self.raw.as_ptr()
+    }
+
+    fn enter(
+        &self,
+        state: ibv_qp_state::Type,
+        mask: Mask,
+        action: &str,
+        fill: impl FnOnce(&mut ibv_qp_attr),
+    ) -> Result<(), SetupError> {
+        // SAFETY: the structure holds only numbers.
+        let mut attributes: ibv_qp_attr = unsafe { mem::zeroed() };
+        attributes.qp_state = state;
+        fill(&mut attributes);
+        let device = &self.completions.channel.device;
+        // SAFETY: the pair is live.
+        let code = unsafe {
+            (device.verbs().ibv_modify_qp)(
+                self.raw(),
+                &mut attributes,
+                (mask | Mask::IBV_QP_STATE).0 as i32,
+            )
+        };
+        status(code).map_err(|source| refusal(device.name(), action, source))
+    }
+}
+
+impl Drop for PairHandle {
+    fn drop(&mut self) {
+        // SAFETY: the pair is ours and is not used again.
+        unsafe { (self.completions.channel.device.verbs().ibv_destroy_qp)(self.raw()) };
+    }
+}
+
+/// The NIC waits 4.096 µs × 2^exponent for each try; an exponent of 0 would mean for ever.
+fn timeout_exponent(patience: Duration) -> u8 {
+    let units = patience.as_nanos() / (4096 * (u128::from(RETRIES) + 1));
+    units.max(2).ilog2().min(31) as u8
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn all_tries_fit_in_the_patience_and_none_is_endless() {
+        assert_eq!(timeout_exponent(Duration::from_millis(500)), 14);
+        assert_eq!(timeout_exponent(Duration::from_secs(5)), 17);
+        assert_eq!(timeout_exponent(Duration::ZERO), 1);
+        assert_eq!(timeout_exponent(Duration::MAX), 31);
+    }
+}

@@ -1,0 +1,289 @@
+//! The one interface to RC queues, which the mlx5 and verbs back ends both implement.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use super::device::Device;
+use super::error::{Fault, SetupError};
+use super::facts::PortFacts;
+use super::objects::PairHandle;
+
+/// The most inline bytes that a queue pair is asked for: what fills four mlx5 blocks after the
+/// provider's allowance for headers.
+pub const MAX_INLINE: usize = 188;
+
+/// A range of locally registered memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Local {
+    pub address: u64,
+    pub len: u32,
+    pub key: u32,
+}
+
+/// A position in memory that the remote end has registered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Remote {
+    pub address: u64,
+    pub key: u32,
+}
+
+/// The bytes that a send or a write carries. Either kind may be empty.
+#[derive(Clone, Copy, Debug)]
+pub enum Payload<'a> {
+    /// Copied into the request; at most [`QueuePair::max_inline`] bytes.
+    Inline(&'a [u8]),
+    /// Fetched by the NIC some time before the request completes.
+    Registered(Local),
+}
+
+/// Work for a send queue. A send, and a write with an immediate, each use up one remote receive.
+/// An atomic puts the old value, in host byte order, into the 8 bytes at `old`.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Request<'a> {
+    Send {
+        payload: Payload<'a>,
+        immediate: Option<u32>,
+    },
+    Write {
+        payload: Payload<'a>,
+        to: Remote,
+        immediate: Option<u32>,
+    },
+    Read {
+        into: Local,
+        from: Remote,
+    },
+    FetchAdd {
+        old: Local,
+        at: Remote,
+        add: u64,
+    },
+    CompareSwap {
+        old: Local,
+        at: Remote,
+        expected: u64,
+        new: u64,
+    },
+}
+
+/// A request's place in its send queue. Tickets rise, though not always by one, and wrap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ticket(pub(super) u16);
+
+impl Ticket {
+    /// Whether this request was posted no later than `other`, when both are outstanding.
+    #[inline]
+    pub fn is_at_or_before(self, other: Self) -> bool {
+        other.0.wrapping_sub(self.0) as i16 >= 0
+    }
+}
+
+/// Whether a burst asks for a completion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    /// Its last request does.
+    Now,
+    /// Only if the queue needs one to regain room.
+    Lazily,
+}
+
+/// One entry of a completion queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Completion {
+    /// The number of the queue pair that it is about.
+    pub pair: u32,
+    /// What happened.
+    pub event: Event,
+}
+
+impl Completion {
+    /// A filler for the array that is passed to [`CompletionQueue::poll`].
+    pub const BLANK: Self = Self {
+        pair: 0,
+        event: Event::Done(Ticket(0)),
+    };
+}
+
+/// What a completion reports. Receives are used up in the order in which they were posted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Event {
+    /// This request and all before it have succeeded.
+    Done(Ticket),
+    /// This request has failed. Earlier ones that were not reported as failed have succeeded.
+    Failed(Ticket, Fault),
+    /// A send has landed in the oldest receive.
+    Received { len: u32, immediate: Option<u32> },
+    /// A write with an immediate has landed, as have all writes before it on this queue pair. The
+    /// oldest receive is used up and its buffer is untouched.
+    Written { len: u32, immediate: u32 },
+    /// The oldest receive has failed.
+    ReceiveFailed(Fault),
+}
+
+/// The sizes of a queue pair. A back end may grant less, to stay within the device's limits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Depths {
+    /// Outstanding requests, from 16 to 16,384. A long inline request may count as up to four.
+    pub send: u16,
+    /// Posted receives, from 1.
+    pub receive: u16,
+}
+
+impl Depths {
+    /// The completion entries that the pair can fill, which it does when it fails and flushes.
+    pub fn completions(self) -> u32 {
+        u32::from(self.send) + u32::from(self.receive)
+    }
+
+    pub(super) fn within(self, port: &PortFacts) -> Self {
+        let most = port.limits.max_queue_depth.clamp(1, 1 << 14) as u16;
+        Self {
+            send: self.send.max(16).min(most),
+            receive: self.receive.clamp(1, most),
+        }
+    }
+}
+
+/// A way to drive a device's queues. One value serves one polling core: any thread may create
+/// queues with it, but all of them must then be driven by one thread at a time.
+pub trait Backend: Sized + Send + Sync + 'static {
+    /// The back end's completion queue.
+    type Completions: CompletionQueue;
+    /// The back end's queue pair.
+    type Pair: QueuePair;
+
+    /// Prepares to create queues on `device`.
+    fn new(device: &Arc<Device>) -> Result<Self, SetupError>;
+
+    /// Creates a completion queue. `entries` must cover [`Depths::completions`] of all its pairs.
+    fn completion_queue(&self, entries: u32) -> Result<Self::Completions, SetupError>;
+
+    /// Creates a queue pair that accepts receives and is ready for [`PairHandle::connect`].
+    fn queue_pair(
+        &self,
+        port: &PortFacts,
+        completions: &Self::Completions,
+        depths: Depths,
+    ) -> Result<Self::Pair, SetupError>;
+}
+
+/// Where queue pairs report.
+pub trait CompletionQueue: Send + 'static {
+    /// Moves waiting completions to the front of `into`, and returns how many.
+    fn poll(&mut self, into: &mut [Completion]) -> usize;
+
+    /// Asks for [`Self::descriptor`] to become readable at the next completion. One that came just
+    /// before may not count, so poll again before sleeping.
+    fn arm(&mut self);
+
+    /// The descriptor to sleep on.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+
+    /// Clears the descriptor after a wake-up. This is a system call, and never blocks.
+    fn acknowledge(&mut self);
+}
+
+/// A reliable connection's send and receive queues. Posting and ringing are separate steps, so a
+/// burst costs one doorbell. Once the pair is dropped, the NIC touches none of its buffers.
+pub trait QueuePair: Send + 'static {
+    /// The pair's number and connection state.
+    fn handle(&self) -> &PairHandle;
+
+    /// The sizes that were granted.
+    fn depths(&self) -> Depths;
+
+    /// The longest inline payload.
+    fn max_inline(&self) -> usize;
+
+    /// How many requests of any kind are sure to fit.
+    fn room(&self) -> usize;
+
+    /// Adds a request to the burst.
+    ///
+    /// # Safety
+    /// There must be [`Self::room`], and an inline payload must be within [`Self::max_inline`].
+    /// The NIC may use the request's local memory until it has completed or the pair is dropped.
+    unsafe fn post(&mut self, request: Request<'_>) -> Ticket;
+
+    /// Hands the burst, if there is one, to the NIC.
+    fn ring(&mut self, signal: Signal) -> Result<(), Fault>;
+
+    /// Regains the room of the requests up to one that a completion has named.
+    fn retire(&mut self, ticket: Ticket);
+
+    /// Adds a receive. An empty one serves for a write with an immediate, or an empty send.
+    ///
+    /// # Safety
+    /// Fewer than [`Depths::receive`] must be outstanding. The NIC may write to the buffer until
+    /// the receive has completed or the pair is dropped.
+    unsafe fn post_receive(&mut self, buffer: Local);
+
+    /// Hands the added receives to the NIC.
+    fn ring_receives(&mut self) -> Result<(), Fault>;
+}
+
+/// The counters of a send queue, in whatever unit its back end fills it by.
+#[derive(Debug)]
+pub(super) struct Window {
+    /// Where the next request goes.
+    pub head: u16,
+    /// Where the newest request went.
+    pub newest: u16,
+    /// The head at the last doorbell.
+    pub rung: u16,
+    /// The head at the last doorbell that asked for a completion.
+    signalled: u16,
+    /// The head may advance this far.
+    limit: u16,
+    size: u16,
+}
+
+impl Window {
+    pub fn new(size: u16) -> Self {
+        Self {
+            head: 0,
+            newest: 0,
+            rung: 0,
+            signalled: 0,
+            limit: size,
+            size,
+        }
+    }
+
+    #[inline(always)]
+    pub fn free(&self) -> u16 {
+        self.limit.wrapping_sub(self.head)
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self, units: u16) -> Ticket {
+        debug_assert!(units <= self.free(), "posted to a full send queue");
+        self.newest = self.head;
+        self.head = self.head.wrapping_add(units);
+        Ticket(self.newest)
+    }
+
+    /// Ends a burst, and says whether its last request must ask for a completion. Less than a
+    /// quarter of the queue ever waits for none, so room always comes back.
+    #[inline(always)]
+    pub fn close_burst(&mut self, signal: Signal) -> bool {
+        self.rung = self.head;
+        let wanted =
+            signal == Signal::Now || self.head.wrapping_sub(self.signalled) >= self.size / 4;
+        if wanted {
+            self.signalled = self.head;
+        }
+        wanted
+    }
+
+    /// Frees all before the request, and its first unit. Any other units come back with the next
+    /// completion, which saves recording each request's length.
+    #[inline(always)]
+    pub fn retire(&mut self, ticket: Ticket) {
+        self.limit = ticket.0.wrapping_add(1).wrapping_add(self.size);
+    }
+}

@@ -1,0 +1,187 @@
+//! Registers memory with a device, and allocates buffers that are registered for their whole life.
+
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use rdma_sys::{ibv_access_flags, ibv_mr};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+
+use super::device::{Device, refusal};
+use super::error::{SetupError, in_units};
+use super::queue::{Local, Remote};
+
+/// What remote NICs may do to registered memory. The local NIC may always read and write it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct RemoteAccess {
+    pub read: bool,
+    pub write: bool,
+    pub atomic: bool,
+}
+
+impl RemoteAccess {
+    /// For memory that only the local NIC touches.
+    pub const NONE: Self = Self {
+        read: false,
+        write: false,
+        atomic: false,
+    };
+    /// Reads, writes and atomics.
+    pub const ALL: Self = Self {
+        read: true,
+        write: true,
+        atomic: true,
+    };
+
+    pub(super) fn flags(self) -> u32 {
+        let flag = |wanted: bool, flag: ibv_access_flags| if wanted { flag.0 } else { 0 };
+        flag(self.read, ibv_access_flags::IBV_ACCESS_REMOTE_READ)
+            | flag(self.write, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)
+            | flag(self.atomic, ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC)
+    }
+}
+
+/// Memory that a device has pinned and can address. Once this is dropped the device cannot.
+pub struct Registration {
+    raw: NonNull<ibv_mr>,
+    address: u64,
+    len: usize,
+    local_key: u32,
+    remote_key: u32,
+    device: Arc<Device>,
+}
+
+// SAFETY: the handle is used only to deregister, which any thread may do.
+unsafe impl Send for Registration {}
+// SAFETY: shared access reads plain numbers.
+unsafe impl Sync for Registration {}
+
+impl Registration {
+    /// Registers `len` bytes at `start`. Ordering is not relaxed, so writes land in the order sent.
+    ///
+    /// # Safety
+    /// Until the registration is dropped the memory must stay mapped, and whoever holds a key may
+    /// change it at any moment, so no Rust reference may assume otherwise.
+    pub unsafe fn new(
+        device: &Arc<Device>,
+        start: *mut u8,
+        len: usize,
+        access: RemoteAccess,
+    ) -> Result<Self, SetupError> {
+        let flags = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 | access.flags();
+        // SAFETY: the domain is live, and the caller answers for the memory.
+        let raw = unsafe { (device.verbs().ibv_reg_mr)(device.domain(), start.cast(), len, flags) };
+        let raw = device.created(raw, || format!("register {}", in_units(len as u64)))?;
+        // SAFETY: the library has just filled the structure.
+        let (local_key, remote_key) = unsafe { (raw.as_ref().lkey, raw.as_ref().rkey) };
+        Ok(Self {
+            raw,
+            address: start as u64,
+            len,
+            local_key,
+            remote_key,
+            device: device.clone(),
+        })
+    }
+
+    /// A range, as a request names its local buffer. The NIC checks the bounds.
+    #[inline]
+    pub fn local(&self, offset: usize, len: u32) -> Local {
+        debug_assert!(offset + len as usize <= self.len);
+        Local {
+            address: self.address + offset as u64,
+            len,
+            key: self.local_key,
+        }
+    }
+
+    /// A position, as a remote NIC names it.
+    #[inline]
+    pub fn remote(&self, offset: usize) -> Remote {
+        Remote {
+            address: self.address + offset as u64,
+            key: self.remote_key,
+        }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours and is not used again.
+        unsafe { (self.device.verbs().ibv_dereg_mr)(self.raw.as_ptr()) };
+    }
+}
+
+/// Zeroed, page-aligned memory with its registration.
+pub struct Buffer {
+    // Declared first, so that the NIC loses the pages before the process does.
+    registration: Registration,
+    pages: Pages,
+}
+
+impl Buffer {
+    /// Allocates and registers `len` bytes.
+    pub fn new(device: &Arc<Device>, len: usize, access: RemoteAccess) -> Result<Self, SetupError> {
+        let pages = Pages::new(len)
+            .map_err(|source| refusal(device.name(), "allocate buffers", source.into()))?;
+        // SAFETY: the pages outlive the registration, and are reached only through raw pointers.
+        let registration = unsafe { Registration::new(device, pages.start, len, access) }?;
+        Ok(Self {
+            registration,
+            pages,
+        })
+    }
+
+    /// The buffer's keys.
+    #[inline]
+    pub fn registration(&self) -> &Registration {
+        &self.registration
+    }
+
+    /// A range of the buffer, which may be dereferenced while no NIC is at work on it.
+    ///
+    /// # Panics
+    /// If the range is out of bounds.
+    #[inline]
+    pub fn bytes(&self, offset: usize, len: usize) -> *mut [u8] {
+        assert!(offset <= self.pages.len && len <= self.pages.len - offset);
+        ptr::slice_from_raw_parts_mut(self.pages.start.wrapping_add(offset), len)
+    }
+}
+
+struct Pages {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: the mapping belongs to no thread.
+unsafe impl Send for Pages {}
+
+impl Pages {
+    fn new(len: usize) -> rustix::io::Result<Self> {
+        // SAFETY: the kernel picks an unused address.
+        let start = unsafe {
+            mmap_anonymous(
+                ptr::null_mut(),
+                len,
+                ProtFlags::READ | ProtFlags::WRITE,
+                MapFlags::PRIVATE,
+            )
+        }?;
+        let pages = Self {
+            start: start.cast(),
+            len,
+        };
+        // Before Linux 5.12, copy-on-write after a fork would part our pages from the NIC's.
+        // SAFETY: the advice changes nothing in this process.
+        unsafe { madvise(start, len, Advice::LinuxDontFork) }?;
+        Ok(pages)
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours and is not used again.
+        let _ = unsafe { munmap(self.start.cast(), self.len) };
+    }
+}

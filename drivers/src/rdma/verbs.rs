@@ -1,0 +1,414 @@
+//! The `rc_verbs` back end: posts and polls through libibverbs, so it drives any RDMA NIC.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::{mem, ptr};
+
+use rdma_sys::{
+    atomic_t, ibv_poll_cq, ibv_post_recv, ibv_post_send, ibv_qp_init_attr, ibv_qp_type,
+    ibv_recv_wr, ibv_req_notify_cq, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc, ibv_wc_flags,
+    ibv_wc_opcode, ibv_wc_status, ibv_wr_opcode, rdma_t,
+};
+
+use super::device::Device;
+use super::error::{Fault, SetupError};
+use super::facts::PortFacts;
+use super::objects::{CompletionHandle, PairHandle};
+use super::queue::{
+    Backend, Completion, CompletionQueue, Depths, Event, Local, MAX_INLINE, Payload, QueuePair,
+    Remote, Request, Signal, Ticket, Window,
+};
+
+/// The most requests or completions in one call to the library.
+const BATCH: usize = 32;
+/// The id of every receive. A failed completion has no valid opcode to tell it from a request by.
+const RECEIVE_ID: u64 = u64::MAX;
+
+/// Creates queues that libibverbs drives.
+pub struct Verbs {
+    device: Arc<Device>,
+}
+
+impl Backend for Verbs {
+    type Completions = VerbsCompletions;
+    type Pair = VerbsPair;
+
+    fn new(device: &Arc<Device>) -> Result<Self, SetupError> {
+        Ok(Self {
+            device: device.clone(),
+        })
+    }
+
+    fn completion_queue(&self, entries: u32) -> Result<VerbsCompletions, SetupError> {
+        Ok(VerbsCompletions {
+            handle: CompletionHandle::new(&self.device, entries)?,
+            broken: false,
+        })
+    }
+
+    fn queue_pair(
+        &self,
+        port: &PortFacts,
+        completions: &VerbsCompletions,
+        depths: Depths,
+    ) -> Result<VerbsPair, SetupError> {
+        let depths = depths.within(port);
+        let create = |inline: usize| {
+            // SAFETY: the structure holds numbers and pointers that may be null.
+            let mut wanted: ibv_qp_init_attr = unsafe { mem::zeroed() };
+            wanted.qp_type = ibv_qp_type::IBV_QPT_RC;
+            wanted.send_cq = completions.handle.raw();
+            wanted.recv_cq = completions.handle.raw();
+            wanted.cap.max_send_wr = depths.send.into();
+            wanted.cap.max_recv_wr = depths.receive.into();
+            wanted.cap.max_send_sge = 1;
+            wanted.cap.max_recv_sge = 1;
+            wanted.cap.max_inline_data = inline as u32;
+            // SAFETY: the domain and the completion queue are live.
+            let raw =
+                unsafe { (self.device.verbs().ibv_create_qp)(self.device.domain(), &mut wanted) };
+            let raw = self.device.created(raw, || "create a queue pair".into())?;
+            Ok::<_, SetupError>((raw, MAX_INLINE.min(wanted.cap.max_inline_data as usize)))
+        };
+        // No query gives a device's inline limit; it only refuses what is too much.
+        let (raw, max_inline) = create(MAX_INLINE)
+            .or_else(|_| create(96))
+            .or_else(|_| create(32))
+            .or_else(|_| create(0))?;
+        Ok(VerbsPair {
+            // SAFETY: the pair was just created on this completion queue.
+            handle: unsafe { PairHandle::adopt(raw, port, &completions.handle) }?,
+            depths,
+            max_inline,
+            window: Window::new(depths.send),
+            // SAFETY: the structure holds numbers and pointers that may be null.
+            staged: Box::new(unsafe { mem::zeroed() }),
+            refused: false,
+        })
+    }
+}
+
+/// A completion queue that libibverbs polls.
+pub struct VerbsCompletions {
+    handle: Arc<CompletionHandle>,
+    broken: bool,
+}
+
+impl CompletionQueue for VerbsCompletions {
+    #[inline]
+    fn poll(&mut self, into: &mut [Completion]) -> usize {
+        let mut entries = [const { mem::MaybeUninit::<ibv_wc>::uninit() }; BATCH];
+        // SAFETY: the queue is live, and the array has room for the count.
+        let count = unsafe {
+            ibv_poll_cq(
+                self.handle.raw(),
+                into.len().min(BATCH) as i32,
+                entries.as_mut_ptr().cast(),
+            )
+        };
+        let Ok(count) = usize::try_from(count) else {
+            if !mem::replace(&mut self.broken, true) {
+                tracing::error!(
+                    "the RDMA provider cannot poll a completion queue; its connections will time out"
+                );
+            }
+            return 0;
+        };
+        for (completion, entry) in into.iter_mut().zip(&entries[..count]) {
+            // SAFETY: the library has filled `count` entries.
+            *completion = unsafe { decode(entry.as_ptr()) };
+        }
+        count
+    }
+
+    fn arm(&mut self) {
+        // SAFETY: the queue is live.
+        unsafe { ibv_req_notify_cq(self.handle.raw(), 0) };
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.handle.descriptor()
+    }
+
+    fn acknowledge(&mut self) {
+        self.handle.take_events();
+    }
+}
+
+/// # Safety
+/// `entry` must come from a poll. Providers set only the fields that its status and opcode give a
+/// meaning, so it is read field by field.
+#[inline]
+unsafe fn decode(entry: *const ibv_wc) -> Completion {
+    // SAFETY: each field is read only in the case that defines it.
+    unsafe {
+        let ticket = Ticket((*entry).wr_id as u16);
+        let event = match ((*entry).status, (*entry).wr_id) {
+            (ibv_wc_status::IBV_WC_SUCCESS, RECEIVE_ID) => {
+                let len = (*entry).byte_len;
+                let immediate = ((*entry).wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0)
+                    .then(|| u32::from_be((*entry).imm_data_invalidated_rkey_union.imm_data));
+                match ((*entry).opcode, immediate) {
+                    (ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM, Some(immediate)) => {
+                        Event::Written { len, immediate }
+                    }
+                    _ => Event::Received { len, immediate },
+                }
+            }
+            (ibv_wc_status::IBV_WC_SUCCESS, _) => Event::Done(ticket),
+            (status, RECEIVE_ID) => Event::ReceiveFailed(fault(status)),
+            (status, _) => Event::Failed(ticket, fault(status)),
+        };
+        Completion {
+            pair: (*entry).qp_num,
+            event,
+        }
+    }
+}
+
+#[cold]
+fn fault(status: ibv_wc_status::Type) -> Fault {
+    match status {
+        ibv_wc_status::IBV_WC_LOC_LEN_ERR => Fault::Length,
+        ibv_wc_status::IBV_WC_LOC_QP_OP_ERR => Fault::LocalOperation,
+        ibv_wc_status::IBV_WC_LOC_PROT_ERR => Fault::LocalProtection,
+        ibv_wc_status::IBV_WC_WR_FLUSH_ERR => Fault::Flushed,
+        ibv_wc_status::IBV_WC_BAD_RESP_ERR => Fault::BadResponse,
+        ibv_wc_status::IBV_WC_LOC_ACCESS_ERR => Fault::LocalAccess,
+        ibv_wc_status::IBV_WC_REM_INV_REQ_ERR => Fault::InvalidRequest,
+        ibv_wc_status::IBV_WC_REM_ACCESS_ERR => Fault::RemoteAccess,
+        ibv_wc_status::IBV_WC_REM_OP_ERR => Fault::RemoteOperation,
+        ibv_wc_status::IBV_WC_RETRY_EXC_ERR => Fault::Unreachable,
+        ibv_wc_status::IBV_WC_RNR_RETRY_EXC_ERR => Fault::ReceiverNotReady,
+        ibv_wc_status::IBV_WC_REM_ABORT_ERR => Fault::Aborted,
+        other => Fault::Other(other as u8),
+    }
+}
+
+/// Work that has been posted and not yet passed to the library. Pointers are set as it is passed.
+struct Staged {
+    requests: [ibv_send_wr; BATCH],
+    gather: [ibv_sge; BATCH],
+    inline: [[u8; MAX_INLINE]; BATCH],
+    request_count: usize,
+    receives: [ibv_recv_wr; BATCH],
+    scatter: [ibv_sge; BATCH],
+    receive_count: usize,
+}
+
+// SAFETY: the pointers lead only into the structure itself.
+unsafe impl Send for Staged {}
+
+/// A queue pair that libibverbs posts to.
+pub struct VerbsPair {
+    handle: PairHandle,
+    depths: Depths,
+    max_inline: usize,
+    window: Window,
+    staged: Box<Staged>,
+    /// The provider has refused work. Nothing later is passed on, since it would overtake that.
+    refused: bool,
+}
+
+impl VerbsPair {
+    fn submit_requests(&mut self) {
+        let staged = &mut *self.staged;
+        let count = mem::take(&mut staged.request_count);
+        let mut next = ptr::null_mut();
+        for ((request, gather), inline) in staged.requests[..count]
+            .iter_mut()
+            .zip(&mut staged.gather)
+            .zip(&staged.inline)
+            .rev()
+        {
+            if request.send_flags & ibv_send_flags::IBV_SEND_INLINE.0 != 0 {
+                gather.addr = inline.as_ptr() as u64;
+            }
+            request.num_sge = (gather.length != 0).into();
+            request.sg_list = gather;
+            request.next = next;
+            next = request;
+        }
+        if count != 0 && !self.refused {
+            // SAFETY: the list is well formed, and those who posted answer for the buffers.
+            self.refused =
+                unsafe { ibv_post_send(self.handle.raw(), next, &mut ptr::null_mut()) } != 0;
+        }
+    }
+
+    fn submit_receives(&mut self) {
+        let staged = &mut *self.staged;
+        let count = mem::take(&mut staged.receive_count);
+        let mut next = ptr::null_mut();
+        for (receive, scatter) in staged.receives[..count]
+            .iter_mut()
+            .zip(&mut staged.scatter)
+            .rev()
+        {
+            *receive = ibv_recv_wr {
+                wr_id: RECEIVE_ID,
+                next,
+                num_sge: (scatter.length != 0).into(),
+                sg_list: scatter,
+            };
+            next = receive;
+        }
+        if count != 0 && !self.refused {
+            // SAFETY: the list is well formed, and those who posted answer for the buffers.
+            self.refused =
+                unsafe { ibv_post_recv(self.handle.raw(), next, &mut ptr::null_mut()) } != 0;
+        }
+    }
+
+    fn health(&self) -> Result<(), Fault> {
+        if self.refused {
+            Err(Fault::LocalOperation)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl QueuePair for VerbsPair {
+    fn handle(&self) -> &PairHandle {
+        &self.handle
+    }
+
+    fn depths(&self) -> Depths {
+        self.depths
+    }
+
+    fn max_inline(&self) -> usize {
+        self.max_inline
+    }
+
+    #[inline]
+    fn room(&self) -> usize {
+        self.window.free().into()
+    }
+
+    #[inline]
+    unsafe fn post(&mut self, request: Request<'_>) -> Ticket {
+        use ibv_wr_opcode::*;
+        if self.staged.request_count == BATCH {
+            self.submit_requests();
+        }
+        let ticket = self.window.advance(1);
+        let staged = &mut *self.staged;
+        let slot = staged.request_count;
+        staged.request_count += 1;
+        let entry = &mut staged.requests[slot];
+        let target = |at: Remote| rdma_t {
+            remote_addr: at.address,
+            rkey: at.key,
+        };
+        let atomic = |at: Remote, compare_add, swap| atomic_t {
+            remote_addr: at.address,
+            rkey: at.key,
+            compare_add,
+            swap,
+        };
+        let (opcode, payload, immediate) = match request {
+            Request::Send { payload, immediate } => (
+                if immediate.is_some() {
+                    IBV_WR_SEND_WITH_IMM
+                } else {
+                    IBV_WR_SEND
+                },
+                payload,
+                immediate,
+            ),
+            Request::Write {
+                payload,
+                to,
+                immediate,
+            } => {
+                entry.wr.rdma = target(to);
+                (
+                    if immediate.is_some() {
+                        IBV_WR_RDMA_WRITE_WITH_IMM
+                    } else {
+                        IBV_WR_RDMA_WRITE
+                    },
+                    payload,
+                    immediate,
+                )
+            }
+            Request::Read { into, from } => {
+                entry.wr.rdma = target(from);
+                (IBV_WR_RDMA_READ, Payload::Registered(into), None)
+            }
+            Request::FetchAdd { old, at, add } => {
+                entry.wr.atomic = atomic(at, add, 0);
+                (IBV_WR_ATOMIC_FETCH_AND_ADD, Payload::Registered(old), None)
+            }
+            Request::CompareSwap {
+                old,
+                at,
+                expected,
+                new,
+            } => {
+                entry.wr.atomic = atomic(at, expected, new);
+                (IBV_WR_ATOMIC_CMP_AND_SWP, Payload::Registered(old), None)
+            }
+        };
+        entry.wr_id = ticket.0.into();
+        entry.opcode = opcode;
+        entry.imm_data_invalidated_rkey_union.imm_data = immediate.unwrap_or(0).to_be();
+        (entry.send_flags, staged.gather[slot]) = match payload {
+            Payload::Registered(local) => (0, segment(local)),
+            Payload::Inline(bytes) => {
+                staged.inline[slot][..bytes.len()].copy_from_slice(bytes);
+                (
+                    ibv_send_flags::IBV_SEND_INLINE.0,
+                    ibv_sge {
+                        addr: 0,
+                        length: bytes.len() as u32,
+                        lkey: 0,
+                    },
+                )
+            }
+        };
+        ticket
+    }
+
+    #[inline]
+    fn ring(&mut self, signal: Signal) -> Result<(), Fault> {
+        if let Some(last) = self.staged.request_count.checked_sub(1) {
+            if self.window.close_burst(signal) {
+                self.staged.requests[last].send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+            }
+            self.submit_requests();
+        }
+        self.health()
+    }
+
+    #[inline]
+    fn retire(&mut self, ticket: Ticket) {
+        self.window.retire(ticket);
+    }
+
+    #[inline]
+    unsafe fn post_receive(&mut self, buffer: Local) {
+        if self.staged.receive_count == BATCH {
+            self.submit_receives();
+        }
+        self.staged.scatter[self.staged.receive_count] = segment(buffer);
+        self.staged.receive_count += 1;
+    }
+
+    #[inline]
+    fn ring_receives(&mut self) -> Result<(), Fault> {
+        self.submit_receives();
+        self.health()
+    }
+}
+
+#[inline]
+fn segment(local: Local) -> ibv_sge {
+    ibv_sge {
+        addr: local.address,
+        length: local.len,
+        lkey: local.key,
+    }
+}
