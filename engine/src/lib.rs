@@ -1,1 +1,4 @@
 //! The Corelane engine: polling cores, control thread and the corelane program.
+
+#[doc(hidden)]
+pub mod placement;

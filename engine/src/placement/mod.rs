@@ -1,0 +1,120 @@
+//! Which CPU each polling core runs on, and which core serves a new lane.
+//!
+//! `facts` reads the host, `cores` and `lanes` decide from those facts alone, and `affinity`
+//! tells the kernel.
+
+mod affinity;
+mod cores;
+mod cpu_set;
+mod facts;
+mod lanes;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::sync::OnceLock;
+
+use corelane_config::Core;
+use corelane_gpu::identity::NameError;
+
+pub use affinity::allowed_cpus_of;
+pub use cores::PlacedCore;
+pub use cpu_set::CpuSet;
+pub use facts::GpuSite;
+use facts::{CpuFacts, GpuFacts};
+
+/// Why the cores cannot be placed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A `[[core]]` table asks for a CPU that this process may not use.
+    #[error(
+        "cannot place a core on CPU {cpu}: this process may use only CPUs {allowed}; choose one \
+         of those, or widen the set (taskset, the container's cpuset, the launcher's binding)"
+    )]
+    CpuNotAllowed {
+        /// As configured.
+        cpu: usize,
+        /// What the kernel allows.
+        allowed: CpuSet,
+    },
+    /// A name picks out no GPU, or several.
+    #[error(transparent)]
+    Gpu(#[from] NameError),
+    /// The kernel would not say which CPUs are allowed.
+    #[error("cannot read the CPUs that this process may use: {0}")]
+    ReadAllowed(io::Error),
+    /// The kernel refused to pin a thread.
+    #[error("cannot pin a polling thread to CPU {cpu}: {cause}")]
+    Pin {
+        /// Where it was placed.
+        cpu: usize,
+        /// The kernel's answer.
+        cause: io::Error,
+    },
+}
+
+impl Error {
+    /// Whether the settings are at fault rather than the host.
+    pub fn is_bad_config(&self) -> bool {
+        matches!(self, Self::CpuNotAllowed { .. } | Self::Gpu(_))
+    }
+}
+
+/// An engine's placed cores, with the facts that later choices need.
+#[derive(Debug)]
+pub struct Placement {
+    cores: Vec<PlacedCore>,
+    cpus: CpuFacts,
+    /// Gathered on first use, so an engine that is never told of a GPU never loads CUDA or NVML.
+    gpus: OnceLock<GpuFacts>,
+}
+
+impl Placement {
+    /// Places the cores of the `[[core]]` tables, or one core if there is no table, on the CPUs
+    /// that the calling thread may use. `busy` has an entry for each core of another engine; those
+    /// CPUs are avoided where there is a choice.
+    pub fn new(tables: &[Core], busy: &[usize]) -> Result<Self, Error> {
+        let cpus = CpuFacts::gather().map_err(Error::ReadAllowed)?;
+        let gpus = OnceLock::new();
+        let gather = || gpus.get_or_init(|| GpuFacts::gather(&cpus));
+        let cores = cores::place(tables, &cpus, gather, busy)?;
+        Ok(Self { cores, cpus, gpus })
+    }
+
+    /// The cores in the order of their tables; never empty.
+    pub fn cores(&self) -> &[PlacedCore] {
+        &self.cores
+    }
+
+    /// The cores' warnings, each once however many cores it concerns.
+    pub fn warnings(&self) -> Vec<&str> {
+        cores::distinct_warnings(&self.cores)
+    }
+
+    /// The visible GPUs in CUDA's order. The first call may load CUDA and NVML, and take seconds.
+    pub fn gpus(&self) -> &[GpuSite] {
+        &self.gpu_facts().sites
+    }
+
+    /// Why CUDA cannot be asked, if it cannot. May load it, as [`Self::gpus`] does.
+    pub fn cuda_failure(&self) -> Option<&str> {
+        self.gpu_facts().identity.cuda_failure.as_deref()
+    }
+
+    /// The GPU that a client names, where `visible_devices` is the client's own
+    /// `CUDA_VISIBLE_DEVICES`. May load CUDA, as [`Self::gpus`] does.
+    pub fn client_gpu(&self, name: &str, visible_devices: Option<&str>) -> Result<&GpuSite, Error> {
+        let facts = self.gpu_facts();
+        Ok(facts.site(facts.identity.find_as_seen_with(name, visible_devices)?))
+    }
+
+    /// The index of the core for a new lane. `loads` has each core's load, in any one unit.
+    pub fn core_for_lane(&self, loads: &[usize], gpu: Option<&GpuSite>, client: &CpuSet) -> usize {
+        lanes::choose(&self.cores, loads, gpu, client)
+    }
+
+    fn gpu_facts(&self) -> &GpuFacts {
+        self.gpus.get_or_init(|| GpuFacts::gather(&self.cpus))
+    }
+}
