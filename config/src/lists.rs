@@ -114,8 +114,23 @@ pub struct NicList(List<Nic>);
 impl NicList {
     /// Whether this port of this NIC may be used.
     pub fn allows(&self, name: &str, port: u8) -> bool {
-        self.0
-            .allows(|nic| nic.name == name && nic.port.is_none_or(|listed| listed == port))
+        self.0.allows(|nic| nic.is(name, port))
+    }
+
+    /// One line for each item that names none of the `present` ports.
+    pub fn unmatched(&self, present: &[(&str, u8)]) -> Vec<String> {
+        let names: Vec<_> = present
+            .iter()
+            .map(|(name, port)| format!("{name}:{port}"))
+            .collect();
+        let absent = |nic: &&Nic| !present.iter().any(|&(name, port)| nic.is(name, port));
+        let line = |nic| {
+            format!(
+                "select.nics names {nic}, but this host has {}",
+                names.join(", ")
+            )
+        };
+        self.0.items.iter().filter(absent).map(line).collect()
     }
 }
 
@@ -251,6 +266,12 @@ impl fmt::Display for Glob {
 struct Nic {
     name: String,
     port: Option<u8>,
+}
+
+impl Nic {
+    fn is(&self, name: &str, port: u8) -> bool {
+        self.name == name && self.port.is_none_or(|listed| listed == port)
+    }
 }
 
 impl FromStr for Nic {

@@ -1,5 +1,6 @@
 //! Corelane's network transports.
 pub mod rdma;
+pub mod select;
 
 pub mod protocol;
 pub mod topology;
