@@ -2,4 +2,5 @@
 
 pub mod artifacts;
 pub mod gpus;
+pub mod model;
 pub mod skip;

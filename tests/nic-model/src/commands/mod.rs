@@ -1,0 +1,196 @@
+//! The kernel driver's side of a device file: takes commands apart and dispatches them.
+
+mod objects;
+mod pages;
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::abi::{self, command::*};
+use crate::context::Context;
+use crate::dma::Span;
+use crate::events::CompletionEvents;
+use crate::host::Nic;
+use crate::model::Model;
+use crate::regions::LOCAL_WRITE;
+use crate::{interpose, queries, runtime};
+
+pub use pages::{ioctl, page_file};
+
+/// Why a command failed.
+pub enum Refusal {
+    /// A correct program may meet this.
+    Error(Errno),
+    /// The program broke this rule.
+    Violation(Errno, String),
+}
+
+impl From<Errno> for Refusal {
+    fn from(errno: Errno) -> Self {
+        Self::Error(errno)
+    }
+}
+
+impl From<std::io::Error> for Refusal {
+    fn from(error: std::io::Error) -> Self {
+        Self::Error(Errno::from_io_error(&error).unwrap_or(Errno::IO))
+    }
+}
+
+impl Refusal {
+    fn invalid(rule: impl Into<String>) -> Self {
+        Self::Violation(Errno::INVAL, rule.into())
+    }
+
+    fn report(self, nic: &Nic) -> Errno {
+        match self {
+            Self::Error(errno) => errno,
+            Self::Violation(errno, rule) => {
+                nic.violation(rule);
+                errno
+            }
+        }
+    }
+}
+
+type Outcome<T = ()> = Result<T, Refusal>;
+
+/// A command in its plain or its extended form. Each direction has the kernel's part, then the
+/// driver's; the plain form does not say where the first ends.
+struct Command<'a> {
+    number: u32,
+    input: &'a [u8],
+    output: Span,
+    /// The lengths of the kernel's parts of input and output, in the extended form.
+    extended: Option<(usize, usize)>,
+}
+
+impl<'a> Command<'a> {
+    fn parse(bytes: &'a [u8]) -> Result<Self, Errno> {
+        let (header, mut input) = split::<abi::CommandHeader>(bytes)?;
+        let (in_words, out_words) = (usize::from(header.in_words), usize::from(header.out_words));
+        let (mut response, mut output_len, mut extended) = (0, out_words * 4, None);
+        if header.command & EXTENDED != 0 {
+            let more: abi::ExtendedHeader;
+            (more, input) = split(input)?;
+            response = more.response;
+            output_len = (out_words + usize::from(more.driver_out_words)) * 8;
+            extended = Some((in_words * 8, out_words * 8));
+        } else if out_words > 0 {
+            (response, input) = split(input)?;
+        }
+        let output = Span::of_argument(response, output_len)?;
+        output.write(0, &vec![0; output_len]);
+        let number = header.command & !EXTENDED;
+        Ok(Self {
+            number,
+            input,
+            output,
+            extended,
+        })
+    }
+
+    fn argument<T: FromBytes>(&self) -> Result<T, Errno> {
+        split(self.input).map(|(argument, _)| argument)
+    }
+
+    fn arguments<T: FromBytes, Driver: FromBytes>(&self) -> Result<(T, Driver), Errno> {
+        let start = self.extended.map_or(size_of::<T>(), |(input, _)| input);
+        let driver = self.input.get(start..).ok_or(Errno::INVAL)?;
+        Ok((self.argument()?, split(driver)?.0))
+    }
+
+    fn reply<T: IntoBytes + Immutable>(&self, value: T) -> Outcome {
+        self.reply_with(value, [0_u8; 0])
+    }
+
+    fn reply_with<T, Driver>(&self, value: T, driver: Driver) -> Outcome
+    where
+        T: IntoBytes + Immutable,
+        Driver: IntoBytes + Immutable,
+    {
+        let mut bytes = value.as_bytes().to_vec();
+        if let Some((_, kernel_len)) = self.extended {
+            let (comp_mask, response_length) = (0, bytes.len() as u32 + 8);
+            bytes.extend([comp_mask, response_length].as_bytes());
+            bytes.resize(kernel_len, 0);
+        }
+        bytes.extend(driver.as_bytes());
+        bytes.truncate(self.output.len());
+        self.output.write(0, &bytes);
+        Ok(())
+    }
+}
+
+fn split<T: FromBytes>(bytes: &[u8]) -> Result<(T, &[u8]), Errno> {
+    T::read_from_prefix(bytes).map_err(|_| Errno::INVAL)
+}
+
+/// Carries out the command that the program wrote to the device file `fd`.
+pub fn write(fd: RawFd, nic: &'static Nic, bytes: &[u8]) -> Result<(), Errno> {
+    let command = Command::parse(bytes)?;
+    dispatch(fd, nic, &command).map_err(|refusal| refusal.report(nic))
+}
+
+fn dispatch(fd: RawFd, nic: &'static Nic, command: &Command) -> Outcome {
+    let handle = || command.argument::<u32>();
+    match command.number {
+        GET_CONTEXT => locked(|model| get_context(model, fd, nic, command)),
+        QUERY_DEVICE => command.reply(queries::device(nic)),
+        QUERY_PORT if command.argument::<u8>()? == 1 => command.reply(queries::port(nic)),
+        QUERY_PORT => Err(Errno::INVAL.into()),
+        ALLOC_PD => command.reply([locked(|model| model.alloc_pd(fd))?; 2]),
+        DEALLOC_PD => locked(|model| model.dealloc_pd(fd, handle()?)),
+        REG_MR => {
+            let region: abi::RegisterMr = command.argument()?;
+            // Pinning is slow, and a real NIC works on meanwhile.
+            let writable = region.access & LOCAL_WRITE != 0;
+            let memory = Span::pin(region.start, region.len as usize, writable)?;
+            command.reply([locked(|model| model.register(fd, &region, memory))?; 3])
+        }
+        DEREG_MR => locked(|model| model.deregister(fd, handle()?)),
+        CREATE_COMP_CHANNEL => command.reply(locked(create_channel)?),
+        CREATE_CQ => {
+            let (cq, driver) = command.arguments()?;
+            let number = locked(|model| model.create_cq(fd, &cq, &driver))?;
+            command.reply_with([number, cq.entries], number)
+        }
+        DESTROY_CQ => command.reply(locked(|model| model.destroy_cq(fd, handle()?))?),
+        CREATE_QP => {
+            let (qp, driver) = command.arguments()?;
+            command.reply(locked(|model| model.create_qp(fd, &qp, &driver))?)
+        }
+        QUERY_QP => command.reply(locked(|model| model.query_qp(fd, handle()?))?),
+        MODIFY_QP => locked(|model| model.modify_qp(fd, &command.argument()?)),
+        DESTROY_QP => command.reply(locked(|model| model.destroy_qp(fd, handle()?))?),
+        number => {
+            nic.note(format_args!("verbs command {number} is not modelled"));
+            Err(Errno::OPNOTSUPP.into())
+        }
+    }
+}
+
+fn locked<T>(action: impl FnOnce(&mut Model) -> Outcome<T>) -> Outcome<T> {
+    runtime::with_model(action)?
+}
+
+fn get_context(model: &mut Model, fd: RawFd, nic: &'static Nic, command: &Command) -> Outcome {
+    const COMPLETION_VECTORS: i32 = 1;
+    // The only flag asks for DEVX; libmlx5 tries again without it.
+    if command.argument::<abi::Mlx5GetContext>()?.flags != 0 {
+        return Err(Errno::OPNOTSUPP.into());
+    }
+    let (context, events_fd) = Context::new(nic)?;
+    model.contexts.insert(fd, context);
+    command.reply_with([events_fd, COMPLETION_VECTORS], queries::context())
+}
+
+fn create_channel(model: &mut Model) -> Outcome<RawFd> {
+    let (channel, fd) = CompletionEvents::new()?;
+    interpose::watch_channel(fd)?;
+    model.channels.insert(fd, Arc::new(channel));
+    Ok(fd)
+}
