@@ -38,9 +38,10 @@ impl FromStr for Gpu {
         if lower == "all" {
             return Ok(Self::All);
         }
-        // Eight decimal digits are more likely the first group of a UUID than an ordinal.
-        if let Ok(ordinal) = lower.strip_prefix("cuda:").unwrap_or(&lower).parse::<u16>() {
-            return Ok(Self::Ordinal(ordinal.into()));
+        let number = lower.strip_prefix("cuda:").unwrap_or(&lower);
+        // Eight decimal digits are the first group of a UUID, not an ordinal.
+        if let (Ok(ordinal), ..8) = (number.parse(), number.len()) {
+            return Ok(Self::Ordinal(ordinal));
         }
         let (kind, digits) = match lower.split_once('-') {
             Some(("gpu", digits)) => ("GPU", digits),

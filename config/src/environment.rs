@@ -15,8 +15,8 @@ const SOCKET: &str = "SOCKET";
 /// Read by other parts of Corelane.
 const NOT_KEYS: [&str; 2] = ["NAMESPACE", "LOG"];
 
-/// Families that belong to the NIC model and the test suites.
-const NOT_KEY_FAMILIES: [&str; 2] = ["MODEL_", "TEST_"];
+/// Starts the names by which test suites steer their child processes.
+const FOR_TESTS: &str = "TEST_";
 
 /// Applies the variables that name keys, and warns of those that seem meant to. An empty variable
 /// counts as unset.
@@ -83,11 +83,7 @@ fn variable(table: &str, key: &str) -> String {
 }
 
 fn is_expected(name: &str) -> bool {
-    NOT_KEYS.contains(&name)
-        || NOT_KEY_FAMILIES
-            .iter()
-            .any(|family| name.starts_with(family))
-        || is_from_kubernetes(name)
+    NOT_KEYS.contains(&name) || name.starts_with(FOR_TESTS) || is_from_kubernetes(name)
 }
 
 /// For a Service `x`, Kubernetes sets `X_SERVICE_HOST`, `X_SERVICE_PORT[_<name>]`, `X_PORT` and

@@ -70,13 +70,13 @@ impl FromStr for Listen {
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
         let text = text.trim();
+        // In "::1:7471" the last group may or may not be meant as a port.
+        if text.matches(':').count() > 1 && !text.starts_with('[') && !text.contains('/') {
+            return Err(invalid!(
+                "put an IPv6 address in brackets, as in \"[::1]:7471\""
+            ));
+        }
         if let Ok(host) = text.parse() {
-            // In "::1:7471" the last group may be meant as a port.
-            if text.contains(':') && !text.starts_with('[') {
-                return Err(invalid!(
-                    "put an IPv6 address in brackets, as in \"[::1]:7471\""
-                ));
-            }
             return Ok(Self {
                 host,
                 ports: DEFAULT_PORT..=DEFAULT_PORT,
