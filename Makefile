@@ -1,0 +1,27 @@
+# `make run` builds Corelane and shows it working; `make test` runs every test. Both first install
+# the missing system packages, which .ci/packages lists.
+
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+
+.PHONY: run build test
+
+run: build
+	"$(TARGET)/release/corelane-bench" tour
+
+build:
+	@.ci/setup rust
+	@if .ci/setup rdma; then \
+	    cargo build --release; \
+	else \
+	    echo "building without RDMA (--no-default-features); shm and tcp still work" >&2; \
+	    cargo build --release --no-default-features; \
+	fi
+
+# loom replaces the atomics in every crate that it builds, so it has a target folder of its own.
+test:
+	@.ci/setup rust rdma
+	@.ci/setup test || echo "tests that need those packages will print \"skipped\" and why" >&2
+	cargo test --workspace --no-fail-fast
+ifneq ($(wildcard shm/tests/loom.rs),)
+	RUSTFLAGS="--cfg loom" cargo test -p corelane --release --test loom --target-dir "$(TARGET)/loom"
+endif
