@@ -4,3 +4,4 @@ pub mod select;
 
 pub mod protocol;
 pub mod topology;
+pub mod transport;

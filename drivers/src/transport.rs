@@ -1,0 +1,154 @@
+//! The contract between a polling core and the network: what the core hands over, and what it
+//! offers in return.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+pub use corelane::abi::fault::{Failure, Fault};
+pub use corelane::abi::memory::{Atomic, Direction, Memory, Ticket};
+pub use corelane::abi::piece::Cursor;
+pub use corelane::abi::ring::MAX_PAYLOAD;
+pub use corelane::{AtomicDomain, Piece, Rights, View, ViewMut};
+
+/// One end of a route between two lanes, numbered by the engine that holds that end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub struct RouteId(pub u32);
+
+/// The random id that a key holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RegionId(pub u128);
+
+/// Names a transfer among those that one core has started and not yet seen complete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Token(pub u64);
+
+/// Transfers share a path by deficit round robin over their flows. A flow is a lane, numbered
+/// densely within its core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Flow(pub u32);
+
+/// What one client library says to another. A transport carries packets unread, in order, once.
+#[derive(Clone, Copy, Debug)]
+pub struct Packet<'a> {
+    /// The route's end at the receiving engine.
+    pub to: RouteId,
+    /// Opaque.
+    pub kind: u8,
+    /// Opaque.
+    pub word: u64,
+    /// At most [`MAX_PAYLOAD`] bytes.
+    pub payload: View<'a>,
+}
+
+/// A packet for the transfer's route, sent if and only if the transfer succeeds, and delivered
+/// after all of its data has landed.
+#[derive(Debug, Default)]
+pub struct Notice {
+    /// As in [`Packet`].
+    pub kind: u8,
+    /// As in [`Packet`].
+    pub word: u64,
+    /// As in [`Packet`].
+    pub payload: Vec<u8>,
+}
+
+/// A client's registered memory. The owner gets it back when the engine holds the only reference,
+/// so whatever may still touch the memory (a lease, a posted request) must hold one too.
+#[derive(Debug)]
+pub struct Region {
+    /// The id in the region's key.
+    pub id: RegionId,
+    /// The bytes.
+    pub memory: Memory,
+    /// Who carries out atomics.
+    pub domain: AtomicDomain,
+    /// The NUMA node that the memory is thought to be on.
+    pub numa_node: Option<u32>,
+    /// The PCI address of the GPU that the owner named at attach.
+    pub gpu_pci_address: Option<String>,
+    retired: AtomicBool,
+}
+
+impl Region {
+    /// A live region, near nothing in particular.
+    pub fn new(id: RegionId, memory: Memory, domain: AtomicDomain) -> Self {
+        Self {
+            id,
+            memory,
+            domain,
+            numa_node: None,
+            gpu_pci_address: None,
+            retired: false.into(),
+        }
+    }
+
+    /// Marks the region as being deregistered. Each core is then told to recall its leases.
+    pub fn retire(&self) {
+        self.retired.store(true, Ordering::Release);
+    }
+
+    /// Whether the region is being deregistered.
+    pub fn is_retired(&self) -> bool {
+        self.retired.load(Ordering::Acquire)
+    }
+}
+
+/// One-sided work towards a remote engine. It completes exactly once, through [`Host::complete`].
+#[derive(Debug)]
+pub struct Transfer {
+    /// Comes back in the completion.
+    pub token: Token,
+    /// Whose share it uses.
+    pub flow: Flow,
+    /// The route's end at the remote engine, whose client must own the region.
+    pub to: RouteId,
+    /// What to do.
+    pub work: Work,
+}
+
+/// What a [`Transfer`] does.
+#[derive(Debug)]
+pub enum Work {
+    /// Reads or writes a remote region.
+    Copy(CopyWork),
+    /// Completes with the word's previous value.
+    Atomic {
+        /// The remote region.
+        remote: RegionId,
+        /// The word's offset in it.
+        offset: u64,
+        /// The operation.
+        atomic: Atomic,
+    },
+    /// Completes when the remote engine has every packet sent on this path before it.
+    Flush,
+}
+
+/// A read or a write.
+#[derive(Debug)]
+pub struct CopyWork {
+    /// Out of the remote region, or into it.
+    pub direction: Direction,
+    /// The core has checked every piece against this region.
+    pub local: Arc<Region>,
+    /// The remote region. Nothing has been checked against it.
+    pub remote: RegionId,
+    /// Possibly none, and possibly empty ones.
+    pub pieces: Vec<Piece>,
+    /// The notification.
+    pub notice: Option<Notice>,
+}
+
+/// What a core offers to the network during a turn.
+pub trait Host {
+    /// Delivers a packet. It is never refused; one for an unknown route is dropped.
+    fn deliver(&mut self, packet: Packet<'_>);
+
+    /// Finds the live region `id` of the client at the local end of `route`, which may be on any
+    /// core, and the rights that this id gives. Costs a hash look-up or two.
+    fn region(&mut self, route: RouteId, id: RegionId) -> Result<(&Arc<Region>, Rights), Fault>;
+
+    /// Completes a transfer, with an atomic's result or 0. The transfer comes back whole so that
+    /// its vectors can be used again; a successful one's notice has been queued or sent.
+    fn complete(&mut self, transfer: Transfer, outcome: Result<u64, Failure>);
+}

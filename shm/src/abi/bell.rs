@@ -1,0 +1,96 @@
+//! The sleep and wake-up protocol between the two ends of a ring pair.
+//!
+//! The sleeper raises a flag and then looks at its rings once more; the other end publishes and
+//! then looks at the flag. One of them must see the other, which takes a full barrier on both
+//! sides. A barrier in every post would cost most of the message rate, so where `membarrier` is
+//! allowed the sleeper issues both.
+
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::compiler_fence;
+
+use rustix::thread::{MembarrierCommand, membarrier};
+
+use super::sync::{AtomicU32, fence};
+
+const SLEEPING: u32 = 1;
+/// The bell's owner issues the barrier for whoever rings it.
+const SLEEPER_PAYS: u32 = 2;
+
+/// How this process orders its stores before its loads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Barrier {
+    /// It can issue `membarrier`, and is reached by the `membarrier` of others.
+    Asymmetric = SLEEPER_PAYS,
+    /// It fences for itself. The value is one that no correct bell holds.
+    Fence = u32::MAX,
+}
+
+impl Barrier {
+    /// The best that the kernel and the sandbox allow.
+    pub fn of_this_process() -> Self {
+        static BARRIER: OnceLock<Barrier> = OnceLock::new();
+        *BARRIER.get_or_init(|| {
+            let allowed = membarrier(MembarrierCommand::RegisterGlobalExpedited)
+                .and_then(|()| membarrier(MembarrierCommand::GlobalExpedited));
+            if allowed.is_ok() {
+                Self::Asymmetric
+            } else {
+                Self::Fence
+            }
+        })
+    }
+
+    /// Goes between arming bells and the last look at the rings.
+    pub fn before_sleep(self) {
+        fence(SeqCst);
+        if self == Self::Asymmetric {
+            // It worked once, and can fail now only for want of kernel memory.
+            while membarrier(MembarrierCommand::GlobalExpedited) == Err(rustix::io::Errno::NOMEM) {
+                std::thread::yield_now();
+            }
+        }
+    }
+}
+
+/// One end's flag. Its owner arms it; the other end answers it.
+#[derive(Debug, Default)]
+#[repr(C, align(128))]
+pub struct Bell(AtomicU32);
+
+impl Bell {
+    /// For the owner, once: tells the other end whether it must fence.
+    pub fn declare(&self, barrier: Barrier) {
+        if barrier == Barrier::Asymmetric {
+            self.0.fetch_or(SLEEPER_PAYS, Relaxed);
+        }
+    }
+
+    /// For the owner: asks to be woken. [`Barrier::before_sleep`] comes next.
+    pub fn arm(&self) {
+        if self.0.load(Relaxed) & SLEEPING == 0 {
+            self.0.fetch_or(SLEEPING, Relaxed);
+        }
+    }
+
+    /// For the owner: withdraws the request, to spare the other end a system call.
+    pub fn disarm(&self) {
+        if self.0.load(Relaxed) & SLEEPING != 0 {
+            self.0.fetch_and(!SLEEPING, Relaxed);
+        }
+    }
+
+    /// For the other end, after publishing: whether it is the one that must wake the owner.
+    #[inline(always)]
+    pub fn must_wake(&self, barrier: Barrier) -> bool {
+        compiler_fence(SeqCst);
+        self.0.load(Relaxed) != barrier as u32 && self.claim_wake()
+    }
+
+    #[cold]
+    fn claim_wake(&self) -> bool {
+        fence(SeqCst);
+        self.0.load(Relaxed) & SLEEPING != 0 && self.0.fetch_and(!SLEEPING, Relaxed) & SLEEPING != 0
+    }
+}

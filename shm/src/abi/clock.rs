@@ -1,0 +1,36 @@
+//! A monotonic clock that is cheap enough to read on the data path.
+
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// The longest that the kernel's coarse clock lags: one tick at 100 Hz.
+const LAG: Duration = Duration::from_millis(10);
+
+/// A moment on the kernel's coarse monotonic clock, which advances every few milliseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment(u64);
+
+impl Moment {
+    /// Later than every other moment.
+    pub const NEVER: Self = Self(u64::MAX);
+
+    /// The present, from the vDSO: no system call.
+    #[inline]
+    pub fn now() -> Self {
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        Self(now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64)
+    }
+
+    /// A moment that [`Moment::now`] does not reach before `wait` has really passed.
+    #[inline]
+    pub fn after(wait: Duration) -> Self {
+        let nanos = u64::try_from(wait.saturating_add(LAG).as_nanos()).unwrap_or(u64::MAX);
+        Self(Self::now().0.saturating_add(nanos))
+    }
+
+    /// The time left until this moment; `None` for [`Moment::NEVER`].
+    pub fn remaining(self) -> Option<Duration> {
+        (self != Self::NEVER).then(|| Duration::from_nanos(self.0.saturating_sub(Self::now().0)))
+    }
+}

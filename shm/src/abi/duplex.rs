@@ -1,0 +1,183 @@
+//! A ring pair in one segment, with a socket pair for wake-ups. It joins a lane to its core, or
+//! to a local peer.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::bell::{Barrier, Bell};
+use super::ring::{Consumer, Cursors, Producer, Ring, UNIT, Unit};
+use super::segment::Segment;
+use super::socket::Socket;
+
+/// The bytes of each of the two rings.
+pub const RING_BYTES: usize = 256 << 10;
+
+/// Each array has one entry for each [`Side`]: the ring that it reads, and its bell.
+#[repr(C)]
+struct Layout {
+    cursors: [Cursors; 2],
+    bells: [Bell; 2],
+    rings: [[Unit; RING_BYTES / UNIT]; 2],
+}
+
+#[cfg(not(loom))]
+const _: () = assert!(size_of::<Layout>() == 512 + 2 * RING_BYTES);
+
+/// Which end of a pair one holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Side {
+    /// The client's end towards a core, or the dialling end towards a peer.
+    Near = 0,
+    /// The other end.
+    Far = 1,
+}
+
+/// Makes a pair, as the segment and the socket for each [`Side`].
+pub fn create() -> io::Result<[[OwnedFd; 2]; 2]> {
+    let segment = Segment::sparse("corelane-rings", size_of::<Layout>())?;
+    let (near, far) = Socket::pair()?;
+    Ok([[segment.try_clone()?, near], [segment, far]])
+}
+
+/// Opens one end of a pair.
+pub fn open([segment, socket]: [OwnedFd; 2], side: Side) -> io::Result<(Outlet, Inlet)> {
+    let end = Arc::new(End {
+        segment: Segment::map(segment.as_fd(), size_of::<Layout>())?,
+        socket: Socket::from(socket),
+        barrier: Barrier::of_this_process(),
+        mine: side as usize,
+    });
+    let layout = end.layout();
+    layout.bells[end.mine].declare(end.barrier);
+    // SAFETY: each half keeps `end`, and so the mapping, alive for as long as its ring.
+    let [incoming, outgoing] = [end.mine, 1 - end.mine]
+        .map(|side| unsafe { Ring::new(&layout.rings[side], &layout.cursors[side]) });
+    let doorway = Doorway {
+        bell: &layout.bells[1 - end.mine],
+        barrier: end.barrier,
+        end: Arc::clone(&end),
+    };
+    Ok((
+        Outlet {
+            ring: Producer::new(outgoing),
+            doorway: doorway.clone(),
+        },
+        Inlet {
+            ring: Consumer::new(incoming),
+            doorway,
+        },
+    ))
+}
+
+#[derive(Debug)]
+struct End {
+    segment: Segment,
+    socket: Socket,
+    barrier: Barrier,
+    mine: usize,
+}
+
+impl End {
+    fn layout(&self) -> &Layout {
+        // SAFETY: the layout is made of atomic integers.
+        unsafe { self.segment.layout() }
+    }
+}
+
+/// The way to the other end's bell, with what the data path needs kept one pointer away.
+#[derive(Clone, Debug)]
+struct Doorway {
+    bell: *const Bell,
+    barrier: Barrier,
+    end: Arc<End>,
+}
+
+// SAFETY: `bell` points at an atomic in the mapping that `end` keeps alive.
+unsafe impl Send for Doorway {}
+// SAFETY: as above.
+unsafe impl Sync for Doorway {}
+
+impl Doorway {
+    #[inline(always)]
+    fn wake(&self) {
+        // SAFETY: `end` keeps the mapping alive.
+        if unsafe { &*self.bell }.must_wake(self.barrier) {
+            self.end.socket.nudge();
+        }
+    }
+}
+
+/// The sending half of one end.
+#[derive(Debug)]
+pub struct Outlet {
+    ring: Producer,
+    doorway: Doorway,
+}
+
+impl Outlet {
+    /// The outgoing ring. Follow what you publish with [`Outlet::wake`].
+    #[inline(always)]
+    pub fn ring(&self) -> &Producer {
+        &self.ring
+    }
+
+    /// Wakes the other end if it sleeps.
+    #[inline(always)]
+    pub fn wake(&self) {
+        self.doorway.wake();
+    }
+}
+
+/// The receiving half of one end.
+#[derive(Debug)]
+pub struct Inlet {
+    ring: Consumer,
+    doorway: Doorway,
+}
+
+impl Inlet {
+    /// The incoming ring. Follow what you consume with [`Inlet::release`].
+    #[inline(always)]
+    pub fn ring(&mut self) -> &mut Consumer {
+        &mut self.ring
+    }
+
+    /// Whether something is waiting in the ring.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.ring.is_ready()
+    }
+
+    /// Gives space back when it is due, and wakes the other end, which may be waiting for it.
+    #[inline(always)]
+    pub fn release(&mut self) {
+        if self.ring.release() {
+            self.doorway.wake();
+        }
+    }
+
+    /// Starts or stops holding the other end's messages back.
+    pub fn hold(&mut self, holding: bool) {
+        self.ring.hold(holding);
+        self.doorway.wake();
+    }
+
+    /// This end's bell.
+    pub fn bell(&self) -> &Bell {
+        &self.doorway.end.layout().bells[self.doorway.end.mine]
+    }
+
+    /// The socket on which wake-ups arrive.
+    pub fn socket(&self) -> &Socket {
+        &self.doorway.end.socket
+    }
+}
+
+impl AsFd for Inlet {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket().as_fd()
+    }
+}

@@ -1,0 +1,20 @@
+//! What a client and an engine of one release share: segments, rings, records and the attach
+//! protocol. Only Corelane's own crates may use it; it changes without notice.
+
+pub mod bell;
+pub mod clock;
+pub mod duplex;
+pub mod fault;
+pub mod fork;
+pub mod memory;
+pub mod piece;
+pub mod poller;
+pub mod ring;
+pub mod segment;
+pub mod socket;
+pub mod stage;
+mod sync;
+pub mod view;
+
+/// The version of the shared layout and of the attach protocol.
+pub const VERSION: u32 = 1;

@@ -1,0 +1,470 @@
+//! A lock-free ring of variable-length records, for one consumer and one or many producers.
+//!
+//! A record announces itself: its header carries a stamp that changes with each lap, so the
+//! consumer watches the very cache line that will hold the message and no producer cursor is
+//! shared. Payload left by an earlier lap could pass for a header, so the consumer clears any
+//! word that would before it gives the space back.
+//!
+//! Neither side trusts the other. Indices are masked, lengths are checked, and a header is read
+//! once.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::sync::AtomicU64;
+use super::view::{View, ViewMut};
+
+/// The bytes of a [`Unit`].
+pub const UNIT: usize = 32;
+/// The longest payload of a record.
+pub const MAX_PAYLOAD: usize = (16 << 10) + 64;
+
+const PREAMBLE: usize = 16;
+const PADDING: u8 = 0;
+
+/// What a ring is made of. A record starts on a unit and its payload runs on through later ones.
+#[derive(Debug, Default)]
+#[repr(C, align(32))]
+pub struct Unit {
+    header: AtomicU64,
+    word: AtomicU64,
+    payload: [AtomicU64; 2],
+}
+
+/// Written by the consumer, and read by producers when their cached copies run out. Both count
+/// units since the ring was made, and start at zero.
+#[derive(Debug, Default)]
+#[repr(C, align(128))]
+pub struct Cursors {
+    /// Everything before this has been consumed.
+    head: AtomicU64,
+    /// The head as [`Class::Message`] records see it; it stands still while they are held back.
+    credit: AtomicU64,
+}
+
+/// Which allowance a record draws on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// The consumer can hold these back, and they never fill the last eighth of the ring.
+    Message = 0,
+    /// Needs only room.
+    Control = 1,
+}
+
+/// What a record says besides its payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label {
+    /// From 1 to 31.
+    pub kind: u8,
+    /// The route that the record travels, where it travels one.
+    pub route: u32,
+    /// A tag or a token, depending on the kind.
+    pub word: u64,
+}
+
+/// A record, still in its ring.
+#[derive(Clone, Copy, Debug)]
+pub struct Record<'a> {
+    /// A private copy of the record's label.
+    pub label: Label,
+    /// The payload, which a hostile producer could still change.
+    pub payload: View<'a>,
+}
+
+/// The producer wrote a header that no correct producer writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a record in the ring has an impossible length")]
+pub struct Corrupt;
+
+/// The units that a record with `len` bytes of payload takes.
+#[inline]
+pub const fn units_for(len: usize) -> u64 {
+    (PREAMBLE + len).div_ceil(UNIT) as u64
+}
+
+/// A header word: from the top, 12 bits of stamp, 5 of kind, 15 of length and 32 of route.
+#[derive(Clone, Copy)]
+struct Header(u64);
+
+impl Header {
+    #[inline]
+    fn new(stamp: u64, kind: u8, len: usize, route: u32) -> Self {
+        Self(stamp << 52 | u64::from(kind & 31) << 47 | (len as u64) << 32 | u64::from(route))
+    }
+
+    #[inline]
+    fn stamp(self) -> u64 {
+        self.0 >> 52
+    }
+
+    #[inline]
+    fn kind(self) -> u8 {
+        (self.0 >> 47) as u8 & 31
+    }
+
+    #[inline]
+    fn len(self) -> usize {
+        (self.0 >> 32) as usize & 0x7fff
+    }
+}
+
+/// The memory of one ring.
+#[derive(Clone, Copy, Debug)]
+pub struct Ring {
+    units: NonNull<Unit>,
+    capacity: u64,
+    lap_shift: u32,
+    cursors: NonNull<Cursors>,
+}
+
+// SAFETY: a ring points at atomics, and at payloads that are only ever copied.
+unsafe impl Send for Ring {}
+// SAFETY: as above.
+unsafe impl Sync for Ring {}
+
+impl Ring {
+    /// # Safety
+    /// `units` and `cursors` must outlive the ring and every producer and consumer made from it.
+    pub unsafe fn new(units: &[Unit], cursors: &Cursors) -> Self {
+        assert!(units.len().is_power_of_two());
+        Self {
+            units: NonNull::from(units).cast(),
+            capacity: units.len() as u64,
+            lap_shift: units.len().trailing_zeros(),
+            cursors: cursors.into(),
+        }
+    }
+
+    #[inline]
+    fn address(&self, position: u64) -> *mut Unit {
+        self.units
+            .as_ptr()
+            .wrapping_add((position & (self.capacity - 1)) as usize)
+    }
+
+    #[inline]
+    fn unit(&self, position: u64) -> &Unit {
+        // SAFETY: the index is masked to the ring, which outlives `self`.
+        unsafe { &*self.address(position) }
+    }
+
+    #[inline]
+    fn cursors(&self) -> &Cursors {
+        // SAFETY: the cursors outlive `self`.
+        unsafe { self.cursors.as_ref() }
+    }
+
+    /// Never zero, and unlike the top bits of small integers, text and common floats.
+    #[inline]
+    fn stamp(&self, position: u64) -> u64 {
+        0x900 | (position >> self.lap_shift) & 0xff
+    }
+
+    #[inline]
+    fn units_to_end(&self, position: u64) -> u64 {
+        self.capacity - (position & (self.capacity - 1))
+    }
+
+    /// # Safety
+    /// A record of `len` bytes at `position` must end inside the ring.
+    #[inline]
+    unsafe fn payload(&self, position: u64, len: usize) -> ViewMut<'_> {
+        // SAFETY: the caller's promise keeps the range inside the ring.
+        unsafe { ViewMut::from_raw(self.address(position).cast::<u8>().add(PREAMBLE), len) }
+    }
+
+    /// Starts taking a line that will soon be written out of the consumer's cache.
+    #[inline]
+    fn prefetch_for_write(&self, position: u64) {
+        let _line = self.address(position);
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        // SAFETY: a prefetch has no effect that a program can see, and never faults.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
+        }
+    }
+}
+
+/// The writing end.
+#[derive(Debug)]
+pub struct Producer {
+    ring: Ring,
+    tail: AtomicU64,
+    /// How far each [`Class`] could write when the cursors were last read.
+    limits: [AtomicU64; 2],
+}
+
+impl Producer {
+    /// The producer of a ring that nothing has been written to.
+    pub fn new(ring: Ring) -> Self {
+        Self {
+            ring,
+            tail: AtomicU64::new(0),
+            limits: Default::default(),
+        }
+    }
+
+    /// Claims room for a record of `len` bytes, or `None` if the ring has none just now.
+    ///
+    /// With `SHARED`, any threads may call at once. Without it they must take turns, or their
+    /// records are garbled.
+    #[inline(always)]
+    pub fn reserve<const SHARED: bool>(&self, class: Class, len: usize) -> Option<Slot<'_>> {
+        assert!(len <= MAX_PAYLOAD);
+        let position = self.claim::<SHARED>(class, units_for(len))?;
+        Some(Slot {
+            ring: &self.ring,
+            position,
+            len,
+        })
+    }
+
+    /// Claims room for all of `records` in one step and writes them. Together they must take no
+    /// more than a record of [`MAX_PAYLOAD`] does; `units` is their sum.
+    #[inline(always)]
+    pub fn push_all<'a, const SHARED: bool>(
+        &self,
+        units: u64,
+        records: impl Iterator<Item = Record<'a>>,
+    ) -> bool {
+        assert!(units <= units_for(MAX_PAYLOAD));
+        let Some(mut position) = self.claim::<SHARED>(Class::Message, units) else {
+            return false;
+        };
+        let end = position + units;
+        for record in records {
+            let len = record.payload.len();
+            assert!(position + units_for(len) <= end);
+            self.ring
+                .prefetch_for_write(position + Self::PREFETCH_AHEAD);
+            let slot = Slot {
+                ring: &self.ring,
+                position,
+                len,
+            };
+            slot.payload().write(0, record.payload);
+            slot.publish(record.label);
+            position += units_for(len);
+        }
+        true
+    }
+
+    /// Writes one record, and says whether there was room.
+    #[inline(always)]
+    pub fn push<const SHARED: bool>(&self, class: Class, label: Label, payload: View<'_>) -> bool {
+        let Some(slot) = self.reserve::<SHARED>(class, payload.len()) else {
+            return false;
+        };
+        slot.payload().write(0, payload);
+        slot.publish(label);
+        true
+    }
+
+    const PREFETCH_AHEAD: u64 = 16;
+
+    /// Claims `units` that do not straddle the ring's end, padding up to the end if they would.
+    #[inline(always)]
+    fn claim<const SHARED: bool>(&self, class: Class, units: u64) -> Option<u64> {
+        let mut tail = self.tail.load(Relaxed);
+        let padding = loop {
+            let to_end = self.ring.units_to_end(tail);
+            let padding = if units > to_end { to_end } else { 0 };
+            let end = tail + padding + units;
+            if end > self.limits[class as usize].load(Acquire)
+                && (units > self.ring.capacity || end > self.refresh(class))
+            {
+                return None;
+            }
+            if !SHARED {
+                self.tail.store(end, Relaxed);
+                break padding;
+            }
+            match self.tail.compare_exchange_weak(tail, end, Relaxed, Relaxed) {
+                Ok(_) => break padding,
+                Err(moved) => tail = moved,
+            }
+        };
+        if padding > 0 {
+            let len = padding as usize * UNIT - PREAMBLE;
+            drop(Slot {
+                ring: &self.ring,
+                position: tail,
+                len,
+            });
+        }
+        self.ring
+            .prefetch_for_write(tail + padding + Self::PREFETCH_AHEAD);
+        Some(tail + padding)
+    }
+
+    #[cold]
+    fn refresh(&self, class: Class) -> u64 {
+        let (cursors, capacity) = (self.ring.cursors(), self.ring.capacity);
+        let (cursor, room) = match class {
+            Class::Message => (&cursors.credit, capacity - capacity / 8),
+            Class::Control => (&cursors.head, capacity),
+        };
+        // A consumer cannot be ahead of its producers. One that says so gains nothing by it.
+        let limit = cursor.load(Acquire).min(self.tail.load(Relaxed)) + room;
+        self.limits[class as usize].store(limit, Release);
+        limit
+    }
+}
+
+/// Room for one record. If it is dropped unpublished, the consumer skips it.
+#[derive(Debug)]
+pub struct Slot<'a> {
+    ring: &'a Ring,
+    position: u64,
+    len: usize,
+}
+
+impl Slot<'_> {
+    /// Where the payload goes.
+    #[inline]
+    pub fn payload(&self) -> ViewMut<'_> {
+        // SAFETY: `claim` never hands out room that straddles the ring's end.
+        unsafe { self.ring.payload(self.position, self.len) }
+    }
+
+    /// Shows the record to the consumer.
+    #[inline]
+    pub fn publish(self, label: Label) {
+        self.ring
+            .unit(self.position)
+            .word
+            .store(label.word, Relaxed);
+        self.announce(label.kind, label.route);
+        std::mem::forget(self);
+    }
+
+    #[inline]
+    fn announce(&self, kind: u8, route: u32) {
+        let header = Header::new(self.ring.stamp(self.position), kind, self.len, route);
+        self.ring
+            .unit(self.position)
+            .header
+            .store(header.0, Release);
+    }
+}
+
+impl Drop for Slot<'_> {
+    fn drop(&mut self) {
+        self.announce(PADDING, 0);
+    }
+}
+
+/// The reading end.
+#[derive(Debug)]
+pub struct Consumer {
+    ring: Ring,
+    head: u64,
+    /// The units of the record that `peek` last returned.
+    peeked: u64,
+    released: u64,
+    holding: bool,
+}
+
+impl Consumer {
+    /// The consumer of a ring that nothing has been read from.
+    pub fn new(ring: Ring) -> Self {
+        Self {
+            ring,
+            head: 0,
+            peeked: 0,
+            released: 0,
+            holding: false,
+        }
+    }
+
+    #[inline(always)]
+    fn header(&self) -> Option<Header> {
+        let header = Header(self.ring.unit(self.head).header.load(Acquire));
+        (header.stamp() == self.ring.stamp(self.head)).then_some(header)
+    }
+
+    /// Whether a record, or padding before one, is waiting.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.header().is_some()
+    }
+
+    /// The oldest record, which stays in the ring until [`Consumer::advance`]. It skips at most
+    /// one piece of padding, so `None` does not prove the ring empty: [`Consumer::is_ready`] does.
+    #[inline(always)]
+    pub fn peek(&mut self) -> Result<Option<Record<'_>>, Corrupt> {
+        for _ in 0..2 {
+            let Some(header) = self.header() else { break };
+            self.peeked = units_for(header.len());
+            if self.peeked > self.ring.units_to_end(self.head)
+                || header.len() > MAX_PAYLOAD + PREAMBLE
+            {
+                self.peeked = 0;
+                return Err(Corrupt);
+            }
+            if header.kind() == PADDING {
+                self.advance();
+                continue;
+            }
+            if header.len() > MAX_PAYLOAD {
+                return Err(Corrupt);
+            }
+            let word = self.ring.unit(self.head).word.load(Relaxed);
+            let label = Label {
+                kind: header.kind(),
+                route: header.0 as u32,
+                word,
+            };
+            // SAFETY: the record was just seen to end inside the ring.
+            let payload = unsafe { self.ring.payload(self.head, header.len()) }.view();
+            return Ok(Some(Record { label, payload }));
+        }
+        Ok(None)
+    }
+
+    /// Moves past the record that [`Consumer::peek`] returned.
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        let units = std::mem::take(&mut self.peeked);
+        if units > 1 {
+            self.clear_false_headers(units);
+        }
+        self.head += units;
+    }
+
+    fn clear_false_headers(&self, units: u64) {
+        let next_lap = self.ring.stamp(self.head + self.ring.capacity);
+        // SAFETY: `peek` saw that the record's units end inside the ring.
+        let units =
+            unsafe { std::slice::from_raw_parts(self.ring.address(self.head), units as usize) };
+        for unit in &units[1..] {
+            if Header(unit.header.load(Relaxed)).stamp() == next_lap {
+                unit.header.store(0, Relaxed);
+            }
+        }
+    }
+
+    /// Gives consumed space back once an eighth of the ring has gathered, and says whether it did.
+    #[inline(always)]
+    pub fn release(&mut self) -> bool {
+        let due = self.head - self.released >= (self.ring.capacity / 8).max(1);
+        if due {
+            self.store_cursors();
+        }
+        due
+    }
+
+    /// Starts or stops holding back [`Class::Message`] records. Up to a ringful may still come.
+    pub fn hold(&mut self, holding: bool) {
+        self.holding = holding;
+        self.store_cursors();
+    }
+
+    fn store_cursors(&mut self) {
+        self.released = self.head;
+        self.ring.cursors().head.store(self.head, Release);
+        if !self.holding {
+            self.ring.cursors().credit.store(self.head, Release);
+        }
+    }
+}

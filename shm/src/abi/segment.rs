@@ -1,0 +1,105 @@
+//! Shared memory: sealed memfds and their mappings. A segment has no name, leaves nothing behind
+//! after a crash, and cannot shrink under those who mapped it.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+
+use super::view::ViewMut;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// A mapped segment.
+#[derive(Debug)]
+pub struct Segment {
+    map: MmapRaw,
+}
+
+fn sealed(name: &str, len: usize, flags: MemfdFlags) -> io::Result<OwnedFd> {
+    let fd = fs::memfd_create(
+        name,
+        flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+    )?;
+    fs::ftruncate(&fd, len as u64)?;
+    fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(fd)
+}
+
+/// Backs a whole segment now, so that a shortage is an error here and not a SIGBUS later.
+fn back(fd: &OwnedFd, len: usize) -> io::Result<()> {
+    Ok(rustix::io::retry_on_intr(|| {
+        fs::fallocate(fd, FallocateFlags::empty(), 0, len as u64)
+    })?)
+}
+
+impl Segment {
+    /// Makes a zeroed segment whose pages cost nothing until they are touched.
+    pub fn sparse(name: &str, len: usize) -> io::Result<OwnedFd> {
+        sealed(name, len, MemfdFlags::empty())
+    }
+
+    /// Makes and maps a zeroed segment of at least `len` bytes, backed at once, on huge pages if
+    /// it is large and the host has them.
+    pub fn backed(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
+        let huge = || {
+            let len = len
+                .checked_next_multiple_of(HUGE_PAGE)
+                .filter(|_| len >= HUGE_PAGE)?;
+            let fd = sealed(name, len, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB).ok()?;
+            let segment = Self::map(fd.as_fd(), len).ok()?;
+            back(&fd, len).ok().map(|()| (segment, fd))
+        };
+        if let Some(made) = huge() {
+            return Ok(made);
+        }
+        let len = len.max(1);
+        let fd = Self::sparse(name, len)?;
+        let segment = Self::map(fd.as_fd(), len)?;
+        // Faulting through the mapping is what lets transparent huge pages back it.
+        if segment.map.advise(Advice::PopulateWrite).is_err() {
+            back(&fd, len)?;
+        }
+        Ok((segment, fd))
+    }
+
+    /// Maps a segment that another process made, once it is seen to be sealed and to have at
+    /// least `len` bytes.
+    pub fn map(fd: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+        let refuse = |why: String| Err(io::Error::new(io::ErrorKind::InvalidData, why));
+        if !fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
+            return refuse("the segment is not a memfd sealed against shrinking".into());
+        }
+        let size = fs::fstat(fd)?.st_size as usize;
+        if size < len.max(1) {
+            return refuse(format!(
+                "the segment has {size} bytes, not the {len} that were announced"
+            ));
+        }
+        let map = MmapOptions::new().len(size).map_raw(fd.as_raw_fd())?;
+        if size >= HUGE_PAGE {
+            // Only a hint: kernels without transparent huge pages refuse it.
+            let _ = map.advise(Advice::HugePage);
+        }
+        Ok(Self { map })
+    }
+
+    /// The mapped bytes, which start on a page boundary.
+    #[inline]
+    pub fn bytes(&self) -> ViewMut<'_> {
+        // SAFETY: the mapping is writable, lives as long as `self`, and its file cannot shrink.
+        unsafe { ViewMut::from_raw(self.map.as_mut_ptr(), self.map.len()) }
+    }
+
+    /// The `T` at the start of the segment.
+    ///
+    /// # Safety
+    /// Every bit pattern must be a valid `T`, and `T` must consist of atomics and `UnsafeCell`s.
+    #[inline]
+    pub unsafe fn layout<T>(&self) -> &T {
+        assert!(size_of::<T>() <= self.map.len());
+        // SAFETY: the mapping is large enough and page-aligned; the caller vouches for `T`.
+        unsafe { &*self.map.as_ptr().cast() }
+    }
+}

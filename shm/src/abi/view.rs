@@ -1,0 +1,258 @@
+//! Bounds-checked access to bytes that another process or a device may change at any time.
+//!
+//! No reference to such bytes is ever formed: they are only copied, or used as atomics. A racing
+//! writer can therefore change what is read, and nothing else.
+
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::atomic::AtomicU64;
+
+use zerocopy::FromBytes;
+
+/// Bytes that can be read, by copying them out.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a> {
+    start: *const u8,
+    len: usize,
+    lifetime: PhantomData<&'a [u8]>,
+}
+
+/// Bytes that can be read and written, by copying.
+#[derive(Clone, Copy, Debug)]
+pub struct ViewMut<'a> {
+    start: *mut u8,
+    len: usize,
+    lifetime: PhantomData<&'a [std::cell::Cell<u8>]>,
+}
+
+#[inline]
+fn fits(offset: usize, len: usize, total: usize) -> bool {
+    offset <= total && len <= total - offset
+}
+
+#[inline]
+#[track_caller]
+fn require(offset: usize, len: usize, total: usize) {
+    #[cold]
+    #[track_caller]
+    fn out_of_bounds(offset: usize, len: usize, total: usize) -> ! {
+        panic!("{len} bytes at offset {offset} lie outside a buffer of {total} bytes")
+    }
+    if !fits(offset, len, total) {
+        out_of_bounds(offset, len, total)
+    }
+}
+
+/// `ptr::copy`, without the call for the lengths that small messages have.
+///
+/// # Safety
+/// `from` must be readable and `to` writable for `len` bytes.
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise; both words lie within the first `len` bytes.
+    unsafe {
+        if (8..=16).contains(&len) {
+            let first = from.cast::<u64>().read_unaligned();
+            let last = from.add(len - 8).cast::<u64>().read_unaligned();
+            to.cast::<u64>().write_unaligned(first);
+            to.add(len - 8).cast::<u64>().write_unaligned(last);
+        } else {
+            ptr::copy(from, to, len);
+        }
+    }
+}
+
+impl<'a> View<'a> {
+    /// # Safety
+    /// `len` initialised bytes at `start` must stay readable for `'a`.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn from_raw(start: *const u8, len: usize) -> Self {
+        Self {
+            start,
+            len,
+            lifetime: PhantomData,
+        }
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The address of the first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *const u8 {
+        self.start
+    }
+
+    /// The `len` bytes at `offset`, or `None` if they do not all lie inside.
+    #[inline]
+    pub fn get(&self, offset: usize, len: usize) -> Option<View<'a>> {
+        fits(offset, len, self.len).then(|| Self {
+            start: self.start.wrapping_add(offset),
+            len,
+            lifetime: PhantomData,
+        })
+    }
+
+    /// Fills `into` with the bytes at `offset`.
+    ///
+    /// # Panics
+    /// If they do not all lie inside.
+    #[inline]
+    #[track_caller]
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        require(offset, into.len(), self.len);
+        // SAFETY: the source range was just checked, and `into` is a live slice.
+        unsafe { copy(self.start.add(offset), into.as_mut_ptr(), into.len()) }
+    }
+
+    /// A copy of the value at the start, or `None` if the view is too short.
+    #[doc(hidden)]
+    #[inline]
+    pub fn load<T: FromBytes>(&self) -> Option<T> {
+        // SAFETY: the length is checked, and every bit pattern is a valid `T`.
+        (size_of::<T>() <= self.len).then(|| unsafe { self.start.cast::<T>().read_unaligned() })
+    }
+
+    /// Appends the bytes to `vec`.
+    #[inline]
+    pub fn append_to(&self, vec: &mut Vec<u8>) {
+        vec.reserve(self.len);
+        // SAFETY: the spare capacity was just reserved, and is initialised before the length grows.
+        unsafe {
+            copy(self.start, vec.as_mut_ptr().add(vec.len()), self.len);
+            vec.set_len(vec.len() + self.len);
+        }
+    }
+
+    /// A copy of the bytes.
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut vec = Vec::new();
+        self.append_to(&mut vec);
+        vec
+    }
+
+    /// The bytes, without a copy.
+    ///
+    /// # Safety
+    /// Nothing may write them while the slice lives, in this process or in another.
+    #[inline]
+    pub unsafe fn as_slice(&self) -> &'a [u8] {
+        // SAFETY: the range is readable for `'a`, and the caller rules out writers.
+        unsafe { std::slice::from_raw_parts(self.start, self.len) }
+    }
+}
+
+impl<'a> ViewMut<'a> {
+    /// # Safety
+    /// `len` initialised bytes at `start` must stay readable and writable for `'a`, and no Rust
+    /// reference to them may be in use meanwhile.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
+        Self {
+            start,
+            len,
+            lifetime: PhantomData,
+        }
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The address of the first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start
+    }
+
+    /// The same bytes, for reading.
+    #[inline]
+    pub fn view(&self) -> View<'a> {
+        View {
+            start: self.start,
+            len: self.len,
+            lifetime: PhantomData,
+        }
+    }
+
+    /// The `len` bytes at `offset`, or `None` if they do not all lie inside.
+    #[inline]
+    pub fn get(&self, offset: usize, len: usize) -> Option<ViewMut<'a>> {
+        fits(offset, len, self.len).then(|| Self {
+            start: self.start.wrapping_add(offset),
+            len,
+            lifetime: PhantomData,
+        })
+    }
+
+    /// Copies `from` to `offset`.
+    ///
+    /// # Panics
+    /// If it does not fit.
+    #[inline]
+    #[track_caller]
+    pub fn write<'b>(&self, offset: usize, from: impl Into<View<'b>>) {
+        let from = from.into();
+        require(offset, from.len, self.len);
+        // SAFETY: the destination range was just checked, `from` is readable, and overlap is allowed.
+        unsafe { copy(from.start, self.start.add(offset), from.len) }
+    }
+
+    /// Sets every byte to `value`.
+    pub fn fill(&self, value: u8) {
+        // SAFETY: the whole range is writable.
+        unsafe { self.start.write_bytes(value, self.len) }
+    }
+
+    /// The word at `offset`, or `None` if it is not inside or not aligned to 8 bytes.
+    #[doc(hidden)]
+    #[inline]
+    pub fn word(&self, offset: usize) -> Option<&'a AtomicU64> {
+        let word = self.get(offset, 8)?.start.cast::<u64>();
+        // SAFETY: the word is inside, aligned, and stays writable for `'a`.
+        word.is_aligned()
+            .then(|| unsafe { AtomicU64::from_ptr(word) })
+    }
+}
+
+impl<'a, T: AsRef<[u8]> + ?Sized> From<&'a T> for View<'a> {
+    #[inline]
+    fn from(bytes: &'a T) -> Self {
+        let bytes = bytes.as_ref();
+        Self {
+            start: bytes.as_ptr(),
+            len: bytes.len(),
+            lifetime: PhantomData,
+        }
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for ViewMut<'a> {
+    #[inline]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self {
+            start: bytes.as_mut_ptr(),
+            len: bytes.len(),
+            lifetime: PhantomData,
+        }
+    }
+}
