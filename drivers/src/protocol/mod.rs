@@ -1,9 +1,34 @@
 //! What engines say to each other on the data path, over every transport.
+//!
+//! Each polling core has a [`Network`] of *paths*, each to one core of a remote engine. A path
+//! sends frames over two [`Wire`]s, and has the NICs copy registered memory over its [`Rail`]s.
+//! docs/wire-protocol.md describes the frames.
 
+mod chores;
+mod counters;
+mod frame;
+mod inbox;
+mod job;
+mod lease;
+mod network;
+mod outbox;
+mod path;
+mod pinning;
+mod rails;
+mod schedule;
+mod session;
+mod setup;
 mod span;
+mod staging;
 mod wire;
 
+pub use chores::Chores;
+pub use counters::{PathCounters, PathStats, RailStats};
+pub use frame::MAX_RAILS;
+pub use network::{Network, Rest};
+pub use setup::{NewPath, PathEnd, PathId, RailPlan};
 pub use span::Span;
 pub use wire::{
-    LinkError, MAX_MARKS, Nic, Progress, Rail, Registration, Remote, Stretch, Wakes, Wire, Work,
+    LinkError, MAX_MARKS, Nic, Progress, Rail, Registration, Remote, Stretch, Wakes, Wire, Wires,
+    Work,
 };

@@ -1,6 +1,8 @@
 //! Raw ranges of memory. Another process may write a region at any time, so no Rust slice may
 //! cover one; bytes move between regions and wires through spans instead.
 
+use crate::transport::{View, ViewMut};
+
 /// An address and a length, laid out as `struct iovec`. It grants no access by itself.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -50,5 +52,40 @@ impl Span {
     /// Everything after the first `count` bytes.
     pub fn skip(self, count: usize) -> Span {
         self.part(count, self.len - count)
+    }
+}
+
+impl From<ViewMut<'_>> for Span {
+    fn from(bytes: ViewMut<'_>) -> Span {
+        Span { start: bytes.as_ptr(), len: bytes.len() }
+    }
+}
+
+impl Span {
+    /// The bytes, for copying out.
+    ///
+    /// # Safety
+    /// They must stay readable for `'a`.
+    pub unsafe fn view<'a>(self) -> View<'a> {
+        // SAFETY: the caller's promise.
+        unsafe { View::from_raw(self.start, self.len) }
+    }
+
+    /// The bytes, for copying in.
+    ///
+    /// # Safety
+    /// They must stay writable for `'a`, with no reference to them in use.
+    pub unsafe fn view_mut<'a>(self) -> ViewMut<'a> {
+        // SAFETY: the caller's promise.
+        unsafe { ViewMut::from_raw(self.start, self.len) }
+    }
+
+    /// Adds this span to a list, joined to the last one if they touch. An empty one is left out.
+    pub(super) fn append_to(self, spans: &mut Vec<Span>) {
+        match spans.last_mut() {
+            Some(last) if last.start.wrapping_add(last.len) == self.start => last.len += self.len,
+            _ if self.len == 0 => {}
+            _ => spans.push(self),
+        }
     }
 }

@@ -4,12 +4,48 @@
 //! Wires and rails are built and dropped off the polling cores, so both may be slow. Every other
 //! method is called by one core and must not block, allocate or lock.
 
+use std::error::Error;
+use std::fmt;
 use std::os::fd::BorrowedFd;
 
 use super::Span;
+use crate::transport::Fault;
 
 /// Why a wire or rail stopped working. It is not used again afterwards.
-pub type LinkError = Box<dyn std::error::Error + Send + Sync>;
+#[derive(Debug)]
+pub struct LinkError {
+    cause: Box<dyn Error + Send + Sync>,
+    pub(super) fault: Fault,
+    pub(super) detail: &'static str,
+}
+
+impl LinkError {
+    /// Sets what the operations that fail with the link report, in place of a bare
+    /// [`Fault::Transport`].
+    pub fn explained(self, fault: Fault, detail: &'static str) -> Self {
+        Self { fault, detail, ..self }
+    }
+}
+
+impl<E: Into<Box<dyn Error + Send + Sync>>> From<E> for LinkError {
+    fn from(cause: E) -> Self {
+        Self { cause: cause.into(), fault: Fault::Transport, detail: "" }
+    }
+}
+
+impl fmt::Display for LinkError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.cause.fmt(f)
+    }
+}
+
+/// A path's two wires. Both ends must agree on which is which.
+pub struct Wires {
+    /// Packets, requests, answers and small data.
+    pub small: Box<dyn Wire>,
+    /// The data of large served reads and writes, so that nothing small waits behind it.
+    pub bulk: Box<dyn Wire>,
+}
 
 /// Something that can wake a sleeping core.
 pub trait Wakes {

@@ -1,0 +1,122 @@
+//! What a path has carried. Its core counts, and any thread may read.
+
+#![forbid(unsafe_code)]
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+
+/// A count with one writer, which therefore needs no locked instruction.
+#[derive(Debug, Default)]
+pub(super) struct Count(AtomicU64);
+
+impl Count {
+    #[inline]
+    pub fn add(&self, amount: usize) {
+        self.0.store(self.get().wrapping_add(amount as u64), Relaxed);
+    }
+
+    fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// A path's live counters.
+#[derive(Debug, Default)]
+pub struct PathCounters {
+    pub(super) packets_sent: Count,
+    pub(super) packets_received: Count,
+    pub(super) wire_bytes_sent: Count,
+    pub(super) wire_bytes_received: Count,
+    pub(super) transmissions: Count,
+    pub(super) transfers: Count,
+    pub(super) transfers_failed: Count,
+    pub(super) requests_served: Count,
+    pub(super) bytes_staged: Count,
+    pub(super) leases_granted: Count,
+    pub(super) leases_recalled: Count,
+    pub(super) rails: Vec<RailCounters>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct RailCounters {
+    pub name: String,
+    pub bytes_written: Count,
+    pub bytes_read: Count,
+    pub requests: Count,
+    pub doorbells: Count,
+}
+
+/// A path's counters at about one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PathStats {
+    /// Packets sent, notifications included.
+    pub packets_sent: u64,
+    /// Packets delivered.
+    pub packets_received: u64,
+    /// Bytes sent on the wires, frames included.
+    pub wire_bytes_sent: u64,
+    /// Bytes received on the wires, frames included.
+    pub wire_bytes_received: u64,
+    /// Calls to send on a wire: system calls, or doorbells.
+    pub transmissions: u64,
+    /// Transfers started at this end.
+    pub transfers: u64,
+    /// Those of them that failed.
+    pub transfers_failed: u64,
+    /// Slices and atomics that the other end asked this core to carry out.
+    pub requests_served: u64,
+    /// Bytes copied through a buffer, because the engine cannot address their region.
+    pub bytes_staged: u64,
+    /// Leases granted to the other end.
+    pub leases_granted: u64,
+    /// Leases recalled from it.
+    pub leases_recalled: u64,
+    /// What this end posted on each rail.
+    pub rails: Vec<RailStats>,
+}
+
+/// What one end has posted on a rail.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RailStats {
+    /// The local port.
+    pub name: String,
+    /// Bytes written to the remote host.
+    pub bytes_written: u64,
+    /// Bytes read from it.
+    pub bytes_read: u64,
+    /// Work requests.
+    pub requests: u64,
+    /// Doorbells.
+    pub doorbells: u64,
+}
+
+impl PathCounters {
+    /// Reads the counters, without slowing the core.
+    pub fn snapshot(&self) -> PathStats {
+        let rail = |rail: &RailCounters| RailStats {
+            name: rail.name.clone(),
+            bytes_written: rail.bytes_written.get(),
+            bytes_read: rail.bytes_read.get(),
+            requests: rail.requests.get(),
+            doorbells: rail.doorbells.get(),
+        };
+        PathStats {
+            packets_sent: self.packets_sent.get(),
+            packets_received: self.packets_received.get(),
+            wire_bytes_sent: self.wire_bytes_sent.get(),
+            wire_bytes_received: self.wire_bytes_received.get(),
+            transmissions: self.transmissions.get(),
+            transfers: self.transfers.get(),
+            transfers_failed: self.transfers_failed.get(),
+            requests_served: self.requests_served.get(),
+            bytes_staged: self.bytes_staged.get(),
+            leases_granted: self.leases_granted.get(),
+            leases_recalled: self.leases_recalled.get(),
+            rails: self.rails.iter().map(rail).collect(),
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! A transfer in progress, and how it is cut into slices.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::frame::{MAX_DATA, MAX_EXTENTS, SMALL_DATA, Terms};
+use super::lease::LeaseId;
+use super::pinning::Pinning;
+use super::rails::RailSet;
+use crate::transport::{CopyWork, Cursor, Direction, Failure, Fault, Piece, Rights, Transfer, Work};
+
+/// How a transfer travels. Each way has its own schedule, so none waits behind another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Way {
+    /// Served by the remote core, as one slice on the small wire.
+    Small,
+    /// Served by the remote core, with its data on the bulk wire.
+    Bulk,
+    /// Carried out by the NICs.
+    Rails,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// For the local region to be registered.
+    AwaitsKeys,
+    AwaitsLease(LeaseId),
+    /// Slices remain to be posted.
+    Queued(Way),
+    /// No more slices will be posted.
+    Posted,
+    /// A flush whose fence is not yet acknowledged.
+    Fenced,
+}
+
+/// What lets a transfer use rails.
+pub(super) struct Permit {
+    pub lease: LeaseId,
+    pub terms: Terms,
+    pub rails: RailSet,
+    /// The local region's registration; an atomic has none.
+    pub local: Option<Arc<Pinning>>,
+}
+
+pub(super) struct Job {
+    pub transfer: Transfer,
+    /// Unlike a token, never used twice on a path.
+    pub serial: u64,
+    pub stage: Stage,
+    pub cursor: Cursor,
+    /// The bytes in all pieces.
+    pub total: u64,
+    /// The end of the farthest piece in the remote region.
+    pub reach: u64,
+    /// How many things may still touch local memory or bring an answer: slices, work requests,
+    /// loans to the bulk wire and marks, posted or not. The transfer completes only at zero.
+    pub unfinished: u32,
+    pub permit: Option<Permit>,
+    /// The rails that get a mark after the last slice, and have not had it yet.
+    pub to_mark: RailSet,
+    pub needs_fence: bool,
+    /// Whether anything has left this engine.
+    pub has_sent: bool,
+    /// Whether some of the work is known or feared to have had its effect.
+    pub has_effect: bool,
+    /// Why the transfer was told to stop; it may succeed nonetheless.
+    pub stopped: Option<Fault>,
+    pub failure: Option<Failure>,
+    pub value: u64,
+}
+
+impl Job {
+    pub fn new(transfer: Transfer, serial: u64) -> Self {
+        let (total, reach) = match &transfer.work {
+            Work::Copy(copy) => copy.pieces.iter().fold((0u64, 0), |(total, reach), piece| {
+                let end = piece.remote.saturating_add(piece.len);
+                (total.saturating_add(piece.len), end.max(reach))
+            }),
+            Work::Atomic { offset, .. } => (8, offset.saturating_add(8)),
+            Work::Flush => (0, 0),
+        };
+        Self {
+            transfer,
+            serial,
+            stage: Stage::Posted,
+            cursor: Cursor::default(),
+            total,
+            reach,
+            unfinished: 0,
+            permit: None,
+            to_mark: RailSet::default(),
+            needs_fence: false,
+            has_sent: false,
+            has_effect: false,
+            stopped: None,
+            failure: None,
+            value: 0,
+        }
+    }
+
+    pub fn copy(&self) -> Option<&CopyWork> {
+        match &self.transfer.work {
+            Work::Copy(copy) => Some(copy),
+            _ => None,
+        }
+    }
+
+    /// The way to take when the remote core does the work.
+    pub fn served_way(&self) -> Way {
+        let pieces = self.copy().map_or(0, |copy| copy.pieces.len());
+        if self.total <= SMALL_DATA as u64 && pieces <= MAX_EXTENTS { Way::Small } else { Way::Bulk }
+    }
+
+    /// Whether its requests go on the bulk wire, with their data.
+    pub fn asks_on_bulk(&self) -> bool {
+        let writes = self.copy().is_some_and(|copy| copy.direction == Direction::Write);
+        writes && self.served_way() == Way::Bulk
+    }
+
+    /// Checks what the remote NIC would otherwise refuse, failing the whole queue pair.
+    pub fn check(&self, terms: &Terms) -> Result<(), Fault> {
+        let (needs, word) = match &self.transfer.work {
+            Work::Copy(copy) => (right_to(copy.direction), 0),
+            Work::Atomic { offset, .. } => (Rights::ATOMIC, terms.address.get().wrapping_add(*offset)),
+            Work::Flush => (Rights::NONE, 0),
+        };
+        check_access(Rights::from_bits(terms.rights), needs, terms.len.get(), self.reach)?;
+        if word % 8 == 0 { Ok(()) } else { Err(Fault::Misaligned) }
+    }
+
+    /// The first failure is the one reported.
+    pub fn fail(&mut self, failure: Failure) {
+        self.has_effect |= failure.started;
+        self.failure.get_or_insert(failure);
+    }
+
+    pub fn outcome(&self) -> Result<u64, Failure> {
+        let failure = self.failure.map(|failure| Failure { started: self.has_effect, ..failure });
+        failure.map_or(Ok(self.value), Err)
+    }
+}
+
+pub(super) fn right_to(direction: Direction) -> Rights {
+    match direction {
+        Direction::Read => Rights::READ,
+        Direction::Write => Rights::WRITE,
+    }
+}
+
+/// Whether an access that `needs` a right and ends at `reach` may be made to a region.
+pub(super) fn check_access(has: Rights, needs: Rights, len: u64, reach: u64) -> Result<(), Fault> {
+    match (has.contains(needs), reach <= len) {
+        (false, _) => Err(Fault::Denied),
+        (_, false) => Err(Fault::OutOfBounds),
+        _ => Ok(()),
+    }
+}
+
+/// The runs of the served slice that starts at `cursor`, which they advance.
+pub(super) fn served_runs(cursor: &mut Cursor, pieces: &[Piece]) -> impl Iterator<Item = Piece> {
+    runs(cursor, pieces, MAX_DATA, MAX_EXTENTS)
+}
+
+/// The next runs, up to `bytes` in all and `count` in number.
+pub(super) fn runs(
+    cursor: &mut Cursor,
+    pieces: &[Piece],
+    bytes: usize,
+    count: usize,
+) -> impl Iterator<Item = Piece> {
+    let mut left = bytes as u64;
+    std::iter::from_fn(move || cursor.take(pieces, left).inspect(|run| left -= run.len)).take(count)
+}

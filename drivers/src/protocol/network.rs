@@ -1,0 +1,410 @@
+//! One core's paths, and the calls that its poll loop makes on them. A turn visits only the paths
+//! that are in use; the others wait in an epoll set.
+
+#![forbid(unsafe_code)]
+
+use std::io;
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use corelane::abi::clock::Moment;
+use rustc_hash::FxHashMap;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use super::inbox::SCRATCH_BYTES;
+use super::path::{EndingPath, Path, Turn};
+use super::setup::{NewPath, PathEnd, PathId};
+use super::{Chores, LinkError};
+use crate::transport::{Failure, Fault, Host, Packet, RegionId, RouteId, Token, Transfer};
+
+/// With more active paths than this, sockets are read only after a wake-up.
+const CROWD: usize = 3;
+/// Cold sockets are asked about once in so many turns,
+const EPOLL_PERIOD: usize = 16;
+/// where moving this many bytes counts as one more turn.
+const TURN_BYTES: usize = 4 << 10;
+/// How long a core may sleep while it waits for a thread that does not wake it.
+const NAP: Duration = Duration::from_millis(1);
+/// A path that has been idle for this long gives back its buffers.
+const TRIM_AFTER: Duration = Duration::from_secs(1);
+/// An epoll event holds a slot's index above this many bits of descriptor index.
+const DESCRIPTOR_BITS: u32 = 8;
+
+/// Whether a core may sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rest {
+    /// No: there is work.
+    Busy,
+    /// For this long, or until the network's descriptor is readable.
+    For(Duration),
+    /// Until the network's descriptor is readable.
+    UntilWoken,
+}
+
+/// How lately a path was used, in rounds of trimming.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Age {
+    Fresh,
+    Stale,
+    Trimmed,
+}
+
+struct Slot {
+    id: PathId,
+    path: Box<Path>,
+    /// Whether it is in `Network::active`.
+    is_active: bool,
+    /// Whether it is in `Network::unarmed`.
+    is_unarmed: bool,
+    age: Age,
+}
+
+/// Everything that one polling core does with remote engines.
+///
+/// Each turn calls [`poll`](Self::poll), then hands over the lanes' work, then calls
+/// [`flush`](Self::flush). Only those two and [`rest`](Self::rest) call the host.
+pub struct Network {
+    slots: Vec<Option<Slot>>,
+    index_of: FxHashMap<PathId, usize>,
+    active: Vec<usize>,
+    /// The paths that may have used up their request for a wake-up.
+    unarmed: Vec<usize>,
+    /// The paths that poll memory. One of them gets a glance in each turn, so that a core that
+    /// stays awake needs no system call for them.
+    glanced: Vec<usize>,
+    next_glance: usize,
+    ending: Vec<EndingPath>,
+    /// Transfers for paths that were gone.
+    refused: Vec<Transfer>,
+    epoll: OwnedFd,
+    turns_since_epoll: usize,
+    /// Whether the core may have slept since epoll was last asked.
+    has_rested: bool,
+    turns: u32,
+    trim_at: Moment,
+    scratch: Vec<u8>,
+    chores: Arc<Chores>,
+}
+
+impl Network {
+    /// A network with no paths.
+    pub fn new(chores: Arc<Chores>) -> io::Result<Self> {
+        Ok(Self {
+            slots: Vec::new(),
+            index_of: FxHashMap::default(),
+            active: Vec::new(),
+            unarmed: Vec::new(),
+            glanced: Vec::new(),
+            next_glance: 0,
+            ending: Vec::new(),
+            refused: Vec::new(),
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            turns_since_epoll: 0,
+            has_rested: false,
+            turns: 0,
+            trim_at: Moment::NEVER,
+            scratch: Vec::new(),
+            chores,
+        })
+    }
+
+    /// Starts driving a path.
+    pub fn install(&mut self, path: NewPath) {
+        let id = path.id;
+        self.close(id, Fault::PeerLost);
+        self.scratch.resize(SCRATCH_BYTES, 0);
+        let path = Box::new(Path::new(path, self.chores.queue()));
+        let index = self.slots.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() - 1
+        });
+        let watched = path.descriptors().zip(0..).try_for_each(|(descriptor, number)| {
+            let data = EventData::new_u64((index as u64) << DESCRIPTOR_BITS | number);
+            let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
+            epoll::add(&self.epoll, descriptor, data, flags)
+        });
+        if path.polls_memory() {
+            self.glanced.push(index);
+        }
+        self.index_of.insert(id, index);
+        self.slots[index] = Some(Slot { id, path, is_active: false, is_unarmed: false, age: Age::Trimmed });
+        self.touch(index);
+        if let Err(error) = watched {
+            self.break_path(index, format!("cannot watch a connection: {error}").into());
+        }
+    }
+
+    /// Ends a path at once. Its transfers fail with `fault`.
+    pub fn close(&mut self, path: PathId, fault: Fault) {
+        if let Some(&index) = self.index_of.get(&path) {
+            self.end(index, PathEnd::Closed, fault.not_started());
+        }
+    }
+
+    /// Copies a packet, for the next [`flush`](Self::flush) to send. Fails if the path has ended.
+    #[inline]
+    pub fn send(&mut self, path: PathId, packet: Packet<'_>) -> Result<(), Fault> {
+        self.path(path).ok_or(Fault::PeerLost)?.session.send(packet);
+        Ok(())
+    }
+
+    /// Starts a transfer.
+    pub fn start(&mut self, path: PathId, transfer: Transfer) {
+        match self.path(path) {
+            Some(path) => path.session.start(transfer),
+            None => self.refused.push(transfer),
+        }
+    }
+
+    /// Stops a transfer's slices that are not posted yet. It completes when the others have
+    /// finished, and succeeds if those were all.
+    pub fn cancel(&mut self, path: PathId, token: Token) {
+        if let Some(path) = self.path(path) {
+            path.session.stop(token, Fault::Cancelled);
+        }
+    }
+
+    /// Stops the transfers to the remote end `to` of a route that has closed, and returns its leases.
+    pub fn close_route(&mut self, path: PathId, to: RouteId) {
+        if let Some(path) = self.path(path) {
+            path.session.close_route(to);
+        }
+    }
+
+    /// Recalls the leases on a retired region. The network lets go of it once they are back.
+    pub fn recall(&mut self, region: RegionId) {
+        for index in 0..self.slots.len() {
+            if self.slots[index].as_mut().is_some_and(|slot| slot.path.session.recall(region)) {
+                self.touch(index);
+            }
+        }
+    }
+
+    /// Whether every transfer has completed and every packet has been acknowledged. More turns
+    /// bring that about.
+    pub fn drain(&mut self) -> bool {
+        let mut is_drained = self.ending.is_empty() && self.refused.is_empty();
+        for index in 0..self.slots.len() {
+            if self.slots[index].as_mut().is_some_and(|slot| !slot.path.session.drain()) {
+                self.touch(index);
+                is_drained = false;
+            }
+        }
+        is_drained
+    }
+
+    /// Takes what has arrived and what has finished. Returns whether there was anything.
+    #[inline]
+    pub fn poll(&mut self, host: &mut dyn Host) -> bool {
+        if self.index_of.is_empty() {
+            return false;
+        }
+        self.find_news();
+        self.visit(host, Path::receive)
+    }
+
+    /// Posts and sends what can go now, with one call for each wire and rail. Returns whether there
+    /// was anything.
+    #[inline]
+    pub fn flush(&mut self, host: &mut dyn Host) -> bool {
+        let mut worked = self.visit(host, Path::transmit);
+        if !self.ending.is_empty() || !self.refused.is_empty() {
+            worked |= self.wind_up(host);
+        }
+        let slots = &mut self.slots;
+        self.active.retain(|&index| {
+            slots[index].as_mut().is_some_and(|slot| {
+                slot.is_active = slot.path.is_active();
+                slot.is_active
+            })
+        });
+        worked
+    }
+
+    /// Prepares for the core to sleep until this network's descriptor is readable.
+    pub fn rest(&mut self, host: &mut dyn Host) -> Rest {
+        // Wake-ups are consumed before they are asked for again, never after.
+        if !self.index_of.is_empty() {
+            self.take_wake_ups();
+        }
+        let mut unarmed = mem::take(&mut self.unarmed);
+        for index in unarmed.drain(..) {
+            self.activate(index);
+            let Some(slot) = &mut self.slots[index] else { continue };
+            slot.is_unarmed = false;
+            if let Err(error) = slot.path.arm() {
+                self.break_path(index, error);
+            }
+        }
+        self.unarmed = unarmed;
+        if self.visit(host, Path::receive) | self.flush(host) {
+            return Rest::Busy;
+        }
+        self.has_rested = true;
+        self.trim_if_due();
+        let naps = |&index: &usize| {
+            self.slots[index].as_ref().is_some_and(|slot| slot.path.session.awaits_other_threads())
+        };
+        if !self.ending.is_empty() || self.active.iter().any(naps) {
+            return Rest::For(NAP);
+        }
+        self.trim_at.remaining().map_or(Rest::UntilWoken, |left| Rest::For(left.max(NAP)))
+    }
+
+    fn find_news(&mut self) {
+        self.turns = self.turns.wrapping_add(1);
+        if self.turns % 4096 == 0 {
+            self.trim_if_due();
+        }
+        self.turns_since_epoll += if self.active.len() > CROWD { EPOLL_PERIOD } else { 1 };
+        let has_sockets = self.glanced.len() < self.index_of.len();
+        if self.has_rested || has_sockets && self.turns_since_epoll >= EPOLL_PERIOD {
+            self.take_wake_ups();
+        }
+        if !self.glanced.is_empty() {
+            self.next_glance = (self.next_glance + 1) % self.glanced.len();
+            if let Some(slot) = self.activate(self.glanced[self.next_glance]) {
+                slot.path.glance();
+            }
+        }
+    }
+
+    fn take_wake_ups(&mut self) {
+        (self.turns_since_epoll, self.has_rested) = (0, false);
+        let mut events = [MaybeUninit::uninit(); 64];
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())) else {
+            return;
+        };
+        for event in events {
+            let (data, flags) = ({ event.data }.u64(), event.flags);
+            let hung_up = flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
+            if let Some(path) = self.touch((data >> DESCRIPTOR_BITS) as usize) {
+                path.wake(data as usize % (1 << DESCRIPTOR_BITS), hung_up);
+            }
+        }
+    }
+
+    /// Takes one step on each active path.
+    #[inline]
+    fn visit(
+        &mut self,
+        host: &mut dyn Host,
+        step: impl Fn(&mut Path, &mut Turn<'_>) -> Result<(), LinkError>,
+    ) -> bool {
+        let is_crowded = self.active.len() > CROWD;
+        let (mut worked, mut position) = (false, 0);
+        while let Some(&index) = self.active.get(position) {
+            let slot = self.slots[index].as_mut().expect("an active path exists");
+            let mut turn = Turn { host, scratch: &mut self.scratch, is_crowded, bytes: 0, worked: false };
+            if let Err(error) = step(&mut slot.path, &mut turn) {
+                self.break_path(index, error);
+                worked = true;
+                continue;
+            }
+            if turn.worked {
+                self.turns_since_epoll += turn.bytes / TURN_BYTES;
+                self.touch(index);
+                worked = true;
+            }
+            position += 1;
+        }
+        worked
+    }
+
+    #[cold]
+    fn wind_up(&mut self, host: &mut dyn Host) -> bool {
+        let mut worked = !self.refused.is_empty();
+        for transfer in self.refused.drain(..) {
+            host.complete(transfer, Err(Fault::PeerLost.not_started()));
+        }
+        self.ending.retain_mut(|path| {
+            let is_over = path.wind_up();
+            worked |= path.report(host);
+            !is_over
+        });
+        worked
+    }
+
+    #[inline]
+    fn path(&mut self, id: PathId) -> Option<&mut Path> {
+        self.touch(*self.index_of.get(&id)?)
+    }
+
+    /// Has this turn visit a path.
+    #[inline]
+    fn activate(&mut self, index: usize) -> Option<&mut Slot> {
+        let slot = self.slots[index].as_mut()?;
+        if !mem::replace(&mut slot.is_active, true) {
+            self.active.push(index);
+        }
+        Some(slot)
+    }
+
+    /// Has this turn visit a path, and notes that it is in use.
+    #[inline]
+    fn touch(&mut self, index: usize) -> Option<&mut Path> {
+        self.activate(index)?;
+        let slot = self.slots[index].as_mut()?;
+        if !slot.is_unarmed && slot.path.needs_arming() {
+            slot.is_unarmed = true;
+            self.unarmed.push(index);
+        }
+        if mem::replace(&mut slot.age, Age::Fresh) == Age::Trimmed && self.trim_at == Moment::NEVER {
+            self.trim_at = Moment::after(TRIM_AFTER);
+        }
+        Some(&mut slot.path)
+    }
+
+    fn trim_if_due(&mut self) {
+        if Moment::now() < self.trim_at {
+            return;
+        }
+        self.trim_at = Moment::NEVER;
+        for slot in self.slots.iter_mut().flatten() {
+            match slot.age {
+                Age::Fresh => (slot.age, self.trim_at) = (Age::Stale, Moment::after(TRIM_AFTER)),
+                Age::Stale => {
+                    slot.path.trim();
+                    slot.age = Age::Trimmed;
+                }
+                Age::Trimmed => {}
+            }
+        }
+    }
+
+    #[cold]
+    fn break_path(&mut self, index: usize, error: LinkError) {
+        let failure = Failure { detail: error.detail, ..error.fault.not_started() };
+        self.end(index, PathEnd::Broke(error), failure);
+    }
+
+    fn end(&mut self, index: usize, end: PathEnd, failure: Failure) {
+        let Some(Slot { id, path, .. }) = self.slots[index].take() else {
+            return;
+        };
+        self.index_of.remove(&id);
+        for list in [&mut self.active, &mut self.unarmed, &mut self.glanced] {
+            list.retain(|&other| other != index);
+        }
+        for descriptor in path.descriptors() {
+            // Fails only for one that could not be added.
+            let _ = epoll::delete(&self.epoll, descriptor);
+        }
+        self.ending.push(path.end(end, failure, self.chores.queue()));
+    }
+}
+
+impl AsFd for Network {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        self.ending.drain(..).for_each(|path| path.abandon(self.chores.queue()));
+    }
+}

@@ -1,0 +1,313 @@
+//! One end of a path, apart from its wires: everything that it remembers, and what it does with
+//! each frame. Its parts are in this module's files, one for each duty.
+
+mod direct;
+mod grant;
+mod packets;
+mod request;
+mod serve;
+mod transfers;
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use self::grant::Grant;
+use self::packets::{Fence, Inbound};
+use self::request::Slice;
+use self::serve::Reply;
+use super::chores::ChoreQueue;
+use super::counters::PathCounters;
+use super::frame::{Extent, FIRST_COUNT, FIRST_EPOCH, Header, Kind, MAX_DATA, SMALL_DATA, violation};
+use super::inbox::{Next, Reader};
+use super::job::Job;
+use super::lease::{LeaseId, Leases};
+use super::outbox::{BulkOutbox, Sent, SmallOutbox};
+use super::pinning::{Pinning, Port};
+use super::rails::{RailSet, Rails};
+use super::schedule::Schedule;
+use super::staging::{Access, Buffer, Finished, Spares, Staging};
+use super::{LinkError, Span, Wire};
+use crate::transport::{Direction, Failure, Host, Region, RegionId, Token, Transfer};
+
+/// How many small slices a route may have unanswered.
+const SMALL_WINDOW: u64 = 1024;
+/// How many bytes of bulk slices a route may have unanswered.
+const BULK_WINDOW: u64 = 4 << 20;
+
+/// Keeps memory in place while it is lent to the bulk wire.
+enum Keeper {
+    /// The job holds its local region, and cannot complete meanwhile.
+    Job(Token),
+    Region(#[expect(dead_code, reason = "held to keep the memory mapped")] Arc<Region>),
+    Buffer(Buffer),
+}
+
+/// Why memory is being staged.
+pub(super) enum Purpose {
+    /// To send a write's slice.
+    Send(Slice),
+    /// To put a read's slice in the local region.
+    Keep(Slice),
+    /// To answer the other end.
+    Reply(Reply),
+}
+
+/// Where data is arriving, and what to do when it has.
+pub(super) enum Landing {
+    /// In a region that the other end writes.
+    Served(#[expect(dead_code, reason = "held to keep the memory mapped")] Arc<Region>, Reply),
+    /// In the local region of a read, which its job holds.
+    Read(Slice),
+    /// In a buffer, on its way to a region.
+    Staged(Arc<Region>, Buffer, Purpose),
+    Discarded,
+}
+
+/// Lists that are empty between calls, kept for their capacity.
+#[derive(Default)]
+struct Lists {
+    extents: Vec<Extent>,
+    spans: Vec<Span>,
+    keepers: Vec<Keeper>,
+    staged: Vec<Finished<Purpose>>,
+    finished: Vec<(Token, u64)>,
+}
+
+pub(super) struct Session {
+    epoch: u16,
+    small: SmallOutbox,
+    bulk: BulkOutbox<Keeper>,
+    /// Declared before the jobs and grants, so that the NICs stop before memory is let go.
+    pub rails: Rails,
+    inbound: Inbound,
+    fences: VecDeque<Fence>,
+
+    jobs: FxHashMap<Token, Job>,
+    next_serial: u64,
+    /// One for each `Way`.
+    schedules: [Schedule; 3],
+    /// The jobs that await keys or a lease, oldest first.
+    waiting: Vec<Token>,
+    /// The jobs with marks to post.
+    marking: VecDeque<Token>,
+    /// The slices that the other end has yet to answer, by tag.
+    slices: FxHashMap<u32, Slice>,
+    next_tag: u32,
+    completed: Vec<(Transfer, Result<u64, Failure>)>,
+
+    leases: Leases,
+    grants: FxHashMap<LeaseId, Grant>,
+    /// Each region's registrations, with the rails that were allowed for each.
+    pinnings: FxHashMap<RegionId, Vec<(RailSet, Arc<Pinning>)>>,
+    unready: Vec<Arc<Pinning>>,
+    /// Whether keys or a lease have come since the waiting jobs were last tried.
+    has_news: bool,
+    ports: Arc<[Port]>,
+    chores: ChoreQueue,
+
+    staging: Staging<Purpose>,
+    spares: Spares,
+    lists: Lists,
+    pub counters: Arc<PathCounters>,
+}
+
+impl Session {
+    pub fn new(rails: Rails, ports: Arc<[Port]>, counters: Arc<PathCounters>, chores: ChoreQueue) -> Self {
+        Self {
+            epoch: FIRST_EPOCH,
+            small: SmallOutbox::new(FIRST_EPOCH),
+            bulk: BulkOutbox::new(FIRST_EPOCH),
+            rails,
+            inbound: Inbound::new(),
+            fences: VecDeque::new(),
+            jobs: FxHashMap::default(),
+            next_serial: 0,
+            schedules: [
+                Schedule::new(16, SMALL_WINDOW),
+                Schedule::new(MAX_DATA, BULK_WINDOW),
+                // Rails wait for no other process, so their own windows are enough.
+                Schedule::new(direct::SLICE_BYTES, u64::MAX),
+            ],
+            waiting: Vec::new(),
+            marking: VecDeque::new(),
+            slices: FxHashMap::default(),
+            next_tag: FIRST_COUNT,
+            completed: Vec::new(),
+            leases: Leases::new(),
+            grants: FxHashMap::default(),
+            pinnings: FxHashMap::default(),
+            unready: Vec::new(),
+            has_news: false,
+            ports,
+            chores,
+            staging: Staging::new(),
+            spares: Spares::default(),
+            lists: Lists::default(),
+            counters,
+        }
+    }
+
+    /// Posts whatever may go now. Returns whether anything happened that no wire will report.
+    pub fn post(&mut self) -> Result<bool, LinkError> {
+        let mut worked = false;
+        if !self.rails.is_empty() {
+            worked |= self.resume_waiting();
+            self.post_on_rails();
+            worked |= self.rails.ring()?;
+        }
+        self.post_requests();
+        if !self.staging.is_empty() {
+            worked |= self.poll_staging();
+        }
+        Ok(worked)
+    }
+
+    fn poll_staging(&mut self) -> bool {
+        let mut finished = mem::take(&mut self.lists.staged);
+        self.staging.poll(&mut finished);
+        let worked = !finished.is_empty();
+        for (staged, outcome) in finished.drain(..) {
+            let buffer = match staged.access {
+                Access::Copy(direction, buffer) => Some((direction, buffer)),
+                Access::Atomic(..) => None,
+            };
+            self.counters.bytes_staged.add(buffer.as_ref().map_or(0, |(_, buffer)| buffer.bytes().len()));
+            match (staged.purpose, buffer, outcome) {
+                (Purpose::Send(slice), Some((_, buffer)), Ok(_)) => self.send_staged(slice, buffer),
+                (Purpose::Reply(reply), Some((Direction::Read, buffer)), Ok(_)) => {
+                    let len = buffer.bytes().len();
+                    self.send_buffer(len > SMALL_DATA, reply.data(len), &[], buffer);
+                }
+                (purpose, buffer, outcome) => {
+                    let wrote = !matches!(buffer, Some((Direction::Read, _)));
+                    let failed = |fault| Failure { fault, started: wrote, detail: "" };
+                    self.conclude_staged(purpose, outcome.map_err(failed));
+                    buffer.into_iter().for_each(|(_, buffer)| self.spares.put(buffer));
+                }
+            }
+        }
+        self.lists.staged = finished;
+        worked
+    }
+
+    fn conclude_staged(&mut self, purpose: Purpose, outcome: Result<u64, Failure>) {
+        match purpose {
+            Purpose::Send(slice) | Purpose::Keep(slice) => self.finish_slice(slice, outcome),
+            Purpose::Reply(reply) => self.answer(reply, outcome),
+        }
+    }
+
+    /// Whether [`post`](Self::post) has to be called again although no wire or rail has news.
+    pub fn awaits_other_threads(&self) -> bool {
+        !self.staging.is_empty() || !self.unready.is_empty()
+    }
+
+    /// Whether the next turn may have something to do, whatever the wires say.
+    pub fn has_work(&self) -> bool {
+        let [small, bulk, _] = &self.schedules;
+        self.awaits_other_threads()
+            || self.rails.need_polling()
+            || small.contenders() > 0
+            || bulk.contenders() > 0 && self.bulk.has_room()
+    }
+
+    pub fn has_small_output(&self) -> bool {
+        self.small.has_unsent() || self.inbound.must_acknowledge()
+    }
+
+    pub fn has_bulk_output(&self) -> bool {
+        self.bulk.backlog() > 0
+    }
+
+    pub fn transmit_small(&mut self, wire: &mut dyn Wire) -> Result<Sent, LinkError> {
+        self.inbound.acknowledge(&mut self.small);
+        self.small.transmit(wire)
+    }
+
+    pub fn transmit_bulk(&mut self, wire: &mut dyn Wire) -> Result<Sent, LinkError> {
+        let mut keepers = mem::take(&mut self.lists.keepers);
+        let sent = self.bulk.transmit(wire, &mut self.lists.spans, &mut keepers)?;
+        for keeper in keepers.drain(..) {
+            match keeper {
+                Keeper::Job(token) => self.finish_part(token, None),
+                Keeper::Buffer(buffer) => self.spares.put(buffer),
+                Keeper::Region(_) => {}
+            }
+        }
+        self.lists.keepers = keepers;
+        Ok(sent)
+    }
+
+    /// Gives back the memory that only a busy path needs.
+    pub fn trim(&mut self) {
+        self.small.trim();
+        self.bulk.trim();
+        self.staging.trim();
+        self.schedules.iter_mut().for_each(Schedule::trim);
+        self.jobs.shrink_to_fit();
+        self.slices.shrink_to_fit();
+        self.completed.shrink_to_fit();
+        self.fences.shrink_to_fit();
+        self.marking.shrink_to_fit();
+        self.spares = Spares::default();
+        self.lists = Lists::default();
+    }
+}
+
+/// A session as one of its wires' inboxes sees it.
+pub(super) struct Reception<'a> {
+    pub session: &'a mut Session,
+    pub host: &'a mut dyn Host,
+    pub is_bulk: bool,
+}
+
+// SAFETY: `on_write` and `on_data` add spans of the announced length, inside the region or buffer
+// that their `Landing` holds, or that a job holds whose slice is in the `Landing`.
+unsafe impl Reader for Reception<'_> {
+    type Landing = Landing;
+
+    #[inline]
+    fn frame(
+        &mut self,
+        header: &Header,
+        body: &[u8],
+        into: &mut Vec<Span>,
+    ) -> Result<Next<Landing>, LinkError> {
+        let (session, host) = (&mut *self.session, &mut *self.host);
+        if header.epoch.get() != session.epoch {
+            return Err(violation("a frame is from another epoch"));
+        }
+        match header.kind()? {
+            Kind::Write => return session.on_write(header, body, host, into),
+            Kind::Data => return session.on_data(header, into),
+            Kind::Abandon => session.on_abandon(header),
+            _ if self.is_bulk => return Err(violation("a frame is on the wrong wire")),
+            Kind::Packet => session.on_packet(header, body, host)?,
+            Kind::Fence => return session.on_fence(header, body),
+            Kind::Ack => session.on_ack(header)?,
+            Kind::Read => session.on_read(header, body, host)?,
+            Kind::Atomic => session.on_atomic(header, body, host)?,
+            Kind::Answer => session.on_answer(header)?,
+            Kind::Ask => session.on_ask(header, body, host)?,
+            Kind::Grant => session.on_grant(header, body)?,
+            Kind::Recall => session.on_recall(header),
+            Kind::Return => session.on_return(header),
+        }
+        Ok(Next::Frame)
+    }
+
+    fn landed(&mut self, landing: Landing) {
+        let session = &mut *self.session;
+        match landing {
+            Landing::Served(_, reply) => session.answer(reply, Ok(0)),
+            Landing::Read(slice) => session.finish_slice(slice, Ok(0)),
+            Landing::Staged(region, buffer, purpose) => {
+                session.staging.push(region, Access::Copy(Direction::Write, buffer), purpose);
+            }
+            Landing::Discarded => {}
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The numbered frames: packets, and the fences that order them after writes on rails.
+
+#![forbid(unsafe_code)]
+
+use zerocopy::IntoBytes;
+
+use super::{Landing, Session};
+use crate::protocol::LinkError;
+use crate::protocol::frame::{FIRST_COUNT, Header, Kind, Marks, body_as, has_reached, violation};
+use crate::protocol::inbox::Next;
+use crate::protocol::job::Job;
+use crate::protocol::outbox::SmallOutbox;
+use crate::transport::{Host, MAX_PAYLOAD, Packet, RouteId, Token};
+
+/// With nothing to ride on, an acknowledgement goes alone after this many bytes of packets, which
+/// is therefore the most that an idle sender keeps.
+const ACK_AFTER: usize = 32 << 10;
+
+/// What has arrived.
+pub(super) struct Inbound {
+    next_sequence: u32,
+    unacknowledged_bytes: usize,
+}
+
+impl Inbound {
+    pub fn new() -> Self {
+        Self { next_sequence: FIRST_COUNT, unacknowledged_bytes: 0 }
+    }
+
+    #[inline]
+    fn accept(&mut self, header: &Header, bytes: usize) -> Result<(), LinkError> {
+        if header.id.get() != self.next_sequence {
+            return Err(violation("a frame is out of sequence"));
+        }
+        self.next_sequence = self.next_sequence.wrapping_add(1);
+        self.unacknowledged_bytes += bytes;
+        Ok(())
+    }
+
+    pub fn must_acknowledge(&self) -> bool {
+        self.unacknowledged_bytes >= ACK_AFTER
+    }
+
+    pub fn acknowledge(&mut self, outbox: &mut SmallOutbox) {
+        if std::mem::take(&mut self.unacknowledged_bytes) > 0 {
+            outbox.push(Header::new(Kind::Ack, self.next_sequence), &[]);
+        }
+    }
+}
+
+/// A fence that has not been acknowledged.
+pub(super) struct Fence {
+    /// The sequence number after its own.
+    end: u32,
+    marks: Marks,
+    /// The token and serial of the flush that it completes.
+    flush: Option<(Token, u64)>,
+}
+
+impl Session {
+    #[inline]
+    pub fn send(&mut self, packet: Packet<'_>) {
+        assert!(packet.payload.len() <= MAX_PAYLOAD);
+        let header = Header::new(Kind::Packet, 0).code(packet.kind).route(packet.to.0);
+        self.small.push_sequenced(header.word(packet.word), packet.payload);
+        self.counters.packets_sent.add(1);
+    }
+
+    pub(super) fn send_fence(&mut self, flush: Option<(Token, u64)>) {
+        let marks = self.rails.fence();
+        let end = self.small.push_sequenced(Header::new(Kind::Fence, 0), marks.as_bytes().into());
+        self.fences.push_back(Fence { end, marks, flush });
+    }
+
+    /// Whether every transfer has completed and every packet has arrived. If the packets are in
+    /// doubt, asks.
+    pub fn drain(&mut self) -> bool {
+        if !self.small.is_acknowledged() && self.fences.is_empty() {
+            self.send_fence(None);
+        }
+        self.small.is_acknowledged() && self.jobs.is_empty() && self.completed.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn on_packet(
+        &mut self,
+        header: &Header,
+        body: &[u8],
+        host: &mut dyn Host,
+    ) -> Result<(), LinkError> {
+        self.inbound.accept(header, size_of::<Header>() + body.len())?;
+        self.counters.packets_received.add(1);
+        host.deliver(Packet {
+            to: RouteId(header.route.get()),
+            kind: header.code,
+            word: header.word.get(),
+            payload: body.into(),
+        });
+        Ok(())
+    }
+
+    pub(super) fn on_fence(&mut self, header: &Header, body: &[u8]) -> Result<Next<Landing>, LinkError> {
+        if !self.rails.have_arrived(&body_as(body)?) {
+            return Ok(Next::Hold);
+        }
+        self.inbound.accept(header, ACK_AFTER)?;
+        Ok(Next::Frame)
+    }
+
+    pub(super) fn on_ack(&mut self, header: &Header) -> Result<(), LinkError> {
+        let next = header.id.get();
+        self.small.acknowledge(next)?;
+        while self.fences.front().is_some_and(|fence| has_reached(next, fence.end)) {
+            let Some(fence) = self.fences.pop_front() else { break };
+            self.rails.confirm(&fence.marks);
+            let Some((token, serial)) = fence.flush else { continue };
+            // A cancelled flush has completed already, and its token may be in use again.
+            let is_it = |job: &Job| job.serial == serial;
+            if self.jobs.get(&token).is_some_and(is_it) {
+                self.complete(token);
+            }
+        }
+        Ok(())
+    }
+}

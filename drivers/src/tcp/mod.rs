@@ -1,0 +1,116 @@
+//! The `tcp` transport: one non-blocking socket as a wire. The protocol gathers a turn's frames
+//! and pages into one call, so the socket itself neither delays nor buffers.
+
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::net::sockopt;
+
+use crate::protocol::{LinkError, Span, Wakes, Wire, Wires};
+use crate::transport::Fault;
+
+/// How many connections a path needs.
+pub const STREAMS: usize = 2;
+
+/// The most spans that the kernel takes in one call (`UIO_MAXIOV`).
+const MAX_SPANS: usize = 1024;
+
+/// Makes a path's wires of connected streams, given in the same order at both ends. The kernel
+/// probes a wire that has been idle for `silence`, which also keeps firewalls from forgetting it.
+pub fn wires(streams: [TcpStream; STREAMS], silence: Duration) -> io::Result<Wires> {
+    let [small, bulk] = streams;
+    Ok(Wires {
+        small: Box::new(Socket::new(small, silence)?),
+        bulk: Box::new(Socket::new(bulk, silence)?),
+    })
+}
+
+struct Socket(TcpStream);
+
+impl Socket {
+    fn new(stream: TcpStream, silence: Duration) -> io::Result<Socket> {
+        stream.set_nonblocking(true)?;
+        stream.set_nodelay(true)?;
+        // No user timeout: it would also end a connection whose inline engine is merely not being
+        // turned, and so keeps its window shut.
+        let period = silence.clamp(Duration::from_secs(1), Duration::from_secs(600));
+        sockopt::set_tcp_keepidle(&stream, period)?;
+        sockopt::set_tcp_keepintvl(&stream, period)?;
+        sockopt::set_socket_keepalive(&stream, true)?;
+        Ok(Socket(stream))
+    }
+}
+
+fn message(spans: &[Span]) -> libc::msghdr {
+    // SAFETY: all zeros is a valid `msghdr`: no name, no spans and no control data.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    message.msg_iov = spans.as_ptr().cast_mut().cast();
+    message.msg_iovlen = spans.len() as _;
+    message
+}
+
+/// The bytes that a system call moved; `None` if it would have blocked. A non-blocking socket
+/// never sleeps, so it is never interrupted.
+fn moved(result: isize) -> Result<Option<usize>, LinkError> {
+    if let Ok(count) = usize::try_from(result) {
+        return Ok(Some(count));
+    }
+    let error = io::Error::last_os_error();
+    match error.kind() {
+        io::ErrorKind::WouldBlock => Ok(None),
+        _ => Err(lost(error)),
+    }
+}
+
+fn lost(cause: impl Into<LinkError>) -> LinkError {
+    cause.into().explained(Fault::PeerLost, "the connection to the peer's engine ended")
+}
+
+impl Wakes for Socket {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+
+    fn arm(&mut self) -> Result<(), LinkError> {
+        Ok(())
+    }
+}
+
+impl Wire for Socket {
+    fn polls_memory(&self) -> bool {
+        false
+    }
+
+    unsafe fn transmit(&mut self, from: &[Span]) -> Result<usize, LinkError> {
+        assert!(from.len() <= MAX_SPANS);
+        let socket = self.0.as_raw_fd();
+        // SAFETY: the caller vouches for the memory, and spans are laid out as `iovec`s.
+        let result = unsafe {
+            match from {
+                [one] => libc::send(socket, one.start.cast(), one.len, libc::MSG_NOSIGNAL),
+                _ => libc::sendmsg(socket, &message(from), libc::MSG_NOSIGNAL),
+            }
+        };
+        Ok(moved(result)?.unwrap_or(0))
+    }
+
+    unsafe fn receive(&mut self, into: &[Span]) -> Result<usize, LinkError> {
+        assert!(into.len() <= MAX_SPANS);
+        let socket = self.0.as_raw_fd();
+        // SAFETY: the caller vouches for the memory, and spans are laid out as `iovec`s.
+        let result = unsafe {
+            match into {
+                [one] => libc::recv(socket, one.start.cast(), one.len, 0),
+                _ => libc::recvmsg(socket, &mut message(into), 0),
+            }
+        };
+        match moved(result)? {
+            Some(0) if into.iter().any(|span| span.len > 0) => {
+                Err(lost("the remote engine closed the connection"))
+            }
+            count => Ok(count.unwrap_or(0)),
+        }
+    }
+}

@@ -1,0 +1,340 @@
+//! Wires, rails and NICs in memory, which check what a real one would and can be held up.
+
+use std::collections::{HashMap, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use corelane_drivers::protocol::{
+    LinkError, MAX_MARKS, Nic, Progress, Rail, Registration, Remote, Span, Wakes, Wire, Work,
+};
+use corelane_drivers::transport::Atomic;
+use rustix::event::{EventfdFlags, eventfd};
+
+/// Like a completion channel, it wakes once for each time that it was armed.
+struct Bell {
+    fd: OwnedFd,
+    is_armed: AtomicBool,
+}
+
+impl Bell {
+    fn new() -> Self {
+        Self { fd: eventfd(0, EventfdFlags::NONBLOCK).unwrap(), is_armed: false.into() }
+    }
+
+    fn ring(&self) {
+        if self.is_armed.swap(false, SeqCst) {
+            rustix::io::write(&self.fd, &1u64.to_ne_bytes()).unwrap();
+        }
+    }
+
+    fn arm(&self) -> Result<(), LinkError> {
+        let _ = rustix::io::read(&self.fd, &mut [0; 8]);
+        self.is_armed.store(true, SeqCst);
+        Ok(())
+    }
+}
+
+/// Both directions of a wire.
+pub struct Pipe {
+    towards: [Mutex<VecDeque<u8>>; 2],
+    bells: [Bell; 2],
+    capacity: usize,
+    /// While set, nothing arrives.
+    is_stalled: AtomicBool,
+}
+
+impl Pipe {
+    pub fn new(capacity: usize) -> Arc<Self> {
+        Arc::new(Self {
+            towards: [0, 1].map(|_| Mutex::new(VecDeque::with_capacity(capacity))),
+            bells: [Bell::new(), Bell::new()],
+            capacity,
+            is_stalled: false.into(),
+        })
+    }
+
+    pub fn end(self: &Arc<Self>, side: usize) -> Box<dyn Wire> {
+        Box::new(PipeEnd(self.clone(), side))
+    }
+
+    pub fn stall(&self, is_stalled: bool) {
+        self.is_stalled.store(is_stalled, SeqCst);
+        self.bells.iter().for_each(Bell::ring);
+    }
+
+    /// The bytes on their way to `side`, which is woken to look at them.
+    pub fn towards(&self, side: usize) -> MutexGuard<'_, VecDeque<u8>> {
+        self.bells[side].ring();
+        self.towards[side].lock().unwrap()
+    }
+}
+
+struct PipeEnd(Arc<Pipe>, usize);
+
+impl Wakes for PipeEnd {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.0.bells[self.1].fd.as_fd()
+    }
+
+    fn arm(&mut self) -> Result<(), LinkError> {
+        self.0.bells[self.1].arm()
+    }
+}
+
+impl Wire for PipeEnd {
+    fn polls_memory(&self) -> bool {
+        true
+    }
+
+    unsafe fn transmit(&mut self, from: &[Span]) -> Result<usize, LinkError> {
+        let (pipe, other) = (&self.0, 1 - self.1);
+        let mut queue = pipe.towards[other].lock().unwrap();
+        let before = queue.len();
+        for span in from {
+            let len = span.len.min(pipe.capacity.saturating_sub(queue.len()));
+            // SAFETY: the caller vouches for the span, and only this thread writes regions.
+            queue.extend(unsafe { span.part(0, len).view().as_slice() });
+        }
+        if queue.len() > before {
+            pipe.bells[other].ring();
+        }
+        Ok(queue.len() - before)
+    }
+
+    unsafe fn receive(&mut self, into: &[Span]) -> Result<usize, LinkError> {
+        let pipe = &self.0;
+        let mut queue = pipe.towards[self.1].lock().unwrap();
+        let before = queue.len();
+        for span in into.iter().filter(|_| !pipe.is_stalled.load(SeqCst)) {
+            let len = span.len.min(queue.len());
+            // SAFETY: the caller vouches for the span.
+            unsafe { span.view_mut() }.write(0, &queue.make_contiguous()[..len]);
+            queue.drain(..len);
+        }
+        if queue.len() < before {
+            pipe.bells[1 - self.1].ring();
+        }
+        Ok(before - queue.len())
+    }
+}
+
+type Keys = Arc<Mutex<HashMap<u32, Span>>>;
+
+pub struct FakeNic {
+    name: String,
+    keys: Keys,
+    pub registrations: AtomicU32,
+    pub refuses: AtomicBool,
+}
+
+impl FakeNic {
+    pub fn new(name: String) -> Arc<Self> {
+        Arc::new(Self { name, keys: Keys::default(), registrations: 0.into(), refuses: false.into() })
+    }
+
+    pub fn registered(&self) -> usize {
+        self.keys.lock().unwrap().len()
+    }
+
+    fn resolve(&self, key: u32, address: u64, len: usize) -> Span {
+        let whole = *self.keys.lock().unwrap().get(&key).expect("a key is stale or another NIC's");
+        whole.part(address as usize - whole.start.addr(), len)
+    }
+}
+
+struct Key(Keys, u32);
+
+impl Nic for FakeNic {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    unsafe fn register(&self, memory: Span) -> Result<Box<dyn Registration>, LinkError> {
+        static NEXT: AtomicU32 = AtomicU32::new(1);
+        self.registrations.fetch_add(1, SeqCst);
+        if self.refuses.load(SeqCst) {
+            return Err("the locked-memory limit is reached".into());
+        }
+        let key = NEXT.fetch_add(1, SeqCst);
+        self.keys.lock().unwrap().insert(key, memory);
+        Ok(Box::new(Key(self.keys.clone(), key)))
+    }
+}
+
+impl Registration for Key {
+    fn lkey(&self) -> u32 {
+        self.1
+    }
+
+    fn rkey(&self) -> u32 {
+        self.1
+    }
+}
+
+impl Drop for Key {
+    fn drop(&mut self) {
+        self.0.lock().unwrap().remove(&self.1);
+    }
+}
+
+const DEPTH: usize = 128;
+
+#[derive(Default)]
+struct Queue {
+    unrung: Vec<Work>,
+    rung: VecDeque<Work>,
+    /// Acknowledged, and not yet in the remote memory: a write's place and bytes, or a mark.
+    unlanded: VecDeque<Option<(Remote, Vec<u8>)>>,
+    progress: Progress,
+    fetched: VecDeque<u64>,
+}
+
+#[derive(Default)]
+pub struct Conditions {
+    /// How many requests finish in a step; all if `None`.
+    pub pace: Option<usize>,
+    /// Writes and marks finish at the sender, and do not reach the remote memory.
+    pub lands_late: bool,
+    pub is_broken: bool,
+}
+
+/// Both ends of a rail.
+pub struct Track {
+    pub nics: [Arc<FakeNic>; 2],
+    queues: Mutex<[Queue; 2]>,
+    conditions: Mutex<Conditions>,
+    bells: [Bell; 2],
+}
+
+impl Track {
+    pub fn new(nics: [Arc<FakeNic>; 2]) -> Arc<Self> {
+        let (queues, conditions) = Default::default();
+        Arc::new(Self { nics, queues, conditions, bells: [Bell::new(), Bell::new()] })
+    }
+
+    pub fn end(self: &Arc<Self>, side: usize) -> Box<dyn Rail> {
+        Box::new(TrackEnd(self.clone(), side))
+    }
+
+    pub fn conditions(&self) -> MutexGuard<'_, Conditions> {
+        self.bells.iter().for_each(Bell::ring);
+        self.conditions.lock().unwrap()
+    }
+
+    /// Lets the NICs work. Returns whether they had anything to do.
+    pub fn step(&self) -> bool {
+        let conditions = self.conditions.lock().unwrap();
+        let mut queues = self.queues.lock().unwrap();
+        let mut worked = false;
+        for (side, other) in [(0, 1), (1, 0)] {
+            for _ in 0..conditions.pace.unwrap_or(DEPTH) {
+                let Some(work) = queues[side].rung.pop_front() else { break };
+                self.carry_out(work, side, &mut queues[side], conditions.lands_late);
+                queues[side].progress.finished += 1;
+                self.bells[side].ring();
+                worked = true;
+            }
+            while !conditions.lands_late
+                && let Some(arrival) = queues[side].unlanded.pop_front()
+            {
+                match arrival {
+                    Some((at, bytes)) => self.remote(side, at, bytes.len()).write(0, &bytes),
+                    None => {
+                        queues[other].progress.marks += 1;
+                        assert!(queues[other].progress.marks <= MAX_MARKS, "a mark found no receive");
+                        self.bells[other].ring();
+                    }
+                }
+                worked = true;
+            }
+        }
+        worked
+    }
+
+    fn remote(&self, side: usize, at: Remote, len: usize) -> corelane::ViewMut<'_> {
+        // SAFETY: the range is registered, and only the thread that steps can retire it.
+        unsafe { self.nics[1 - side].resolve(at.rkey, at.address, len).view_mut() }
+    }
+
+    fn carry_out(&self, work: Work, side: usize, queue: &mut Queue, lands_late: bool) {
+        let mut fetch = |at, atomic: Atomic| {
+            queue.fetched.push_back(atomic.apply(self.remote(side, at, 8), 0).unwrap());
+        };
+        match work {
+            Work::Write(stretch) | Work::Read(stretch) => {
+                let (start, len) = (stretch.local.start.addr() as u64, stretch.local.len);
+                assert!((1..=64 << 10).contains(&len));
+                // SAFETY: as in `remote`.
+                let local = unsafe { self.nics[side].resolve(stretch.lkey, start, len).view_mut() };
+                let remote = self.remote(side, stretch.remote, len);
+                match work {
+                    Work::Read(_) => local.write(0, remote.view()),
+                    _ if lands_late => queue.unlanded.push_back(Some((stretch.remote, local.view().to_vec()))),
+                    _ => remote.write(0, local.view()),
+                }
+            }
+            Work::FetchAdd { at, add } => fetch(at, Atomic::FetchAdd(add)),
+            Work::CompareSwap { at, expected, new } => fetch(at, Atomic::CompareSwap { expected, new }),
+            Work::Mark => queue.unlanded.push_back(None),
+        }
+    }
+}
+
+struct TrackEnd(Arc<Track>, usize);
+
+impl TrackEnd {
+    fn with<T>(&self, action: impl FnOnce(&mut Queue) -> T) -> T {
+        action(&mut self.0.queues.lock().unwrap()[self.1])
+    }
+}
+
+impl Wakes for TrackEnd {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.0.bells[self.1].fd.as_fd()
+    }
+
+    fn arm(&mut self) -> Result<(), LinkError> {
+        self.0.bells[self.1].arm()
+    }
+}
+
+impl Rail for TrackEnd {
+    fn room(&self) -> usize {
+        self.with(|queue| DEPTH - queue.unrung.len() - queue.rung.len() - queue.progress.finished as usize)
+    }
+
+    fn has_atomics(&self) -> bool {
+        true
+    }
+
+    unsafe fn post(&mut self, work: Work) {
+        assert!(self.room() > 0);
+        self.with(|queue| queue.unrung.push(work));
+    }
+
+    fn ring(&mut self) -> Result<(), LinkError> {
+        self.with(|queue| queue.rung.extend(queue.unrung.drain(..)));
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Result<Progress, LinkError> {
+        if self.0.conditions.lock().unwrap().is_broken {
+            return Err("retries spent".into());
+        }
+        Ok(self.with(|queue| std::mem::take(&mut queue.progress)))
+    }
+
+    fn fetched(&mut self) -> u64 {
+        self.with(|queue| queue.fetched.pop_front().unwrap())
+    }
+}
+
+impl Drop for TrackEnd {
+    fn drop(&mut self) {
+        if let Ok(mut queues) = self.0.queues.lock() {
+            queues[self.1] = Queue::default();
+        }
+    }
+}
