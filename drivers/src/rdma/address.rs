@@ -20,6 +20,13 @@ pub struct AddressOptions {
     pub mtu: Option<u32>,
 }
 
+impl From<&corelane_config::Rdma> for AddressOptions {
+    fn from(settings: &corelane_config::Rdma) -> Self {
+        let corelane_config::Rdma { gid_index, traffic_class, service_level, mtu, .. } = *settings;
+        Self { gid_index, traffic_class, service_level, mtu }
+    }
+}
+
 /// How a remote engine reaches a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PortAddress {

@@ -33,11 +33,13 @@ pub enum SetupError {
         device: String,
         source: io::Error,
     },
+    #[error("{port} cannot carry a connection: {lack}")]
+    TooLimited { port: String, lack: &'static str },
     #[error("the remote engine described its queue pairs wrongly: {0}")]
     BadEndpoint(&'static str),
 }
 
-/// Why a NIC failed a request. After any of these the queue pair is dead, and flushes the rest.
+/// Why a queue pair stopped working. After failing one request, a NIC flushes all the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -66,6 +68,8 @@ pub enum Fault {
     ReceiverNotReady,
     #[error("the remote NIC aborted a request")]
     Aborted,
+    #[error("the remote engine sent what this queue pair does not carry, or returned credits that it did not owe")]
+    PeerMisbehaved,
     #[error("the NIC reported error {0:#x}")]
     Other(u8),
 }

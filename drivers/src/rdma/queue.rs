@@ -38,6 +38,11 @@ pub enum Payload<'a> {
     Registered(Local),
 }
 
+impl Payload<'_> {
+    /// No bytes. It does not count as inline.
+    pub const EMPTY: Self = Self::Registered(Local { address: 0, len: 0, key: 0 });
+}
+
 /// Work for a send queue. A send, and a write with an immediate, each use up one remote receive.
 /// An atomic puts the old value, in host byte order, into the 8 bytes at `old`.
 #[derive(Clone, Copy, Debug)]
@@ -199,13 +204,17 @@ pub trait QueuePair: Send + 'static {
     /// The longest inline payload.
     fn max_inline(&self) -> usize;
 
-    /// How many requests of any kind are sure to fit.
+    /// How many requests fit if none has an inline payload. Each takes one from this.
     fn room(&self) -> usize;
+
+    /// How many requests of any kind are sure to fit.
+    fn inline_room(&self) -> usize;
 
     /// Adds a request to the burst.
     ///
     /// # Safety
-    /// There must be [`Self::room`], and an inline payload must be within [`Self::max_inline`].
+    /// There must be [`Self::room`], or for an inline payload [`Self::inline_room`], and such a
+    /// payload must be within [`Self::max_inline`].
     /// The NIC may use the request's local memory until it has completed or the pair is dropped.
     unsafe fn post(&mut self, request: Request<'_>) -> Ticket;
 

@@ -288,6 +288,11 @@ impl QueuePair for VerbsPair {
     }
 
     #[inline]
+    fn inline_room(&self) -> usize {
+        self.room()
+    }
+
+    #[inline]
     unsafe fn post(&mut self, request: Request<'_>) -> Ticket {
         use ibv_wr_opcode::*;
         if self.staged.request_count == BATCH {

@@ -246,6 +246,11 @@ impl QueuePair for Mlx5Pair {
     }
 
     #[inline(always)]
+    fn inline_room(&self) -> usize {
+        self.send.room() / MAX_BLOCKS
+    }
+
+    #[inline(always)]
     unsafe fn post(&mut self, request: Request<'_>) -> Ticket {
         // SAFETY: the caller's promise covers the ring's.
         unsafe { self.send.post(request) }

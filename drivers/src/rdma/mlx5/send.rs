@@ -62,9 +62,10 @@ impl SendRing {
         }
     }
 
+    /// The free blocks.
     #[inline(always)]
     pub fn room(&self) -> usize {
-        usize::from(self.window.free()) / MAX_BLOCKS
+        self.window.free().into()
     }
 
     #[inline(always)]
@@ -326,7 +327,7 @@ mod tests {
     }
 
     fn send(ring: &mut SendRing, bytes: &[u8]) {
-        assert!(ring.room() > 0);
+        assert!(ring.room() >= MAX_BLOCKS);
         // SAFETY: there is room, and the tests' payloads are short enough.
         let ticket = unsafe {
             ring.post(Request::Send {

@@ -1,0 +1,39 @@
+//! What two engines tell each other in order to connect their queue pairs.
+
+use serde::{Deserialize, Serialize};
+
+use crate::rdma::{PairEndpoint, PortAddress};
+
+/// One end of a path.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PathEndpoint {
+    pub(super) small: WireEndpoint,
+    pub(super) bulk: WireEndpoint,
+    pub(super) rails: Vec<RailEndpoint>,
+}
+
+/// One end of a reachability probe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProbeEndpoint(pub(super) Place);
+
+/// A queue pair and the port that it is on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Place {
+    pub port: PortAddress,
+    pub pair: PairEndpoint,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct WireEndpoint {
+    pub place: Place,
+    /// How many sends with data may be made before any credit comes back.
+    pub credits: u16,
+    /// The most bytes in one send.
+    pub slot_len: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct RailEndpoint {
+    pub place: Place,
+    pub atomics: bool,
+}

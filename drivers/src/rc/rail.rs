@@ -1,0 +1,168 @@
+//! A rail: the protocol's one-sided work on one queue pair.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use super::endpoint::RailEndpoint;
+use super::queues::{POLL_BURST, Port, Queues};
+use crate::protocol::{self, LinkError, MAX_MARKS, Progress, Rail, Stretch, Wakes, Work};
+use crate::rdma::{
+    Backend, Buffer, Completion, CompletionQueue, Depths, Event, Fault, Local, Payload, QueuePair, Remote, RemoteAccess, Request, SetupError, Signal,
+};
+
+/// With 4 KiB pages this keeps 512 KiB in flight, which fills 400 Gbit/s over a 10 µs round trip.
+const DEPTH: u16 = 128;
+/// The longest request that the protocol posts.
+const LONGEST: u32 = 64 << 10;
+const WORD: usize = size_of::<u64>();
+
+pub(super) struct RcRail<B: Backend> {
+    // Declared first, so that the NIC has stopped before `results` goes.
+    queues: Queues<B>,
+    /// A ring of `DEPTH` words for what atomics fetch.
+    results: Buffer,
+    atomics_posted: u16,
+    atomics_fetched: u16,
+    has_atomics: bool,
+}
+
+impl<B: Backend> RcRail<B> {
+    pub fn new(backend: &B, port: &Port) -> Result<Self, SetupError> {
+        let limits = port.facts.limits;
+        port.require(limits.max_message >= LONGEST, "its longest message is under 64 KiB")?;
+        port.require(limits.max_reads_out > 0 && limits.max_reads_in > 0, "it does no RDMA reads")?;
+        port.require(limits.max_queue_depth >= MAX_MARKS, "its queues are too short")?;
+        let results = Buffer::new(&port.nic.device, usize::from(DEPTH) * WORD, RemoteAccess::NONE)?;
+        let queues = Queues::new(backend, port, Depths { send: DEPTH, receive: MAX_MARKS as u16 })?;
+        let mut rail = Self { queues, results, atomics_posted: 0, atomics_fetched: 0, has_atomics: limits.atomics };
+        rail.await_marks(MAX_MARKS);
+        Ok(rail)
+    }
+
+    pub fn port(&self) -> &Port {
+        &self.queues.port
+    }
+
+    pub fn endpoint(&self) -> RailEndpoint {
+        RailEndpoint { place: self.queues.place(), atomics: self.has_atomics }
+    }
+
+    pub fn connect(&mut self, remote: &RailEndpoint, patience: Duration) -> Result<(), SetupError> {
+        if remote.place.pair.reads_in == 0 {
+            return Err(SetupError::BadEndpoint("a rail serves no reads"));
+        }
+        self.has_atomics &= remote.atomics;
+        self.queues.connect(&remote.place, patience)
+    }
+
+    fn await_marks(&mut self, count: u32) {
+        for _ in 0..count {
+            // SAFETY: each receive fills the empty queue or replaces a used one, and has no buffer.
+            unsafe { self.queues.pair.post_receive(Local::default()) };
+        }
+        let outcome = self.queues.pair.ring_receives();
+        self.queues.note(outcome);
+    }
+
+    #[inline]
+    fn next_result(&mut self) -> Local {
+        self.results.registration().local(next_word(&mut self.atomics_posted), WORD as u32)
+    }
+}
+
+/// The offset of the word that `counter` stands at, which then moves on.
+#[inline]
+fn next_word(counter: &mut u16) -> usize {
+    let offset = usize::from(*counter % DEPTH) * WORD;
+    *counter = counter.wrapping_add(1);
+    offset
+}
+
+#[inline(always)]
+fn local(stretch: Stretch) -> Local {
+    Local { address: stretch.local.start as u64, len: stretch.local.len as u32, key: stretch.lkey }
+}
+
+#[inline(always)]
+fn remote(at: protocol::Remote) -> Remote {
+    Remote { address: at.address, key: at.rkey }
+}
+
+impl<B: Backend> Wakes for RcRail<B> {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.queues.completions.descriptor()
+    }
+
+    fn arm(&mut self) -> Result<(), LinkError> {
+        self.queues.arm();
+        self.queues.health()
+    }
+}
+
+impl<B: Backend> Rail for RcRail<B> {
+    fn room(&self) -> usize {
+        self.queues.pair.room()
+    }
+
+    fn has_atomics(&self) -> bool {
+        self.has_atomics
+    }
+
+    unsafe fn post(&mut self, work: Work) {
+        // SAFETY: the caller has checked the room and answers for a stretch. A result's word is
+        // free, since there are as many as the queue holds and each is fetched before a new post.
+        // Each arm has its own call so that it compiles to only its own stores.
+        unsafe {
+            match work {
+                Work::Write(stretch) => {
+                    let payload = Payload::Registered(local(stretch));
+                    self.queues.pair.post(Request::Write { payload, to: remote(stretch.remote), immediate: None })
+                }
+                Work::Read(stretch) => self.queues.pair.post(Request::Read { into: local(stretch), from: remote(stretch.remote) }),
+                Work::FetchAdd { at, add } => {
+                    let old = self.next_result();
+                    self.queues.pair.post(Request::FetchAdd { old, at: remote(at), add })
+                }
+                Work::CompareSwap { at, expected, new } => {
+                    let old = self.next_result();
+                    self.queues.pair.post(Request::CompareSwap { old, at: remote(at), expected, new })
+                }
+                Work::Mark => self.queues.pair.post(Request::Write { payload: Payload::EMPTY, to: Remote::default(), immediate: Some(0) }),
+            };
+        }
+    }
+
+    fn ring(&mut self) -> Result<(), LinkError> {
+        let outcome = self.queues.pair.ring(Signal::Now);
+        self.queues.note(outcome);
+        self.queues.health()
+    }
+
+    fn poll(&mut self) -> Result<Progress, LinkError> {
+        let (room, mut marks) = (self.room(), 0);
+        let mut taken = [Completion::BLANK; POLL_BURST];
+        let mut count = POLL_BURST;
+        while count == POLL_BURST {
+            count = self.queues.completions.poll(&mut taken);
+            for completion in &taken[..count] {
+                match completion.event {
+                    Event::Done(ticket) => self.queues.pair.retire(ticket),
+                    Event::Written { .. } => marks += 1,
+                    Event::Received { .. } => self.queues.note(Err(Fault::PeerMisbehaved)),
+                    Event::Failed(_, fault) | Event::ReceiveFailed(fault) => self.queues.note(Err(fault)),
+                }
+            }
+        }
+        if marks != 0 {
+            self.await_marks(marks);
+        }
+        self.queues.health()?;
+        Ok(Progress { finished: (self.room() - room) as u32, marks })
+    }
+
+    fn fetched(&mut self) -> u64 {
+        let word = self.results.bytes(next_word(&mut self.atomics_fetched), WORD);
+        // SAFETY: the word is aligned, and the atomic that wrote it has finished.
+        unsafe { word.cast::<u64>().read_volatile() }
+    }
+}
