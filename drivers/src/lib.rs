@@ -1,4 +1,5 @@
 //! Corelane's network transports.
+pub mod rc;
 pub mod rdma;
 pub mod select;
 
