@@ -11,7 +11,7 @@ use corelane_tests::model::{self, Nic};
 use crate::end::sleep_on;
 use crate::{on_two_nics, pattern};
 
-const PAIRINGS: [[Transport; 2]; 3] =
+pub const PAIRINGS: [[Transport; 2]; 3] =
     [[Transport::RcMlx5, Transport::RcMlx5], [Transport::RcMlx5, Transport::RcVerbs], [Transport::RcVerbs, Transport::RcMlx5]];
 
 fn nics() -> Nics {

@@ -1,5 +1,6 @@
 //! The RDMA driver on the NIC model: its facts, both back ends' queues, and the wires and rails.
 
+mod allocation;
 mod devices;
 mod end;
 mod foreign_peer;

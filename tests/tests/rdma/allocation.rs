@@ -1,0 +1,64 @@
+//! Wires and rails allocate nothing once they are connected.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use corelane_drivers::protocol::{Span, Work};
+
+use crate::links::{PAIRINGS, path};
+use crate::on_two_nics;
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: every call goes to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise is passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(start, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn traffic_allocates_nothing() {
+    on_two_nics(|_| {
+        for transports in PAIRINGS {
+            let [(mut a, mut a_rails), (mut b, mut b_rails)] = path(transports);
+            let (near, far) = (&mut a_rails[0].rail, &mut b_rails[0].rail);
+            let (mut bytes, deadline) = ([0; 3000], Instant::now() + Duration::from_secs(120));
+            let before = ALLOCATIONS.get();
+            assert!(before > 0);
+            for round in 0..200 {
+                let len = [8, 3000][round % 2];
+                let (mut sent, mut got, mut finished, mut marks) = (0, 0, 0, 0);
+                // SAFETY: the rail is idle, and a mark names no memory.
+                unsafe { near.post(Work::Mark) };
+                near.ring().unwrap();
+                while (got, finished, marks) != (len, 1, 1) {
+                    // SAFETY: the spans lie in `bytes`.
+                    unsafe {
+                        a.small.receive(&[]).unwrap();
+                        sent += a.small.transmit(&[Span::of(&bytes[sent..len])]).unwrap();
+                        got += b.small.receive(&[Span::of_mut(&mut bytes)]).unwrap();
+                    }
+                    finished += near.poll().unwrap().finished;
+                    marks += far.poll().unwrap().marks;
+                    assert!(Instant::now() < deadline);
+                    std::thread::sleep(Duration::from_micros(50));
+                }
+            }
+            assert_eq!(ALLOCATIONS.get(), before);
+        }
+    });
+}
