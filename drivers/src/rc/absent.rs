@@ -17,7 +17,12 @@ impl Nics {
         Self(())
     }
 
-    pub fn prepare(&self, _: usize, _: Transport, _: &[&PortFacts]) -> Result<(Half, PathEndpoint), SetupError> {
+    pub fn prepare(
+        &self,
+        _: usize,
+        _: Transport,
+        _: &[&PortFacts],
+    ) -> Result<(Half, PathEndpoint), SetupError> {
         Err(Absence::NotBuilt.into())
     }
 

@@ -24,11 +24,20 @@ impl Half {
     ) -> Result<(Self, PathEndpoint), SetupError> {
         let wire = |shape| RcWire::new(&*backend(&ports[0].nic.device)?, &ports[0], shape);
         let (mut small, mut bulk) = (wire(Shape::SMALL)?, wire(Shape::BULK)?);
-        let rails = ports.iter().map(|port| RcRail::new(&*backend(&port.nic.device)?, port)).collect::<Result<Vec<_>, _>>()?;
-        let endpoint = PathEndpoint { small: small.endpoint(), bulk: bulk.endpoint(), rails: rails.iter().map(RcRail::endpoint).collect() };
+        let rails = ports
+            .iter()
+            .map(|port| RcRail::new(&*backend(&port.nic.device)?, port))
+            .collect::<Result<Vec<_>, _>>()?;
+        let endpoint = PathEndpoint {
+            small: small.endpoint(),
+            bulk: bulk.endpoint(),
+            rails: rails.iter().map(RcRail::endpoint).collect(),
+        };
         let connect = move |remote: &PathEndpoint| {
             if remote.rails.len() != rails.len() {
-                return Err(SetupError::BadEndpoint("it has a different number of rails"));
+                return Err(SetupError::BadEndpoint(
+                    "it has a different number of rails",
+                ));
             }
             small.connect(&remote.small, patience)?;
             bulk.connect(&remote.bulk, patience)?;
@@ -36,9 +45,20 @@ impl Half {
             for (mut rail, remote) in rails.into_iter().zip(&remote.rails) {
                 rail.connect(remote, patience)?;
                 let Port { nic, facts, .. } = rail.port().clone();
-                plans.push(RailPlan { rail: Box::new(rail), nic, name: facts.name(), location: Location::of_nic(&sysfs_root(), &facts.device) });
+                plans.push(RailPlan {
+                    rail: Box::new(rail),
+                    nic,
+                    name: facts.name(),
+                    location: Location::of_nic(&sysfs_root(), &facts.device),
+                });
             }
-            Ok((Wires { small: Box::new(small), bulk: Box::new(bulk) }, plans))
+            Ok((
+                Wires {
+                    small: Box::new(small),
+                    bulk: Box::new(bulk),
+                },
+                plans,
+            ))
         };
         Ok((Self(Box::new(connect)), endpoint))
     }

@@ -11,7 +11,10 @@ use super::half::Half;
 use super::probe::Probe;
 use super::queues::Port;
 use crate::protocol::{self, LinkError, Span};
-use crate::rdma::{AddressOptions, Backend, Device, Mlx5, PortFacts, Registration, RemoteAccess, SetupError, Verbs, choose_address};
+use crate::rdma::{
+    AddressOptions, Backend, Device, Mlx5, PortFacts, Registration, RemoteAccess, SetupError,
+    Verbs, choose_address,
+};
 
 /// The RDMA devices of one engine. Each is opened when it is first needed.
 pub struct Nics {
@@ -25,7 +28,12 @@ pub struct Nics {
 impl Nics {
     /// Touches no device.
     pub fn new(config: &Config) -> Self {
-        Self { options: (&config.rdma).into(), patience: config.network.peer_timeout, open: Mutex::default(), direct: Mutex::default() }
+        Self {
+            options: (&config.rdma).into(),
+            patience: config.network.peer_timeout,
+            open: Mutex::default(),
+            direct: Mutex::default(),
+        }
     }
 
     /// Creates this end of a path that `core` alone will drive: a rail on each of `ports`, and the
@@ -33,11 +41,21 @@ impl Nics {
     ///
     /// # Panics
     /// If `ports` is empty.
-    pub fn prepare(&self, core: usize, transport: Transport, ports: &[&PortFacts]) -> Result<(Half, PathEndpoint), SetupError> {
-        let ports = ports.iter().map(|port| self.port(port)).collect::<Result<Vec<_>, _>>()?;
+    pub fn prepare(
+        &self,
+        core: usize,
+        transport: Transport,
+        ports: &[&PortFacts],
+    ) -> Result<(Half, PathEndpoint), SetupError> {
+        let ports = ports
+            .iter()
+            .map(|port| self.port(port))
+            .collect::<Result<Vec<_>, _>>()?;
         match transport {
             Transport::RcMlx5 => Half::new(&ports, self.patience, |device| self.mlx5(device, core)),
-            _ => Half::new(&ports, self.patience, |device| Verbs::new(device).map(Arc::new)),
+            _ => Half::new(&ports, self.patience, |device| {
+                Verbs::new(device).map(Arc::new)
+            }),
         }
     }
 
@@ -54,12 +72,19 @@ impl Nics {
             None => {
                 let device = Device::open(&listed.device)?;
                 let atomics = device.port(listed.port)?.limits.atomics;
-                open.entry(listed.device.clone()).or_insert(Arc::new(OpenNic { device, atomics })).clone()
+                open.entry(listed.device.clone())
+                    .or_insert(Arc::new(OpenNic { device, atomics }))
+                    .clone()
             }
         };
         drop(open);
         let facts = nic.device.port(listed.port)?;
-        Ok(Port { address: choose_address(&facts, &self.options)?, options: self.options, facts, nic })
+        Ok(Port {
+            address: choose_address(&facts, &self.options)?,
+            options: self.options,
+            facts,
+            nic,
+        })
     }
 
     fn mlx5(&self, device: &Arc<Device>, core: usize) -> Result<Arc<Mlx5>, SetupError> {
@@ -67,7 +92,10 @@ impl Nics {
         let key = (device.name().to_owned(), core);
         match direct.get(&key) {
             Some(backend) => Ok(backend.clone()),
-            None => Ok(direct.entry(key).or_insert(Arc::new(Mlx5::new(device)?)).clone()),
+            None => Ok(direct
+                .entry(key)
+                .or_insert(Arc::new(Mlx5::new(device)?))
+                .clone()),
         }
     }
 }
@@ -83,9 +111,14 @@ impl protocol::Nic for OpenNic {
     }
 
     unsafe fn register(&self, memory: Span) -> Result<Box<dyn protocol::Registration>, LinkError> {
-        let access = RemoteAccess { atomic: self.atomics, ..RemoteAccess::ALL };
+        let access = RemoteAccess {
+            atomic: self.atomics,
+            ..RemoteAccess::ALL
+        };
         // SAFETY: the caller keeps the memory mapped, and holds it as a span and not a reference.
-        Ok(Box::new(unsafe { Registration::new(&self.device, memory.start, memory.len, access) }?))
+        Ok(Box::new(unsafe {
+            Registration::new(&self.device, memory.start, memory.len, access)
+        }?))
     }
 }
 

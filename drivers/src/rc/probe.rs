@@ -6,7 +6,10 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::endpoint::ProbeEndpoint;
 use super::queues::{Port, Queues};
-use crate::rdma::{Backend, Completion, CompletionQueue, Depths, Event, Fault, Payload, QueuePair, Remote, Request, SetupError, Signal, Verbs};
+use crate::rdma::{
+    Backend, Completion, CompletionQueue, Depths, Event, Fault, Payload, QueuePair, Remote,
+    Request, SetupError, Signal, Verbs,
+};
 
 /// NICs that have a least time-out of their own take longer.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -27,9 +30,22 @@ enum State {
 
 impl Probe {
     pub(super) fn new(port: &Port) -> Result<(Self, ProbeEndpoint), SetupError> {
-        let queues = Queues::new(&Verbs::new(&port.nic.device)?, port, Depths { send: 16, receive: 1 })?;
+        let queues = Queues::new(
+            &Verbs::new(&port.nic.device)?,
+            port,
+            Depths {
+                send: 16,
+                receive: 1,
+            },
+        )?;
         let endpoint = ProbeEndpoint(queues.place());
-        Ok((Self { queues, state: State::Unstarted }, endpoint))
+        Ok((
+            Self {
+                queues,
+                state: State::Unstarted,
+            },
+            endpoint,
+        ))
     }
 
     /// Aims the probe. An error means that the remote port cannot be reached.
@@ -40,7 +56,11 @@ impl Probe {
     /// Sends the write, once both ends have connected. Later calls do nothing.
     pub fn start(&mut self) {
         if let State::Unstarted = self.state {
-            let request = Request::Write { payload: Payload::EMPTY, to: Remote::default(), immediate: None };
+            let request = Request::Write {
+                payload: Payload::EMPTY,
+                to: Remote::default(),
+                immediate: None,
+            };
             // SAFETY: the queue is empty, and the request names no memory.
             unsafe { self.queues.pair.post(request) };
             self.state = match self.queues.pair.ring(Signal::Now) {
@@ -72,8 +92,13 @@ impl Probe {
             if let Some(verdict) = self.poll() {
                 return verdict;
             }
-            let left = deadline.checked_duration_since(Instant::now()).ok_or(Fault::Unreachable)?;
-            let mut watched = [PollFd::from_borrowed_fd(self.queues.completions.descriptor(), PollFlags::IN)];
+            let left = deadline
+                .checked_duration_since(Instant::now())
+                .ok_or(Fault::Unreachable)?;
+            let mut watched = [PollFd::from_borrowed_fd(
+                self.queues.completions.descriptor(),
+                PollFlags::IN,
+            )];
             // An interruption only sends us round again.
             let _ = poll(&mut watched, Timespec::try_from(left).ok().as_ref());
         }

@@ -6,7 +6,10 @@ use std::time::Duration;
 use super::endpoint::Place;
 use super::nics::OpenNic;
 use crate::protocol::LinkError;
-use crate::rdma::{AddressOptions, Backend, CompletionQueue, Depths, Fault, PortAddress, PortFacts, QueuePair, SetupError, choose_path};
+use crate::rdma::{
+    AddressOptions, Backend, CompletionQueue, Depths, Fault, PortAddress, PortFacts, QueuePair,
+    SetupError, choose_path,
+};
 
 /// How many completions are taken in one poll.
 pub(super) const POLL_BURST: usize = 16;
@@ -23,7 +26,10 @@ pub(super) struct Port {
 impl Port {
     /// Refuses the port, for `lack`, unless it `has` what is needed.
     pub fn require(&self, has: bool, lack: &'static str) -> Result<(), SetupError> {
-        has.then_some(()).ok_or_else(|| SetupError::TooLimited { port: self.facts.name(), lack })
+        has.then_some(()).ok_or_else(|| SetupError::TooLimited {
+            port: self.facts.name(),
+            lack,
+        })
     }
 }
 
@@ -47,11 +53,19 @@ impl<B: Backend> Queues<B> {
     pub fn new(backend: &B, port: &Port, depths: Depths) -> Result<Self, SetupError> {
         let completions = backend.completion_queue(depths.completions())?;
         let pair = backend.queue_pair(&port.facts, &completions, depths)?;
-        Ok(Self { pair, completions, port: Box::new(port.clone()), fault: None })
+        Ok(Self {
+            pair,
+            completions,
+            port: Box::new(port.clone()),
+            fault: None,
+        })
     }
 
     pub fn place(&self) -> Place {
-        Place { port: self.port.address, pair: self.pair.handle().endpoint() }
+        Place {
+            port: self.port.address,
+            pair: self.pair.handle().endpoint(),
+        }
     }
 
     pub fn connect(&self, remote: &Place, patience: Duration) -> Result<(), SetupError> {
@@ -78,6 +92,9 @@ impl<B: Backend> Queues<B> {
 
     #[cold]
     fn describe(&self, fault: Fault) -> LinkError {
-        Box::new(PortFault { port: self.port.facts.name(), fault })
+        Box::new(PortFault {
+            port: self.port.facts.name(),
+            fault,
+        })
     }
 }

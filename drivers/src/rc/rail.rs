@@ -7,7 +7,8 @@ use super::endpoint::RailEndpoint;
 use super::queues::{POLL_BURST, Port, Queues};
 use crate::protocol::{self, LinkError, MAX_MARKS, Progress, Rail, Stretch, Wakes, Work};
 use crate::rdma::{
-    Backend, Buffer, Completion, CompletionQueue, Depths, Event, Fault, Local, Payload, QueuePair, Remote, RemoteAccess, Request, SetupError, Signal,
+    Backend, Buffer, Completion, CompletionQueue, Depths, Event, Fault, Local, Payload, QueuePair,
+    Remote, RemoteAccess, Request, SetupError, Signal,
 };
 
 /// With 4 KiB pages this keeps 512 KiB in flight, which fills 400 Gbit/s over a 10 µs round trip.
@@ -29,12 +30,38 @@ pub(super) struct RcRail<B: Backend> {
 impl<B: Backend> RcRail<B> {
     pub fn new(backend: &B, port: &Port) -> Result<Self, SetupError> {
         let limits = port.facts.limits;
-        port.require(limits.max_message >= LONGEST, "its longest message is under 64 KiB")?;
-        port.require(limits.max_reads_out > 0 && limits.max_reads_in > 0, "it does no RDMA reads")?;
-        port.require(limits.max_queue_depth >= MAX_MARKS, "its queues are too short")?;
-        let results = Buffer::new(&port.nic.device, usize::from(DEPTH) * WORD, RemoteAccess::NONE)?;
-        let queues = Queues::new(backend, port, Depths { send: DEPTH, receive: MAX_MARKS as u16 })?;
-        let mut rail = Self { queues, results, atomics_posted: 0, atomics_fetched: 0, has_atomics: limits.atomics };
+        port.require(
+            limits.max_message >= LONGEST,
+            "its longest message is under 64 KiB",
+        )?;
+        port.require(
+            limits.max_reads_out > 0 && limits.max_reads_in > 0,
+            "it does no RDMA reads",
+        )?;
+        port.require(
+            limits.max_queue_depth >= MAX_MARKS,
+            "its queues are too short",
+        )?;
+        let results = Buffer::new(
+            &port.nic.device,
+            usize::from(DEPTH) * WORD,
+            RemoteAccess::NONE,
+        )?;
+        let queues = Queues::new(
+            backend,
+            port,
+            Depths {
+                send: DEPTH,
+                receive: MAX_MARKS as u16,
+            },
+        )?;
+        let mut rail = Self {
+            queues,
+            results,
+            atomics_posted: 0,
+            atomics_fetched: 0,
+            has_atomics: limits.atomics,
+        };
         rail.await_marks(MAX_MARKS);
         Ok(rail)
     }
@@ -44,7 +71,10 @@ impl<B: Backend> RcRail<B> {
     }
 
     pub fn endpoint(&self) -> RailEndpoint {
-        RailEndpoint { place: self.queues.place(), atomics: self.has_atomics }
+        RailEndpoint {
+            place: self.queues.place(),
+            atomics: self.has_atomics,
+        }
     }
 
     pub fn connect(&mut self, remote: &RailEndpoint, patience: Duration) -> Result<(), SetupError> {
@@ -66,7 +96,9 @@ impl<B: Backend> RcRail<B> {
 
     #[inline]
     fn next_result(&mut self) -> Local {
-        self.results.registration().local(next_word(&mut self.atomics_posted), WORD as u32)
+        self.results
+            .registration()
+            .local(next_word(&mut self.atomics_posted), WORD as u32)
     }
 }
 
@@ -80,12 +112,19 @@ fn next_word(counter: &mut u16) -> usize {
 
 #[inline(always)]
 fn local(stretch: Stretch) -> Local {
-    Local { address: stretch.local.start as u64, len: stretch.local.len as u32, key: stretch.lkey }
+    Local {
+        address: stretch.local.start as u64,
+        len: stretch.local.len as u32,
+        key: stretch.lkey,
+    }
 }
 
 #[inline(always)]
 fn remote(at: protocol::Remote) -> Remote {
-    Remote { address: at.address, key: at.rkey }
+    Remote {
+        address: at.address,
+        key: at.rkey,
+    }
 }
 
 impl<B: Backend> Wakes for RcRail<B> {
@@ -116,18 +155,38 @@ impl<B: Backend> Rail for RcRail<B> {
             match work {
                 Work::Write(stretch) => {
                     let payload = Payload::Registered(local(stretch));
-                    self.queues.pair.post(Request::Write { payload, to: remote(stretch.remote), immediate: None })
+                    self.queues.pair.post(Request::Write {
+                        payload,
+                        to: remote(stretch.remote),
+                        immediate: None,
+                    })
                 }
-                Work::Read(stretch) => self.queues.pair.post(Request::Read { into: local(stretch), from: remote(stretch.remote) }),
+                Work::Read(stretch) => self.queues.pair.post(Request::Read {
+                    into: local(stretch),
+                    from: remote(stretch.remote),
+                }),
                 Work::FetchAdd { at, add } => {
                     let old = self.next_result();
-                    self.queues.pair.post(Request::FetchAdd { old, at: remote(at), add })
+                    self.queues.pair.post(Request::FetchAdd {
+                        old,
+                        at: remote(at),
+                        add,
+                    })
                 }
                 Work::CompareSwap { at, expected, new } => {
                     let old = self.next_result();
-                    self.queues.pair.post(Request::CompareSwap { old, at: remote(at), expected, new })
+                    self.queues.pair.post(Request::CompareSwap {
+                        old,
+                        at: remote(at),
+                        expected,
+                        new,
+                    })
                 }
-                Work::Mark => self.queues.pair.post(Request::Write { payload: Payload::EMPTY, to: Remote::default(), immediate: Some(0) }),
+                Work::Mark => self.queues.pair.post(Request::Write {
+                    payload: Payload::EMPTY,
+                    to: Remote::default(),
+                    immediate: Some(0),
+                }),
             };
         }
     }
@@ -149,7 +208,9 @@ impl<B: Backend> Rail for RcRail<B> {
                     Event::Done(ticket) => self.queues.pair.retire(ticket),
                     Event::Written { .. } => marks += 1,
                     Event::Received { .. } => self.queues.note(Err(Fault::PeerMisbehaved)),
-                    Event::Failed(_, fault) | Event::ReceiveFailed(fault) => self.queues.note(Err(fault)),
+                    Event::Failed(_, fault) | Event::ReceiveFailed(fault) => {
+                        self.queues.note(Err(fault))
+                    }
                 }
             }
         }
@@ -157,11 +218,16 @@ impl<B: Backend> Rail for RcRail<B> {
             self.await_marks(marks);
         }
         self.queues.health()?;
-        Ok(Progress { finished: (self.room() - room) as u32, marks })
+        Ok(Progress {
+            finished: (self.room() - room) as u32,
+            marks,
+        })
     }
 
     fn fetched(&mut self) -> u64 {
-        let word = self.results.bytes(next_word(&mut self.atomics_fetched), WORD);
+        let word = self
+            .results
+            .bytes(next_word(&mut self.atomics_fetched), WORD);
         // SAFETY: the word is aligned, and the atomic that wrote it has finished.
         unsafe { word.cast::<u64>().read_volatile() }
     }

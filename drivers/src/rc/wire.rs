@@ -16,7 +16,8 @@ use super::endpoint::WireEndpoint;
 use super::queues::{POLL_BURST, Port, Queues};
 use crate::protocol::{LinkError, Span, Wakes, Wire};
 use crate::rdma::{
-    Backend, Buffer, Completion, CompletionQueue, Depths, Event, Fault, Payload, QueuePair, RemoteAccess, Request, SetupError, Signal, Ticket,
+    Backend, Buffer, Completion, CompletionQueue, Depths, Event, Fault, Payload, QueuePair,
+    RemoteAccess, Request, SetupError, Signal, Ticket,
 };
 
 const SPARE_RECEIVES: u16 = 2;
@@ -32,9 +33,17 @@ pub(super) struct Shape {
 
 impl Shape {
     /// Many short slots, in 96 KiB. Most sends here are inline and take no send slot.
-    pub const SMALL: Self = Self { slot_len: 2 << 10, send_slots: 16, credits: 30 };
+    pub const SMALL: Self = Self {
+        slot_len: 2 << 10,
+        send_slots: 16,
+        credits: 30,
+    };
     /// A few long slots, in 288 KiB.
-    pub const BULK: Self = Self { slot_len: 16 << 10, send_slots: 8, credits: 8 };
+    pub const BULK: Self = Self {
+        slot_len: 16 << 10,
+        send_slots: 8,
+        credits: 8,
+    };
 
     fn receives(self) -> u16 {
         self.credits + SPARE_RECEIVES
@@ -73,10 +82,24 @@ pub(super) struct RcWire<B: Backend> {
 
 impl<B: Backend> RcWire<B> {
     pub fn new(backend: &B, port: &Port, shape: Shape) -> Result<Self, SetupError> {
-        port.require(port.facts.limits.max_queue_depth >= shape.receives().into(), "its queues are too short")?;
-        let slots = Buffer::new(&port.nic.device, shape.offset(shape.receives() + shape.send_slots), RemoteAccess::NONE)?;
+        port.require(
+            port.facts.limits.max_queue_depth >= shape.receives().into(),
+            "its queues are too short",
+        )?;
+        let slots = Buffer::new(
+            &port.nic.device,
+            shape.offset(shape.receives() + shape.send_slots),
+            RemoteAccess::NONE,
+        )?;
         let mut wire = Self {
-            queues: Queues::new(backend, port, Depths { send: SEND_DEPTH, receive: shape.receives() })?,
+            queues: Queues::new(
+                backend,
+                port,
+                Depths {
+                    send: SEND_DEPTH,
+                    receive: shape.receives(),
+                },
+            )?,
             slots,
             shape,
             posted: VecDeque::with_capacity(shape.receives().into()),
@@ -94,7 +117,11 @@ impl<B: Backend> RcWire<B> {
     }
 
     pub fn endpoint(&self) -> WireEndpoint {
-        WireEndpoint { place: self.queues.place(), credits: self.shape.credits, slot_len: self.shape.slot_len }
+        WireEndpoint {
+            place: self.queues.place(),
+            credits: self.shape.credits,
+            slot_len: self.shape.slot_len,
+        }
     }
 
     pub fn connect(&mut self, remote: &WireEndpoint, patience: Duration) -> Result<(), SetupError> {
@@ -107,7 +134,10 @@ impl<B: Backend> RcWire<B> {
     }
 
     fn post_receive(&mut self, slot: u16) {
-        let buffer = self.slots.registration().local(self.shape.offset(slot), self.shape.slot_len);
+        let buffer = self
+            .slots
+            .registration()
+            .local(self.shape.offset(slot), self.shape.slot_len);
         // SAFETY: the queue holds all receive slots at once, and this one has nothing unread.
         unsafe { self.queues.pair.post_receive(buffer) };
         self.posted.push_back(slot);
@@ -145,18 +175,28 @@ impl<B: Backend> RcWire<B> {
         match event {
             Event::Done(ticket) => {
                 self.queues.pair.retire(ticket);
-                while self.sending.front().is_some_and(|send| send.is_at_or_before(ticket)) {
+                while self
+                    .sending
+                    .front()
+                    .is_some_and(|send| send.is_at_or_before(ticket))
+                {
                     self.sending.pop_front();
                 }
             }
             // Nothing is accepted after a fault, for the stream would have a gap.
-            Event::Received { len, immediate: Some(returned) } if returned <= self.spent.into() && self.queues.fault.is_none() => {
+            Event::Received {
+                len,
+                immediate: Some(returned),
+            } if returned <= self.spent.into() && self.queues.fault.is_none() => {
                 self.spent -= returned as u16;
                 let slot = self.posted.pop_front().ok_or(Fault::PeerMisbehaved)?;
                 if len == 0 {
                     self.post_receive(slot);
                 } else {
-                    self.arrived.push_back(Arrival { slot, unread: self.span(slot).part(0, len as usize) });
+                    self.arrived.push_back(Arrival {
+                        slot,
+                        unread: self.span(slot).part(0, len as usize),
+                    });
                 }
             }
             Event::Received { .. } | Event::Written { .. } => return Err(Fault::PeerMisbehaved),
@@ -167,8 +207,13 @@ impl<B: Backend> RcWire<B> {
 
     #[inline]
     fn span(&self, slot: u16) -> Span {
-        let bytes = self.slots.bytes(self.shape.offset(slot), self.shape.slot_len as usize);
-        Span { start: bytes.cast(), len: bytes.len() }
+        let bytes = self
+            .slots
+            .bytes(self.shape.offset(slot), self.shape.slot_len as usize);
+        Span {
+            start: bytes.cast(),
+            len: bytes.len(),
+        }
     }
 
     /// Posts a send that returns all credits owed.
@@ -185,7 +230,9 @@ impl<B: Backend> RcWire<B> {
     /// Each of these comes back with a completion, so a sleeping core is woken for it.
     #[inline]
     fn can_send(&self) -> bool {
-        self.spent < self.credits && self.sending.len() < self.shape.send_slots.into() && self.queues.pair.inline_room() > 0
+        self.spent < self.credits
+            && self.sending.len() < self.shape.send_slots.into()
+            && self.queues.pair.inline_room() > 0
     }
 }
 
@@ -196,7 +243,11 @@ impl<B: Backend> Wakes for RcWire<B> {
 
     fn arm(&mut self) -> Result<(), LinkError> {
         self.queues.arm();
-        if self.arrived.is_empty() { self.queues.health() } else { Ok(()) }
+        if self.arrived.is_empty() {
+            self.queues.health()
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -221,9 +272,17 @@ impl<B: Backend> Wire for RcWire<B> {
             }
             if len <= self.queues.pair.max_inline() {
                 // SAFETY: there is room, and the bytes were just written and are ours alone.
-                unsafe { self.send(Payload::Inline(std::slice::from_raw_parts(bytes.start, len))) };
+                unsafe {
+                    self.send(Payload::Inline(std::slice::from_raw_parts(
+                        bytes.start,
+                        len,
+                    )))
+                };
             } else {
-                let local = self.slots.registration().local(self.shape.offset(slot), len as u32);
+                let local = self
+                    .slots
+                    .registration()
+                    .local(self.shape.offset(slot), len as u32);
                 // SAFETY: there is room, and `sending` holds the slot until the send completes.
                 let ticket = unsafe { self.send(Payload::Registered(local)) };
                 self.sending.push_back(ticket);

@@ -22,8 +22,19 @@ pub struct AddressOptions {
 
 impl From<&corelane_config::Rdma> for AddressOptions {
     fn from(settings: &corelane_config::Rdma) -> Self {
-        let corelane_config::Rdma { gid_index, traffic_class, service_level, mtu, .. } = *settings;
-        Self { gid_index, traffic_class, service_level, mtu }
+        let corelane_config::Rdma {
+            gid_index,
+            traffic_class,
+            service_level,
+            mtu,
+            ..
+        } = *settings;
+        Self {
+            gid_index,
+            traffic_class,
+            service_level,
+            mtu,
+        }
     }
 }
 

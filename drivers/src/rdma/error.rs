@@ -68,7 +68,9 @@ pub enum Fault {
     ReceiverNotReady,
     #[error("the remote NIC aborted a request")]
     Aborted,
-    #[error("the remote engine sent what this queue pair does not carry, or returned credits that it did not owe")]
+    #[error(
+        "the remote engine sent what this queue pair does not carry, or returned credits that it did not owe"
+    )]
     PeerMisbehaved,
     #[error("the NIC reported error {0:#x}")]
     Other(u8),

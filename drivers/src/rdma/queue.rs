@@ -40,7 +40,11 @@ pub enum Payload<'a> {
 
 impl Payload<'_> {
     /// No bytes. It does not count as inline.
-    pub const EMPTY: Self = Self::Registered(Local { address: 0, len: 0, key: 0 });
+    pub const EMPTY: Self = Self::Registered(Local {
+        address: 0,
+        len: 0,
+        key: 0,
+    });
 }
 
 /// Work for a send queue. A send, and a write with an immediate, each use up one remote receive.

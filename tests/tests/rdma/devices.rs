@@ -2,59 +2,116 @@
 
 use std::process::Command;
 
-use corelane_drivers::rdma::{self, AddressOptions, Buffer, Device, GidKind, LinkLayer, Mlx5, PortState, RemoteAccess, choose_address};
-use corelane_tests::model::{self, Nic};
+use corelane_drivers::rdma::{
+    self, AddressOptions, Buffer, Device, GidKind, LinkLayer, Mlx5, PortState, RemoteAccess,
+    choose_address,
+};
+use corelane_tests::model::{self, Fabric, Nic};
 
 use crate::end::connected;
 
 #[test]
 fn ports_are_listed_with_their_facts() {
     let nics = [
-        Nic::default().mtu(1024).gids(&["v1-local", "v2-local", "hole", "v1-ipv4", "hole", "v2-ipv4"]),
+        Nic::default()
+            .mtu(1024)
+            .gids(&["v1-local", "v2-local", "hole", "v1-ipv4", "hole", "v2-ipv4"]),
         Nic::default().infiniband().driver("other_nic"),
     ];
     model::inside(nics, |host| {
         host.nic(1).set_port_up(false);
-        let [roce, native] = &rdma::ports().unwrap()[..] else { panic!("expected two ports") };
-        assert_eq!((roce.name().as_str(), roce.driver.as_str(), roce.mtu), ("mlx5_0:1", "mlx5_core", 1024));
-        assert_eq!((roce.state, roce.link_layer), (PortState::Active, LinkLayer::Ethernet));
+        let [roce, native] = &rdma::ports().unwrap()[..] else {
+            panic!("expected two ports")
+        };
+        assert_eq!(
+            (roce.name().as_str(), roce.driver.as_str(), roce.mtu),
+            ("mlx5_0:1", "mlx5_core", 1024)
+        );
+        assert_eq!(
+            (roce.state, roce.link_layer),
+            (PortState::Active, LinkLayer::Ethernet)
+        );
         assert!(roce.is_model && roce.mlx5_direct && roce.limits.atomics);
         assert!(roce.pci_path.as_ref().unwrap().join("numa_node").exists());
-        assert_eq!(roce.gids.iter().map(|entry| entry.index).collect::<Vec<_>>(), [0, 1, 3, 5]);
-        assert_eq!(choose_address(roce, &AddressOptions::default()).unwrap().gid.index, 5);
-        assert_eq!((native.state, native.link_layer, native.driver.as_str()), (PortState::Down, LinkLayer::InfiniBand, "other_nic"));
+        assert_eq!(
+            roce.gids
+                .iter()
+                .map(|entry| entry.index)
+                .collect::<Vec<_>>(),
+            [0, 1, 3, 5]
+        );
+        assert_eq!(
+            choose_address(roce, &AddressOptions::default())
+                .unwrap()
+                .gid
+                .index,
+            5
+        );
+        assert_eq!(
+            (native.state, native.link_layer, native.driver.as_str()),
+            (PortState::Down, LinkLayer::InfiniBand, "other_nic")
+        );
         assert_eq!(native.gids[0].kind, GidKind::InfiniBand);
-        assert!(Device::open("mlx5_11").err().unwrap().to_string().contains("no RDMA port mlx5_11"));
+        assert!(
+            Device::open("mlx5_11")
+                .err()
+                .unwrap()
+                .to_string()
+                .contains("no RDMA port mlx5_11")
+        );
     });
 }
 
 #[test]
 fn infiniband_ports_connect_by_lid() {
-    model::inside([Nic::default().infiniband(), Nic::default().infiniband()], |host| {
-        let (mut a, b) = connected::<Mlx5, Mlx5>();
-        a.run(rdma::Request::Write { payload: rdma::Payload::Inline(b"by lid"), to: b.remote(0), immediate: None });
-        assert_eq!(b.load(0, 6), b"by lid");
-        assert_eq!(host.violations(), Vec::<String>::new());
-    });
+    model::inside(
+        [Nic::default().infiniband(), Nic::default().infiniband()],
+        |host| {
+            let (mut a, b) = connected::<Mlx5, Mlx5>();
+            a.run(rdma::Request::Write {
+                payload: rdma::Payload::Inline(b"by lid"),
+                to: b.remote(0),
+                immediate: None,
+            });
+            assert_eq!(b.load(0, 6), b"by lid");
+            assert_eq!(host.violations(), Vec::<String>::new());
+        },
+    );
 }
 
 #[test]
 fn a_registration_past_the_locked_memory_limit_names_the_limit() {
-    model::inside([Nic::default()], |_| {
-        let limit = libc::rlimit { rlim_cur: 1 << 20, rlim_max: 1 << 20 };
-        // SAFETY: this process runs only this test.
-        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit) }, 0);
-        let device = Device::open("mlx5_0").unwrap();
-        let message = Buffer::new(&device, 64 << 20, RemoteAccess::NONE).err().unwrap().to_string();
-        assert!(message.starts_with("cannot register 64 MiB on mlx5_0: the locked-memory limit is 1 MiB; raise it"), "{message}");
-        Buffer::new(&device, 4096, RemoteAccess::NONE).unwrap();
-    });
+    Fabric::new()
+        .host([Nic::default()])
+        .memlock(1 << 20)
+        .run_test(|_| {
+            let device = Device::open("mlx5_0").unwrap();
+            let message = Buffer::new(&device, 64 << 20, RemoteAccess::NONE)
+                .err()
+                .unwrap()
+                .to_string();
+            assert!(
+                message.starts_with(
+                    "cannot register 64 MiB on mlx5_0: the locked-memory limit is 1 MiB; raise it"
+                ),
+                "{message}"
+            );
+            Buffer::new(&device, 4096, RemoteAccess::NONE).unwrap();
+        });
 }
 
 #[test]
 fn a_program_with_the_driver_links_no_rdma_library() {
-    let output = Command::new("ldd").arg(std::env::current_exe().unwrap()).output().unwrap();
+    let output = Command::new("ldd")
+        .arg(std::env::current_exe().unwrap())
+        .output()
+        .unwrap();
     let libraries = String::from_utf8(output.stdout).unwrap();
     assert!(libraries.contains("libc.so"), "{libraries}");
-    assert!(["ibverbs", "rdmacm", "mlx5"].iter().all(|name| !libraries.contains(name)), "{libraries}");
+    assert!(
+        ["ibverbs", "rdmacm", "mlx5"]
+            .iter()
+            .all(|name| !libraries.contains(name)),
+        "{libraries}"
+    );
 }

@@ -4,12 +4,16 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use corelane_drivers::rdma::{
-    AddressOptions, Backend, Buffer, Completion, CompletionQueue, Depths, Device, Event, Local, PairEndpoint, PortAddress, QueuePair, Remote,
-    RemoteAccess, Request, Signal, Ticket, choose_address, choose_path,
+    AddressOptions, Backend, Buffer, Completion, CompletionQueue, Depths, Device, Event, Local,
+    PairEndpoint, PortAddress, QueuePair, Remote, RemoteAccess, Request, Signal, Ticket,
+    choose_address, choose_path,
 };
 
 pub const MEMORY: usize = 256 << 10;
-pub const DEPTHS: Depths = Depths { send: 64, receive: 64 };
+pub const DEPTHS: Depths = Depths {
+    send: 64,
+    receive: 64,
+};
 
 pub struct End<B: Backend> {
     pub pair: B::Pair,
@@ -31,7 +35,14 @@ pub fn sleep_on(descriptors: &[BorrowedFd<'_>]) {
 }
 
 pub fn readable(descriptors: &[BorrowedFd<'_>], milliseconds: i32) -> bool {
-    let mut watched: Vec<_> = descriptors.iter().map(|fd| libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 }).collect();
+    let mut watched: Vec<_> = descriptors
+        .iter()
+        .map(|fd| libc::pollfd {
+            fd: fd.as_raw_fd(),
+            events: libc::POLLIN,
+            revents: 0,
+        })
+        .collect();
     // SAFETY: the count is the array's.
     unsafe { libc::poll(watched.as_mut_ptr(), watched.len() as _, milliseconds) > 0 }
 }
@@ -51,7 +62,10 @@ impl<B: Backend> End<B> {
 
     pub fn connect(&self, port: &PortAddress, pair: &PairEndpoint) {
         let path = choose_path(&self.address, port, &AddressOptions::default()).unwrap();
-        self.pair.handle().connect(pair, &path, Duration::from_millis(500)).unwrap();
+        self.pair
+            .handle()
+            .connect(pair, &path, Duration::from_millis(500))
+            .unwrap();
     }
 
     pub fn local(&self, offset: usize, len: usize) -> Local {

@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use corelane_config::{Config, Transport};
-use corelane_drivers::protocol::{MAX_MARKS, Progress, Rail, RailPlan, Registration, Remote, Span, Stretch, Wire, Wires, Work};
+use corelane_drivers::protocol::{
+    MAX_MARKS, Progress, Rail, RailPlan, Registration, Remote, Span, Stretch, Wire, Wires, Work,
+};
 use corelane_drivers::rc::{Nics, PathEndpoint};
 use corelane_drivers::rdma::{self, Fault};
 use corelane_tests::model::{self, Nic};
@@ -11,8 +13,11 @@ use corelane_tests::model::{self, Nic};
 use crate::end::sleep_on;
 use crate::{on_two_nics, pattern};
 
-pub const PAIRINGS: [[Transport; 2]; 3] =
-    [[Transport::RcMlx5, Transport::RcMlx5], [Transport::RcMlx5, Transport::RcVerbs], [Transport::RcVerbs, Transport::RcMlx5]];
+pub const PAIRINGS: [[Transport; 2]; 3] = [
+    [Transport::RcMlx5, Transport::RcMlx5],
+    [Transport::RcMlx5, Transport::RcVerbs],
+    [Transport::RcVerbs, Transport::RcMlx5],
+];
 
 fn nics() -> Nics {
     let mut config = Config::default();
@@ -23,9 +28,15 @@ fn nics() -> Nics {
 /// Both ends of a path from `mlx5_0` to `mlx5_1`.
 pub fn path(transports: [Transport; 2]) -> [(Wires, Vec<RailPlan>); 2] {
     let ports = rdma::ports().unwrap();
-    let [(a, at_a), (b, at_b)] = [0, 1].map(|end| nics().prepare(0, transports[end], &[&ports[end]]).unwrap());
-    let sent = |endpoint: &PathEndpoint| serde_json::from_str(&serde_json::to_string(endpoint).unwrap()).unwrap();
-    [a.connect(&sent(&at_b)).unwrap(), b.connect(&sent(&at_a)).unwrap()]
+    let [(a, at_a), (b, at_b)] =
+        [0, 1].map(|end| nics().prepare(0, transports[end], &[&ports[end]]).unwrap());
+    let sent = |endpoint: &PathEndpoint| {
+        serde_json::from_str(&serde_json::to_string(endpoint).unwrap()).unwrap()
+    };
+    [
+        a.connect(&sent(&at_b)).unwrap(),
+        b.connect(&sent(&at_a)).unwrap(),
+    ]
 }
 
 /// One end of a stream, which moves it in steps of ever-changing size.
@@ -40,15 +51,28 @@ struct Streamer {
 
 impl Streamer {
     fn new(wire: Box<dyn Wire>, outgoing: Vec<u8>, expected: usize) -> Self {
-        Self { wire, outgoing, sent: 0, incoming: vec![0; expected], got: 0, steps: 0 }
+        Self {
+            wire,
+            outgoing,
+            sent: 0,
+            incoming: vec![0; expected],
+            got: 0,
+            steps: 0,
+        }
     }
 
     /// Three spans from the front of `rest`, the second empty.
     fn cut(&mut self, rest: Span) -> [Span; 3] {
-        const SIZES: [usize; 13] = [1, 44, 45, 188, 189, 8, 2047, 2048, 2049, 3, 16_385, 100, 200_000];
+        const SIZES: [usize; 13] = [
+            1, 44, 45, 188, 189, 8, 2047, 2048, 2049, 3, 16_385, 100, 200_000,
+        ];
         self.steps += 1;
         let len = SIZES[self.steps * 5 / 3 % SIZES.len()].min(rest.len);
-        [rest.part(0, len / 3), rest.part(0, 0), rest.part(len / 3, len - len / 3)]
+        [
+            rest.part(0, len / 3),
+            rest.part(0, 0),
+            rest.part(len / 3, len - len / 3),
+        ]
     }
 
     fn transmit(&mut self) -> bool {
@@ -86,10 +110,16 @@ fn finish(a: &mut Streamer, b: &mut Streamer) {
 #[test]
 fn wires_carry_streams_one_way_and_both_ways_and_no_receiver_is_ever_unready() {
     on_two_nics(|host| {
-        for (transports, back) in PAIRINGS.into_iter().flat_map(|pairing| [(pairing, 0), (pairing, 1_500_000)]) {
+        for (transports, back) in PAIRINGS
+            .into_iter()
+            .flat_map(|pairing| [(pairing, 0), (pairing, 1_500_000)])
+        {
             let [(a, _), (b, _)] = path(transports);
             for (a, b) in [(a.small, b.small), (a.bulk, b.bulk)] {
-                finish(&mut Streamer::new(a, pattern(1, 2_000_000), back), &mut Streamer::new(b, pattern(2, back), 2_000_000));
+                finish(
+                    &mut Streamer::new(a, pattern(1, 2_000_000), back),
+                    &mut Streamer::new(b, pattern(2, back), 2_000_000),
+                );
             }
         }
         assert_eq!([0, 1].map(|nic| host.nic(nic).counters().rnr_naks), [0, 0]);
@@ -100,7 +130,10 @@ fn wires_carry_streams_one_way_and_both_ways_and_no_receiver_is_ever_unready() {
 fn a_send_slot_is_not_reused_while_a_late_nic_may_read_it() {
     on_two_nics(|host| {
         let [(a, _), (b, _)] = path(PAIRINGS[0]);
-        let (mut a, mut b) = (Streamer::new(a.small, pattern(1, 500_000), 0), Streamer::new(b.small, Vec::new(), 500_000));
+        let (mut a, mut b) = (
+            Streamer::new(a.small, pattern(1, 500_000), 0),
+            Streamer::new(b.small, Vec::new(), 500_000),
+        );
         host.nic(0).set_delay(Duration::from_secs(600));
         while a.transmit() {}
         assert!((1..=64 << 10).contains(&a.sent), "took {} bytes", a.sent);
@@ -117,7 +150,10 @@ fn a_stalled_reader_has_room_for_all_that_it_can_be_sent() {
         let [(mut a, _), (mut b, _)] = path(PAIRINGS[0]);
         let fill = |wire: &mut dyn Wire| {
             // SAFETY: the span is a constant.
-            std::iter::from_fn(|| (unsafe { wire.transmit(&[Span::of(b"x")]) }.unwrap() == 1).then_some(())).count()
+            std::iter::from_fn(|| {
+                (unsafe { wire.transmit(&[Span::of(b"x")]) }.unwrap() == 1).then_some(())
+            })
+            .count()
         };
         let take_one = |wire: &mut dyn Wire| loop {
             wire.arm().unwrap();
@@ -148,11 +184,17 @@ fn a_dead_link_wakes_the_sender_with_the_port_and_the_cause() {
             host.nic(1).set_port_up(false);
             a.small.arm().unwrap();
             // SAFETY: the span is a constant.
-            assert_eq!(unsafe { a.small.transmit(&[Span::of(b"anyone?")]) }.unwrap(), 7);
+            assert_eq!(
+                unsafe { a.small.transmit(&[Span::of(b"anyone?")]) }.unwrap(),
+                7
+            );
             sleep_on(&[a.small.descriptor()]);
             // SAFETY: there is no span.
             let error = unsafe { a.small.receive(&[]) }.unwrap_err();
-            assert_eq!(error.to_string(), format!("mlx5_0:1: {}", Fault::Unreachable));
+            assert_eq!(
+                error.to_string(),
+                format!("mlx5_0:1: {}", Fault::Unreachable)
+            );
         }
     });
 }
@@ -172,16 +214,28 @@ impl Railed {
             let (plan, mut memory) = (rails.remove(0), memories.next().unwrap());
             let span = Span::of_mut(&mut memory);
             // SAFETY: the memory is dropped last.
-            Self { keys: unsafe { plan.nic.register(span) }.unwrap(), rail: plan.rail, span, _memory: memory }
+            Self {
+                keys: unsafe { plan.nic.register(span) }.unwrap(),
+                rail: plan.rail,
+                span,
+                _memory: memory,
+            }
         })
     }
 
     fn at(&self, offset: usize) -> Remote {
-        Remote { address: self.span.start as u64 + offset as u64, rkey: self.keys.rkey() }
+        Remote {
+            address: self.span.start as u64 + offset as u64,
+            rkey: self.keys.rkey(),
+        }
     }
 
     fn stretch(&self, far: &Self, offset: usize, len: usize) -> Stretch {
-        Stretch { local: self.span.part(offset, len), lkey: self.keys.lkey(), remote: far.at(offset) }
+        Stretch {
+            local: self.span.part(offset, len),
+            lkey: self.keys.lkey(),
+            remote: far.at(offset),
+        }
     }
 
     fn bytes(&self) -> Vec<u8> {
@@ -203,7 +257,10 @@ impl Railed {
         loop {
             self.rail.arm().unwrap();
             let progress = self.rail.poll().unwrap();
-            total = Progress { finished: total.finished + progress.finished, marks: total.marks + progress.marks };
+            total = Progress {
+                finished: total.finished + progress.finished,
+                marks: total.marks + progress.marks,
+            };
             if total.finished >= finished && total.marks >= marks {
                 return assert_eq!(total, Progress { finished, marks });
             }
@@ -217,7 +274,8 @@ fn a_mark_proves_that_writes_have_landed_where_a_completion_does_not() {
     on_two_nics(|host| {
         host.nic(1).set_landing_delay(Duration::from_secs(600));
         for transports in PAIRINGS {
-            let [mut a, mut b] = Railed::pair(transports, [pattern(1, 128 << 10), vec![0; 128 << 10]]);
+            let [mut a, mut b] =
+                Railed::pair(transports, [pattern(1, 128 << 10), vec![0; 128 << 10]]);
             a.burst([0, 64 << 10].map(|offset| Work::Write(a.stretch(&b, offset, 64 << 10))));
             a.await_progress(2, 0);
             assert!(b.bytes().iter().all(|&byte| byte == 0));
@@ -234,7 +292,9 @@ fn a_rail_runs_full_queues_of_reads_atomics_and_marks() {
         for transports in PAIRINGS {
             let [mut a, mut b] = Railed::pair(transports, [vec![0; 4096], pattern(2, 4096)]);
             let depth = a.rail.room();
-            let reads: Vec<_> = (0..depth).map(|piece| Work::Read(a.stretch(&b, piece * 4096 / depth, 4096 / depth))).collect();
+            let reads: Vec<_> = (0..depth)
+                .map(|piece| Work::Read(a.stretch(&b, piece * 4096 / depth, 4096 / depth)))
+                .collect();
             a.burst(reads);
             assert_eq!(a.rail.room(), 0);
             a.await_progress(depth as u32, 0);
@@ -244,8 +304,15 @@ fn a_rail_runs_full_queues_of_reads_atomics_and_marks() {
             for count in [3, depth, depth] {
                 let expected = |step: usize| word.wrapping_add(5 * step as u64);
                 a.burst((0..count).map(|step| match step % 2 {
-                    0 => Work::FetchAdd { at: b.at(0), add: 5 },
-                    _ => Work::CompareSwap { at: b.at(0), expected: expected(step), new: expected(step + 1) },
+                    0 => Work::FetchAdd {
+                        at: b.at(0),
+                        add: 5,
+                    },
+                    _ => Work::CompareSwap {
+                        at: b.at(0),
+                        expected: expected(step),
+                        new: expected(step + 1),
+                    },
                 }));
                 a.await_progress(count as u32, 0);
                 (0..count).for_each(|step| assert_eq!(a.rail.fetched(), expected(step)));
@@ -262,19 +329,27 @@ fn a_rail_runs_full_queues_of_reads_atomics_and_marks() {
 
 #[test]
 fn probes_tell_which_ports_reach_each_other() {
-    model::inside([Nic::default().rail(1), Nic::default().rail(1), Nic::default().rail(2)], |host| {
-        let (nics, ports) = (nics(), rdma::ports().unwrap());
-        for (far, verdict) in [(1, Ok(())), (2, Err(Fault::Unreachable))] {
-            let [(mut a, at_a), (mut b, at_b)] = [0, far].map(|port| nics.probe(&ports[port]).unwrap());
-            a.connect(&at_b).unwrap();
-            b.connect(&at_a).unwrap();
-            assert_eq!(a.poll(), None);
-            a.start();
-            assert_eq!(a.wait(Instant::now() + Duration::from_secs(60)), verdict);
-            assert_eq!(a.poll(), Some(verdict));
-        }
-        assert_eq!(host.violations(), Vec::<String>::new());
-    });
+    model::inside(
+        [
+            Nic::default().rail(1),
+            Nic::default().rail(1),
+            Nic::default().rail(2),
+        ],
+        |host| {
+            let (nics, ports) = (nics(), rdma::ports().unwrap());
+            for (far, verdict) in [(1, Ok(())), (2, Err(Fault::Unreachable))] {
+                let [(mut a, at_a), (mut b, at_b)] =
+                    [0, far].map(|port| nics.probe(&ports[port]).unwrap());
+                a.connect(&at_b).unwrap();
+                b.connect(&at_a).unwrap();
+                assert_eq!(a.poll(), None);
+                a.start();
+                assert_eq!(a.wait(Instant::now() + Duration::from_secs(60)), verdict);
+                assert_eq!(a.poll(), Some(verdict));
+            }
+            assert_eq!(host.violations(), Vec::<String>::new());
+        },
+    );
 }
 
 #[test]
@@ -296,14 +371,26 @@ fn a_wrong_description_of_the_remote_end_is_refused() {
         let lies = [
             ("/rails", serde_json::json!([]), "different number of rails"),
             ("/small/credits", 0.into(), "no room to receive"),
-            ("/bulk/place/pair/number", (1 << 24).into(), "more than 24 bits"),
+            (
+                "/bulk/place/pair/number",
+                (1 << 24).into(),
+                "more than 24 bits",
+            ),
             ("/small/place/port/mtu", 0.into(), "MTU of 0"),
-            ("/rails/0/place/port/gid/kind", "roce_v1".into(), "the remote one RoCE v1"),
+            (
+                "/rails/0/place/port/gid/kind",
+                "roce_v1".into(),
+                "the remote one RoCE v1",
+            ),
         ];
         for (field, value, complaint) in lies {
             let mut told = serde_json::to_value(&honest).unwrap();
             *told.pointer_mut(field).unwrap() = value;
-            let error = prepare(0).0.connect(&serde_json::from_value(told).unwrap()).err().unwrap();
+            let error = prepare(0)
+                .0
+                .connect(&serde_json::from_value(told).unwrap())
+                .err()
+                .unwrap();
             assert!(error.to_string().contains(complaint), "{error}");
         }
     });
