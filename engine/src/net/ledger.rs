@@ -1,0 +1,100 @@
+//! The connections and counters that `corelane stat` shows, readable from any thread.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use corelane_config::Transport;
+use corelane_drivers::protocol::{PathCounters, PathStats};
+use serde::Serialize;
+
+use super::ConnectionId;
+
+/// The state of an engine's network side at one moment.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The address that the engine publishes, if it listens.
+    pub listening: Option<String>,
+    /// Totals since the engine started.
+    pub counters: Counters,
+    /// The open connections, oldest first.
+    pub connections: Vec<ConnectionReport>,
+}
+
+/// Totals since the engine started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Attempts to reach another engine, answered or not.
+    pub dials: u64,
+    /// Handshakes that ended in a connection, whichever end dialled.
+    pub handshakes: u64,
+    /// Messages sent or received on control connections after their handshakes, heartbeats aside.
+    pub control_exchanges: u64,
+    /// Incoming connections that were turned away.
+    pub refused: u64,
+    /// Connections that have ended.
+    pub lost: u64,
+}
+
+/// One open connection.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ConnectionReport {
+    /// The other engine's id.
+    pub engine: String,
+    /// Its published address, or else where it dialled from.
+    pub address: String,
+    /// The transport that this end uses.
+    pub transport: Transport,
+    /// The pairs of ports in use, as `local -> remote`; none on `tcp`.
+    pub rails: Vec<String>,
+    /// The paths between the two engines' cores.
+    pub paths: Vec<PathReport>,
+}
+
+/// One path of a connection.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PathReport {
+    /// The local core.
+    pub core: usize,
+    /// What the path has carried.
+    #[serde(flatten)]
+    pub traffic: PathStats,
+}
+
+/// An open connection, and for each path its core and live counters.
+type Entry = (ConnectionReport, Vec<(usize, Arc<PathCounters>)>);
+
+#[derive(Default)]
+pub(super) struct Ledger(Mutex<Pages>);
+
+#[derive(Default)]
+pub(super) struct Pages {
+    pub counters: Counters,
+    pub open: BTreeMap<ConnectionId, Entry>,
+}
+
+impl Ledger {
+    pub fn pages(&self) -> MutexGuard<'_, Pages> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn snapshot(&self, listening: Option<String>) -> Snapshot {
+        let path = |(core, counters): &(usize, Arc<PathCounters>)| PathReport {
+            core: *core,
+            traffic: counters.snapshot(),
+        };
+        let connection = |(report, paths): &Entry| ConnectionReport {
+            paths: paths.iter().map(path).collect(),
+            ..report.clone()
+        };
+        let pages = self.pages();
+        Snapshot {
+            listening,
+            counters: pages.counters,
+            connections: pages.open.values().map(connection).collect(),
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! How the two set-up threads of a connection talk: in lockstep, through their network threads.
+
+use std::net::TcpStream;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::net::ConnectionId;
+use crate::net::channel::Letter;
+use crate::net::error::Failure;
+use crate::net::switchboard::{Command, Mailbox};
+
+/// The network thread's end. Dropping it stops the set-up at its next step.
+pub(in crate::net) struct Feed {
+    pub letters: Sender<Letter>,
+    /// Data sockets that presented a ticket, each with the ticket's number.
+    pub sockets: Sender<(usize, TcpStream)>,
+}
+
+/// The set-up thread's end.
+pub(super) struct Exchange {
+    pub connection: ConnectionId,
+    pub mailbox: Mailbox,
+    /// How long one step may take.
+    pub patience: Duration,
+    letters: Receiver<Letter>,
+    sockets: Receiver<(usize, TcpStream)>,
+}
+
+impl Exchange {
+    pub fn new(connection: ConnectionId, mailbox: Mailbox, patience: Duration) -> (Self, Feed) {
+        let (letters, sockets) = (mpsc::channel(), mpsc::channel());
+        let exchange = Self {
+            connection,
+            mailbox,
+            patience,
+            letters: letters.1,
+            sockets: sockets.1,
+        };
+        let feed = Feed {
+            letters: letters.0,
+            sockets: sockets.0,
+        };
+        (exchange, feed)
+    }
+
+    pub fn send(&self, value: &impl Serialize) {
+        self.mailbox
+            .post(Command::Swap(self.connection, Letter::new(value)));
+    }
+
+    pub fn receive<T: DeserializeOwned>(&self) -> Result<T, Failure> {
+        self.wait(&self.letters)?.expect()
+    }
+
+    pub fn receive_socket(&self) -> Result<(usize, TcpStream), Failure> {
+        self.wait(&self.sockets)
+    }
+
+    /// Gives the other end `ours`, and returns its value for the same step.
+    pub fn swap<T: Serialize + DeserializeOwned>(&self, ours: &T) -> Result<T, Failure> {
+        self.send(ours);
+        self.receive()
+    }
+
+    /// Swaps lists of equal length, a message an item, so that the lists may be of any size.
+    pub fn swap_each<T: Serialize + DeserializeOwned>(
+        &self,
+        ours: &[T],
+    ) -> Result<Vec<T>, Failure> {
+        ours.iter().for_each(|item| self.send(item));
+        ours.iter().map(|_| self.receive()).collect()
+    }
+
+    fn wait<T>(&self, from: &Receiver<T>) -> Result<T, Failure> {
+        from.recv_timeout(self.patience).map_err(|error| {
+            Failure::passing(match error {
+                RecvTimeoutError::Timeout => "set-up stalled for network.handshake_timeout",
+                RecvTimeoutError::Disconnected => "the connection has ended",
+            })
+        })
+    }
+}

@@ -1,0 +1,158 @@
+//! Incoming sockets: accepting them within bounds, and turning them away.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use mio::net::TcpListener;
+use mio::{Interest, Registry, Token};
+
+use super::{LISTENER, Stranger, Switchboard};
+use crate::net::ConnectionId;
+use crate::net::framed::Framed;
+use crate::net::handshake::{Handshake, Ticket};
+
+/// The most incoming handshakes in progress. More wait in the kernel's backlog.
+pub(in crate::net) const MOST_PENDING: usize = 256;
+/// How long a handshake is safe from being pushed out by a newer one.
+const GRACE: Duration = Duration::from_secs(1);
+/// The pause before accepting again when there is no room, or no descriptor.
+const PAUSE: Duration = Duration::from_millis(50);
+/// The log gets at most this many lines about incoming sockets in each `LOG_WINDOW`.
+const MOST_LINES: u32 = 20;
+const LOG_WINDOW: Duration = Duration::from_secs(10);
+
+pub(super) struct Door {
+    listener: Option<TcpListener>,
+    /// When each incoming handshake began, oldest first.
+    pending: BTreeMap<ConnectionId, Instant>,
+    /// For each data socket that is expected, its connection and its number there.
+    tickets: HashMap<Ticket, (ConnectionId, usize)>,
+    paused_until: Option<Instant>,
+    log_window: (Instant, u32),
+}
+
+impl Door {
+    pub fn new(listener: Option<std::net::TcpListener>, registry: &Registry) -> io::Result<Self> {
+        let mut listener = listener.map(TcpListener::from_std);
+        if let Some(listener) = &mut listener {
+            registry.register(listener, LISTENER, Interest::READABLE)?;
+        }
+        Ok(Self {
+            listener,
+            pending: BTreeMap::new(),
+            tickets: HashMap::new(),
+            paused_until: None,
+            log_window: (Instant::now(), 0),
+        })
+    }
+
+    /// Notes that a handshake is no longer in progress.
+    pub fn forget(&mut self, id: ConnectionId) {
+        self.pending.remove(&id);
+    }
+
+    pub fn revoke_tickets(&mut self, id: ConnectionId) {
+        self.tickets.retain(|_, (owner, _)| *owner != id);
+    }
+
+    fn warn(&mut self, line: impl Display) {
+        let (opened, lines) = &mut self.log_window;
+        if opened.elapsed() > LOG_WINDOW {
+            (*opened, *lines) = (Instant::now(), 0);
+        }
+        *lines = lines.saturating_add(1);
+        if *lines < MOST_LINES {
+            tracing::warn!("{line}");
+        } else if *lines == MOST_LINES {
+            tracing::warn!("{line} (further refusals are only counted for a few seconds)");
+        }
+    }
+}
+
+impl Switchboard {
+    pub(super) fn accept(&mut self) {
+        for _ in 0..MOST_PENDING {
+            let full = self.door.pending.len() >= MOST_PENDING;
+            let oldest = self.door.pending.first_key_value().filter(|_| full);
+            if oldest.is_some_and(|(_, since)| since.elapsed() < GRACE) {
+                break;
+            }
+            let Some(listener) = &self.door.listener else {
+                return;
+            };
+            let accepted = listener.accept().and_then(|(socket, at)| {
+                if full {
+                    self.push_out_oldest();
+                }
+                self.greet(socket, at)
+            });
+            match accepted {
+                Ok(()) => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    self.door.warn(format_args!(
+                        "cannot accept a connection: {error}; if descriptors have run out, raise \
+                         \"ulimit -n\" or LimitNOFILE"
+                    ));
+                    break;
+                }
+            }
+        }
+        self.door.paused_until = Some(self.alarm.set(Instant::now() + PAUSE));
+    }
+
+    fn greet(&mut self, socket: mio::net::TcpStream, at: SocketAddr) -> io::Result<()> {
+        let (id, now) = (self.new_id(), Instant::now());
+        let framed = Framed::new(socket, self.poll.registry(), Token(id.0))?;
+        let stranger = Stranger {
+            handshake: Handshake::Opening(framed),
+            at: SocketAddr::new(at.ip().to_canonical(), at.port()),
+            dialled: None,
+            deadline: self.alarm.set(now + self.handshake_timeout),
+        };
+        self.strangers.insert(id, stranger);
+        self.door.pending.insert(id, now);
+        Ok(())
+    }
+
+    fn push_out_oldest(&mut self) {
+        let oldest = self.door.pending.pop_first();
+        if let Some(stranger) = oldest.and_then(|(id, _)| self.strangers.remove(&id)) {
+            let reason = format!("it is the slowest of {MOST_PENDING} handshakes, and more wait");
+            self.refuse(stranger.at, &reason);
+        }
+    }
+
+    pub(super) fn sweep_door(&mut self, now: Instant) {
+        let resume = |until: &mut Instant| self.alarm.passed(*until, now);
+        if self.door.paused_until.take_if(resume).is_some() {
+            self.accept();
+        }
+    }
+
+    pub(super) fn expect_sockets(&mut self, id: ConnectionId, tickets: Vec<Ticket>) {
+        if self.connections.contains_key(&id) {
+            let numbered = tickets.into_iter().zip((0..).map(|number| (id, number)));
+            self.door.tickets.extend(numbered);
+        }
+    }
+
+    pub(super) fn admit_socket(&mut self, framed: Framed, ticket: Ticket, at: SocketAddr) {
+        let Some((id, number)) = self.door.tickets.remove(&ticket) else {
+            return self.refuse(at, "its data socket's ticket is unknown or has been used");
+        };
+        match framed.into_socket(self.poll.registry()) {
+            Ok(socket) => self.deliver_socket(id, number, socket),
+            Err(error) => self.give_up(id, error.into()),
+        }
+    }
+
+    pub(super) fn refuse(&mut self, who: impl Display, reason: &str) {
+        self.door.warn(format_args!("refused {who}: {reason}"));
+        self.ledger.pages().counters.refused += 1;
+    }
+}
