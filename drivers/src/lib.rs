@@ -1,8 +1,9 @@
 //! Corelane's network transports.
+
+pub mod protocol;
 pub mod rc;
 pub mod rdma;
 pub mod select;
-
-pub mod protocol;
+pub mod tcp;
 pub mod topology;
 pub mod transport;

@@ -3,10 +3,10 @@
 
 #![forbid(unsafe_code)]
 
+use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
-use std::io;
 
 use super::pinning::Registry;
 
@@ -26,13 +26,18 @@ impl Chores {
     /// Starts the thread.
     pub fn start() -> io::Result<Arc<Self>> {
         let (sender, receiver) = mpsc::channel::<Option<Chore>>();
-        let thread = thread::Builder::new().name("corelane-chores".into()).spawn(move || {
-            let mut registry = Registry::default();
-            while let Ok(Some(chore)) = receiver.recv() {
-                chore(&mut registry);
-            }
-        })?;
-        Ok(Arc::new(Self { queue: ChoreQueue(sender), thread: Some(thread) }))
+        let thread = thread::Builder::new()
+            .name("corelane-chores".into())
+            .spawn(move || {
+                let mut registry = Registry::default();
+                while let Ok(Some(chore)) = receiver.recv() {
+                    chore(&mut registry);
+                }
+            })?;
+        Ok(Arc::new(Self {
+            queue: ChoreQueue(sender),
+            thread: Some(thread),
+        }))
     }
 
     pub(super) fn queue(&self) -> &ChoreQueue {

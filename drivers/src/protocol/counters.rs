@@ -14,7 +14,8 @@ pub(super) struct Count(AtomicU64);
 impl Count {
     #[inline]
     pub fn add(&self, amount: usize) {
-        self.0.store(self.get().wrapping_add(amount as u64), Relaxed);
+        self.0
+            .store(self.get().wrapping_add(amount as u64), Relaxed);
     }
 
     fn get(&self) -> u64 {

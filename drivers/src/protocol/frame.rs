@@ -91,11 +91,17 @@ impl Header {
     }
 
     pub fn route(self, route: u32) -> Self {
-        Self { route: route.into(), ..self }
+        Self {
+            route: route.into(),
+            ..self
+        }
     }
 
     pub fn word(self, word: u64) -> Self {
-        Self { word: word.into(), ..self }
+        Self {
+            word: word.into(),
+            ..self
+        }
     }
 
     pub fn kind(&self) -> Result<Kind, LinkError> {
@@ -105,7 +111,9 @@ impl Header {
             Return,
         ];
         let found = KINDS.get(usize::from(self.kind).wrapping_sub(1));
-        found.copied().ok_or_else(|| violation("unknown kind of frame"))
+        found
+            .copied()
+            .ok_or_else(|| violation("unknown kind of frame"))
     }
 }
 

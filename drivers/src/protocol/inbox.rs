@@ -102,9 +102,14 @@ impl<L> Inbox<L> {
         let mut bytes = 0;
         while !self.held && bytes < TURN_BYTES {
             let carried = self.carried.len();
-            let direct = if self.into.is_empty() { 0 } else { self.missing };
+            let direct = if self.into.is_empty() {
+                0
+            } else {
+                self.missing
+            };
             let look = self.look;
-            self.into.push(Span::of_mut(&mut scratch[carried..carried + look]));
+            self.into
+                .push(Span::of_mut(&mut scratch[carried..carried + look]));
             // SAFETY: the last span is borrowed above, and the reader vouches for the others.
             let got = unsafe { wire.receive(&self.into[self.filled..]) };
             self.into.pop();
@@ -119,10 +124,16 @@ impl<L> Inbox<L> {
                 bytes += got;
             }
             if got < direct + look {
-                return Ok(Received { bytes, unfinished: self.held });
+                return Ok(Received {
+                    bytes,
+                    unfinished: self.held,
+                });
             }
         }
-        Ok(Received { bytes, unfinished: true })
+        Ok(Received {
+            bytes,
+            unfinished: true,
+        })
     }
 
     /// Takes whole frames and any data from `bytes`, and returns how many bytes that was.

@@ -8,7 +8,9 @@ use super::frame::{MAX_DATA, MAX_EXTENTS, SMALL_DATA, Terms};
 use super::lease::LeaseId;
 use super::pinning::Pinning;
 use super::rails::RailSet;
-use crate::transport::{CopyWork, Cursor, Direction, Failure, Fault, Piece, Rights, Transfer, Work};
+use crate::transport::{
+    CopyWork, Cursor, Direction, Failure, Fault, Piece, Rights, Transfer, Work,
+};
 
 /// How a transfer travels. Each way has its own schedule, so none waits behind another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,12 +111,18 @@ impl Job {
     /// The way to take when the remote core does the work.
     pub fn served_way(&self) -> Way {
         let pieces = self.copy().map_or(0, |copy| copy.pieces.len());
-        if self.total <= SMALL_DATA as u64 && pieces <= MAX_EXTENTS { Way::Small } else { Way::Bulk }
+        if self.total <= SMALL_DATA as u64 && pieces <= MAX_EXTENTS {
+            Way::Small
+        } else {
+            Way::Bulk
+        }
     }
 
     /// Whether its requests go on the bulk wire, with their data.
     pub fn asks_on_bulk(&self) -> bool {
-        let writes = self.copy().is_some_and(|copy| copy.direction == Direction::Write);
+        let writes = self
+            .copy()
+            .is_some_and(|copy| copy.direction == Direction::Write);
         writes && self.served_way() == Way::Bulk
     }
 
@@ -122,11 +130,22 @@ impl Job {
     pub fn check(&self, terms: &Terms) -> Result<(), Fault> {
         let (needs, word) = match &self.transfer.work {
             Work::Copy(copy) => (right_to(copy.direction), 0),
-            Work::Atomic { offset, .. } => (Rights::ATOMIC, terms.address.get().wrapping_add(*offset)),
+            Work::Atomic { offset, .. } => {
+                (Rights::ATOMIC, terms.address.get().wrapping_add(*offset))
+            }
             Work::Flush => (Rights::NONE, 0),
         };
-        check_access(Rights::from_bits(terms.rights), needs, terms.len.get(), self.reach)?;
-        if word % 8 == 0 { Ok(()) } else { Err(Fault::Misaligned) }
+        check_access(
+            Rights::from_bits(terms.rights),
+            needs,
+            terms.len.get(),
+            self.reach,
+        )?;
+        if word % 8 == 0 {
+            Ok(())
+        } else {
+            Err(Fault::Misaligned)
+        }
     }
 
     /// The first failure is the one reported.
@@ -136,7 +155,10 @@ impl Job {
     }
 
     pub fn outcome(&self) -> Result<u64, Failure> {
-        let failure = self.failure.map(|failure| Failure { started: self.has_effect, ..failure });
+        let failure = self.failure.map(|failure| Failure {
+            started: self.has_effect,
+            ..failure
+        });
         failure.map_or(Ok(self.value), Err)
     }
 }

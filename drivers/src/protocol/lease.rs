@@ -41,7 +41,11 @@ pub(super) struct Leases {
 
 impl Leases {
     pub fn new() -> Self {
-        Self { current: FxHashMap::default(), all: FxHashMap::default(), next_id: FIRST_COUNT }
+        Self {
+            current: FxHashMap::default(),
+            all: FxHashMap::default(),
+            next_id: FIRST_COUNT,
+        }
     }
 
     pub fn has(&self, want: &Want) -> bool {
@@ -59,8 +63,18 @@ impl Leases {
         let id = LeaseId(self.next_id);
         self.next_id = self.next_id.wrapping_add(1);
         self.current.insert(want, id);
-        self.all.insert(id, Lease { want, terms: None, users: 0, is_ending: false });
-        let ask = Header::new(Kind::Ask, id.0).route(want.route.0).code(want.rails.0);
+        self.all.insert(
+            id,
+            Lease {
+                want,
+                terms: None,
+                users: 0,
+                is_ending: false,
+            },
+        );
+        let ask = Header::new(Kind::Ask, id.0)
+            .route(want.route.0)
+            .code(want.rails.0);
         outbox.push(ask, &[U128::new(want.region.0).as_bytes().into()]);
         (id, None)
     }

@@ -117,20 +117,33 @@ impl Network {
         self.close(id, Fault::PeerLost);
         self.scratch.resize(SCRATCH_BYTES, 0);
         let path = Box::new(Path::new(path, self.chores.queue()));
-        let index = self.slots.iter().position(Option::is_none).unwrap_or_else(|| {
-            self.slots.push(None);
-            self.slots.len() - 1
-        });
-        let watched = path.descriptors().zip(0..).try_for_each(|(descriptor, number)| {
-            let data = EventData::new_u64((index as u64) << DESCRIPTOR_BITS | number);
-            let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
-            epoll::add(&self.epoll, descriptor, data, flags)
-        });
+        let index = self
+            .slots
+            .iter()
+            .position(Option::is_none)
+            .unwrap_or_else(|| {
+                self.slots.push(None);
+                self.slots.len() - 1
+            });
+        let watched = path
+            .descriptors()
+            .zip(0..)
+            .try_for_each(|(descriptor, number)| {
+                let data = EventData::new_u64((index as u64) << DESCRIPTOR_BITS | number);
+                let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
+                epoll::add(&self.epoll, descriptor, data, flags)
+            });
         if path.polls_memory() {
             self.glanced.push(index);
         }
         self.index_of.insert(id, index);
-        self.slots[index] = Some(Slot { id, path, is_active: false, is_unarmed: false, age: Age::Trimmed });
+        self.slots[index] = Some(Slot {
+            id,
+            path,
+            is_active: false,
+            is_unarmed: false,
+            age: Age::Trimmed,
+        });
         self.touch(index);
         if let Err(error) = watched {
             self.break_path(index, format!("cannot watch a connection: {error}").into());
@@ -177,7 +190,10 @@ impl Network {
     /// Recalls the leases on a retired region. The network lets go of it once they are back.
     pub fn recall(&mut self, region: RegionId) {
         for index in 0..self.slots.len() {
-            if self.slots[index].as_mut().is_some_and(|slot| slot.path.session.recall(region)) {
+            if self.slots[index]
+                .as_mut()
+                .is_some_and(|slot| slot.path.session.recall(region))
+            {
                 self.touch(index);
             }
         }
@@ -188,7 +204,10 @@ impl Network {
     pub fn drain(&mut self) -> bool {
         let mut is_drained = self.ending.is_empty() && self.refused.is_empty();
         for index in 0..self.slots.len() {
-            if self.slots[index].as_mut().is_some_and(|slot| !slot.path.session.drain()) {
+            if self.slots[index]
+                .as_mut()
+                .is_some_and(|slot| !slot.path.session.drain())
+            {
                 self.touch(index);
                 is_drained = false;
             }
@@ -233,7 +252,9 @@ impl Network {
         let mut unarmed = mem::take(&mut self.unarmed);
         for index in unarmed.drain(..) {
             self.activate(index);
-            let Some(slot) = &mut self.slots[index] else { continue };
+            let Some(slot) = &mut self.slots[index] else {
+                continue;
+            };
             slot.is_unarmed = false;
             if let Err(error) = slot.path.arm() {
                 self.break_path(index, error);
@@ -246,12 +267,16 @@ impl Network {
         self.has_rested = true;
         self.trim_if_due();
         let naps = |&index: &usize| {
-            self.slots[index].as_ref().is_some_and(|slot| slot.path.session.awaits_other_threads())
+            self.slots[index]
+                .as_ref()
+                .is_some_and(|slot| slot.path.session.awaits_other_threads())
         };
         if !self.ending.is_empty() || self.active.iter().any(naps) {
             return Rest::For(NAP);
         }
-        self.trim_at.remaining().map_or(Rest::UntilWoken, |left| Rest::For(left.max(NAP)))
+        self.trim_at
+            .remaining()
+            .map_or(Rest::UntilWoken, |left| Rest::For(left.max(NAP)))
     }
 
     fn find_news(&mut self) {
@@ -259,7 +284,11 @@ impl Network {
         if self.turns % 4096 == 0 {
             self.trim_if_due();
         }
-        self.turns_since_epoll += if self.active.len() > CROWD { EPOLL_PERIOD } else { 1 };
+        self.turns_since_epoll += if self.active.len() > CROWD {
+            EPOLL_PERIOD
+        } else {
+            1
+        };
         let has_sockets = self.glanced.len() < self.index_of.len();
         if self.has_rested || has_sockets && self.turns_since_epoll >= EPOLL_PERIOD {
             self.take_wake_ups();
@@ -275,7 +304,8 @@ impl Network {
     fn take_wake_ups(&mut self) {
         (self.turns_since_epoll, self.has_rested) = (0, false);
         let mut events = [MaybeUninit::uninit(); 64];
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())) else {
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
+        else {
             return;
         };
         for event in events {
@@ -298,7 +328,13 @@ impl Network {
         let (mut worked, mut position) = (false, 0);
         while let Some(&index) = self.active.get(position) {
             let slot = self.slots[index].as_mut().expect("an active path exists");
-            let mut turn = Turn { host, scratch: &mut self.scratch, is_crowded, bytes: 0, worked: false };
+            let mut turn = Turn {
+                host,
+                scratch: &mut self.scratch,
+                is_crowded,
+                bytes: 0,
+                worked: false,
+            };
             if let Err(error) = step(&mut slot.path, &mut turn) {
                 self.break_path(index, error);
                 worked = true;
@@ -352,7 +388,8 @@ impl Network {
             slot.is_unarmed = true;
             self.unarmed.push(index);
         }
-        if mem::replace(&mut slot.age, Age::Fresh) == Age::Trimmed && self.trim_at == Moment::NEVER {
+        if mem::replace(&mut slot.age, Age::Fresh) == Age::Trimmed && self.trim_at == Moment::NEVER
+        {
             self.trim_at = Moment::after(TRIM_AFTER);
         }
         Some(&mut slot.path)
@@ -377,7 +414,10 @@ impl Network {
 
     #[cold]
     fn break_path(&mut self, index: usize, error: LinkError) {
-        let failure = Failure { detail: error.detail, ..error.fault.not_started() };
+        let failure = Failure {
+            detail: error.detail,
+            ..error.fault.not_started()
+        };
         self.end(index, PathEnd::Broke(error), failure);
     }
 
@@ -393,7 +433,8 @@ impl Network {
             // Fails only for one that could not be added.
             let _ = epoll::delete(&self.epoll, descriptor);
         }
-        self.ending.push(path.end(end, failure, self.chores.queue()));
+        self.ending
+            .push(path.end(end, failure, self.chores.queue()));
     }
 }
 
@@ -405,6 +446,8 @@ impl AsFd for Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        self.ending.drain(..).for_each(|path| path.abandon(self.chores.queue()));
+        self.ending
+            .drain(..)
+            .for_each(|path| path.abandon(self.chores.queue()));
     }
 }

@@ -33,7 +33,12 @@ struct Log {
 
 impl Log {
     fn new(epoch: u16) -> Self {
-        Self { bytes: Vec::new(), base: 0, sent: 0, epoch }
+        Self {
+            bytes: Vec::new(),
+            base: 0,
+            sent: 0,
+            epoch,
+        }
     }
 
     fn end(&self) -> u64 {
@@ -102,7 +107,11 @@ impl SmallOutbox {
     /// Numbers a frame, and keeps it until it is acknowledged. Returns the next number.
     #[inline]
     pub fn push_sequenced(&mut self, mut header: Header, body: View<'_>) -> u32 {
-        if self.kept.back().is_none_or(|&(_, start)| start < self.log.sent) {
+        if self
+            .kept
+            .back()
+            .is_none_or(|&(_, start)| start < self.log.sent)
+        {
             self.kept.push_back((self.next_sequence, self.log.end()));
         }
         header.id = self.next_sequence.into();
@@ -118,7 +127,11 @@ impl SmallOutbox {
             return Err(violation("it acknowledged a frame that was not sent"));
         }
         self.acknowledged = next;
-        while self.kept.get(1).is_some_and(|&(first, _)| has_reached(next, first)) {
+        while self
+            .kept
+            .get(1)
+            .is_some_and(|&(first, _)| has_reached(next, first))
+        {
             self.kept.pop_front();
         }
         if self.is_acknowledged() {
@@ -140,7 +153,10 @@ impl SmallOutbox {
         let bytes = unsafe { wire.transmit(&[offer]) }?;
         self.log.sent += bytes as u64;
         self.forget();
-        Ok(Sent { bytes, blocked: bytes < offer.len })
+        Ok(Sent {
+            bytes,
+            blocked: bytes < offer.len,
+        })
     }
 
     pub fn trim(&mut self) {
@@ -166,7 +182,11 @@ pub(super) struct BulkOutbox<T> {
 
 impl<T> BulkOutbox<T> {
     pub fn new(epoch: u16) -> Self {
-        Self { log: Log::new(epoch), parts: VecDeque::new(), backlog: 0 }
+        Self {
+            log: Log::new(epoch),
+            parts: VecDeque::new(),
+            backlog: 0,
+        }
     }
 
     /// The bytes that the wire has yet to take.
@@ -208,7 +228,10 @@ impl<T> BulkOutbox<T> {
         // SAFETY: each span is a part of the log, or was lent and its keeper is still here.
         let bytes = unsafe { wire.transmit(spans) }?;
         self.advance(bytes, returned);
-        Ok(Sent { bytes, blocked: bytes < offered })
+        Ok(Sent {
+            bytes,
+            blocked: bytes < offered,
+        })
     }
 
     fn gather(&self, spans: &mut Vec<Span>) -> usize {

@@ -50,7 +50,13 @@ struct Channel {
 
 impl Channel {
     fn new(wire: Box<dyn Wire>) -> Self {
-        Self { polls_memory: wire.polls_memory(), wire, inbox: Inbox::new(), heat: 1, is_blocked: false }
+        Self {
+            polls_memory: wire.polls_memory(),
+            wire,
+            inbox: Inbox::new(),
+            heat: 1,
+            is_blocked: false,
+        }
     }
 
     fn warm(&mut self, turns: u32, turn: &Turn<'_>) {
@@ -69,7 +75,15 @@ pub(super) struct Path {
 
 impl Path {
     pub fn new(path: NewPath, chores: &ChoreQueue) -> Self {
-        let split = |plan: RailPlan| (plan.rail, Port { nic: plan.nic, location: plan.location });
+        let split = |plan: RailPlan| {
+            (
+                plan.rail,
+                Port {
+                    nic: plan.nic,
+                    location: plan.location,
+                },
+            )
+        };
         let (rails, ports): (Vec<_>, Vec<_>) = path.rails.into_iter().map(split).unzip();
         let rails = Rails::new(rails, path.counters.clone());
         Self {
@@ -82,7 +96,10 @@ impl Path {
     /// The descriptors of the two wires, then those of the rails.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let rails = &self.session.rails;
-        let wires = self.channels.iter().map(|channel| channel.wire.descriptor());
+        let wires = self
+            .channels
+            .iter()
+            .map(|channel| channel.wire.descriptor());
         wires.chain(rails.all().iter().map(|rail| rails.rail(rail).descriptor()))
     }
 
@@ -106,7 +123,11 @@ impl Path {
 
     /// Has the next turn read each wire that costs no system call to read.
     pub fn glance(&mut self) {
-        for channel in self.channels.iter_mut().filter(|channel| channel.polls_memory) {
+        for channel in self
+            .channels
+            .iter_mut()
+            .filter(|channel| channel.polls_memory)
+        {
             channel.heat = channel.heat.max(1);
         }
     }
@@ -114,7 +135,9 @@ impl Path {
     /// Asks for wake-ups. A turn has to follow before the core sleeps.
     pub fn arm(&mut self) -> Result<(), LinkError> {
         self.glance();
-        self.channels.iter_mut().try_for_each(|channel| channel.wire.arm())?;
+        self.channels
+            .iter_mut()
+            .try_for_each(|channel| channel.wire.arm())?;
         self.session.rails.arm()
     }
 
@@ -130,9 +153,20 @@ impl Path {
 
     pub fn receive(&mut self, turn: &mut Turn<'_>) -> Result<(), LinkError> {
         let session = &mut self.session;
-        for (index, channel) in self.channels.iter_mut().enumerate().filter(|(_, channel)| channel.heat > 0) {
-            let mut reader = Reception { session, host: turn.host, is_bulk: index == BULK };
-            let received = channel.inbox.receive(&mut *channel.wire, turn.scratch, &mut reader)?;
+        for (index, channel) in self
+            .channels
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, channel)| channel.heat > 0)
+        {
+            let mut reader = Reception {
+                session,
+                host: turn.host,
+                is_bulk: index == BULK,
+            };
+            let received = channel
+                .inbox
+                .receive(&mut *channel.wire, turn.scratch, &mut reader)?;
             channel.heat = (channel.heat - 1).max(received.unfinished.into());
             channel.is_blocked &= !channel.polls_memory;
             if received.bytes > 0 {
@@ -144,7 +178,11 @@ impl Path {
         }
         if session.rails.need_polling() {
             turn.worked |= session.poll_rails()?;
-            let mut reader = Reception { session, host: turn.host, is_bulk: false };
+            let mut reader = Reception {
+                session,
+                host: turn.host,
+                is_bulk: false,
+            };
             turn.worked |= self.channels[SMALL].inbox.retry(&mut reader)?;
         }
         turn.worked |= session.report(turn.host);
@@ -154,7 +192,9 @@ impl Path {
     pub fn transmit(&mut self, turn: &mut Turn<'_>) -> Result<(), LinkError> {
         turn.worked |= self.session.post()?;
         if !self.channels[SMALL].is_blocked && self.session.has_small_output() {
-            let sent = self.session.transmit_small(&mut *self.channels[SMALL].wire)?;
+            let sent = self
+                .session
+                .transmit_small(&mut *self.channels[SMALL].wire)?;
             self.note(SMALL, sent, turn);
         }
         if !self.channels[BULK].is_blocked && self.session.has_bulk_output() {
@@ -183,7 +223,9 @@ impl Path {
     }
 
     pub fn trim(&mut self) {
-        self.channels.iter_mut().for_each(|channel| channel.inbox.trim());
+        self.channels
+            .iter_mut()
+            .for_each(|channel| channel.inbox.trim());
         self.session.trim();
     }
 
@@ -198,7 +240,11 @@ impl Path {
             flag.store(true, Release);
             on_end(end);
         });
-        EndingPath { session: self.session, failure, is_safe }
+        EndingPath {
+            session: self.session,
+            failure,
+            is_safe,
+        }
     }
 }
 

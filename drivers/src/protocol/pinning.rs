@@ -50,11 +50,16 @@ impl Pinning {
         allowed: RailSet,
         chores: &ChoreQueue,
     ) -> Arc<Self> {
-        let pinning =
-            Arc::new(Self { region: region.clone(), keys: OnceLock::new(), chores: chores.clone() });
+        let pinning = Arc::new(Self {
+            region: region.clone(),
+            keys: OnceLock::new(),
+            chores: chores.clone(),
+        });
         let (result, ports) = (pinning.clone(), ports.clone());
         chores.push(move |registry| {
-            result.keys.get_or_init(|| registry.register(&result.region, &ports, allowed));
+            result
+                .keys
+                .get_or_init(|| registry.register(&result.region, &ports, allowed));
         });
         pinning
     }
@@ -114,13 +119,17 @@ impl Registry {
             }
             made => made.and_then(Result::ok),
         };
-        let pin = Arc::new(Pin { registration, _region: region.clone() });
+        let pin = Arc::new(Pin {
+            registration,
+            _region: region.clone(),
+        });
         pins.insert(nic.name().to_owned(), Arc::downgrade(&pin));
         pin
     }
 
     fn forget(&mut self, address: usize) {
-        let is_dead = |pins: &FxHashMap<_, Weak<Pin>>| pins.values().all(|pin| pin.strong_count() == 0);
+        let is_dead =
+            |pins: &FxHashMap<_, Weak<Pin>>| pins.values().all(|pin| pin.strong_count() == 0);
         if self.pins.get(&address).is_some_and(is_dead) {
             self.pins.remove(&address);
         }
@@ -139,5 +148,8 @@ fn location_of(region: &Region) -> Location {
 fn nearest(to: &Location, ports: &[Port], allowed: RailSet) -> RailSet {
     let distance = |rail: usize| to.distance(&ports[rail].location);
     let least = allowed.iter().map(distance).min();
-    allowed.iter().filter(|&rail| Some(distance(rail)) == least).collect()
+    allowed
+        .iter()
+        .filter(|&rail| Some(distance(rail)) == least)
+        .collect()
 }

@@ -99,7 +99,11 @@ impl Rails {
             covering_mark: FIRST_COUNT,
             marks_arrived: FIRST_COUNT,
         };
-        Self { tracks: rails.into_iter().map(track).collect(), counters, expects_marks: false }
+        Self {
+            tracks: rails.into_iter().map(track).collect(),
+            counters,
+            expects_marks: false,
+        }
     }
 
     pub fn all(&self) -> RailSet {
@@ -130,7 +134,10 @@ impl Rails {
     /// The rails with writes that no fence covers yet.
     pub fn unfenced(&self) -> RailSet {
         let is_covered = |track: &Track| has_reached(track.marks.fenced, track.covering_mark);
-        self.all().iter().filter(|&rail| !is_covered(&self.tracks[rail])).collect()
+        self.all()
+            .iter()
+            .filter(|&rail| !is_covered(&self.tracks[rail]))
+            .collect()
     }
 
     /// Posts on a rail that has room.
@@ -156,7 +163,11 @@ impl Rails {
                 (0, Effect::Mark)
             }
         };
-        track.posted.push_back(Posted { token, len: len as u32, effect });
+        track.posted.push_back(Posted {
+            token,
+            len: len as u32,
+            effect,
+        });
         track.unfinished_bytes += len;
         track.unrung += 1;
         // SAFETY: the caller's promise.
@@ -165,7 +176,9 @@ impl Rails {
 
     /// Posts a mark, unless the rail is full or the other end may have no receive for it.
     pub fn try_mark(&mut self, rail: usize, token: Token) -> bool {
-        let Track { rail: queue, marks, .. } = &self.tracks[rail];
+        let Track {
+            rail: queue, marks, ..
+        } = &self.tracks[rail];
         let can = queue.room() > 0 && marks.posted.wrapping_sub(marks.confirmed) < MAX_MARKS;
         if can {
             // SAFETY: a mark touches no memory.
@@ -200,7 +213,11 @@ impl Rails {
                 track.unfinished_bytes -= posted.len as usize;
                 let is_mark = posted.effect == Effect::Mark;
                 track.marks.finished = track.marks.finished.wrapping_add(is_mark.into());
-                let value = if posted.effect == Effect::Fetch { track.rail.fetched() } else { 0 };
+                let value = if posted.effect == Effect::Fetch {
+                    track.rail.fetched()
+                } else {
+                    0
+                };
                 finished.push((posted.token, value));
             }
         }
@@ -210,7 +227,10 @@ impl Rails {
     /// Asks for a wake-up from each rail that something waits on.
     pub fn arm(&mut self) -> Result<(), LinkError> {
         let awaited = |track: &&mut Track| self.expects_marks || !track.posted.is_empty();
-        self.tracks.iter_mut().filter(awaited).try_for_each(|track| track.rail.arm())
+        self.tracks
+            .iter_mut()
+            .filter(awaited)
+            .try_for_each(|track| track.rail.arm())
     }
 
     /// The body of a fence. It names only marks that have finished here, so that the other end

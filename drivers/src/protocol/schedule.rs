@@ -91,7 +91,9 @@ impl Schedule {
 
     /// Gives a finished slice's cost back to the window.
     pub fn refund(&mut self, route: RouteId, cost: u64) {
-        self.update(route, |share| share.outstanding = share.outstanding.saturating_sub(cost));
+        self.update(route, |share| {
+            share.outstanding = share.outstanding.saturating_sub(cost)
+        });
     }
 
     pub fn withdraw(&mut self, route: RouteId, token: Token) {
@@ -109,7 +111,8 @@ impl Schedule {
     }
 
     pub fn trim(&mut self) {
-        self.shares.retain(|_, share| share.outstanding > 0 || !share.queue.is_empty());
+        self.shares
+            .retain(|_, share| share.outstanding > 0 || !share.queue.is_empty());
         self.shares.shrink_to_fit();
         self.routes_of.retain(|_, routes| *routes > 0);
     }
@@ -148,7 +151,9 @@ mod tests {
     fn spend<const N: usize>(schedule: &mut Schedule, costs: [u64; N], rounds: usize) -> [u64; N] {
         let mut spent = [0; N];
         for _ in 0..rounds {
-            let Some(Token(index)) = schedule.next() else { break };
+            let Some(Token(index)) = schedule.next() else {
+                break;
+            };
             let cost = costs[index as usize];
             schedule.charge(RouteId(index as u32), cost, false);
             spent[index as usize] += cost;

@@ -68,9 +68,21 @@ impl NewPath {
         on_end: impl FnOnce(PathEnd) + Send + 'static,
     ) -> Self {
         assert!(rails.len() <= MAX_RAILS);
-        let named = |plan: &RailPlan| RailCounters { name: plan.name.clone(), ..Default::default() };
-        let counters = PathCounters { rails: rails.iter().map(named).collect(), ..Default::default() };
-        Self { id, wires, rails, counters: Arc::new(counters), on_end: Box::new(on_end) }
+        let named = |plan: &RailPlan| RailCounters {
+            name: plan.name.clone(),
+            ..Default::default()
+        };
+        let counters = PathCounters {
+            rails: rails.iter().map(named).collect(),
+            ..Default::default()
+        };
+        Self {
+            id,
+            wires,
+            rails,
+            counters: Arc::new(counters),
+            on_end: Box::new(on_end),
+        }
     }
 
     /// The id that the path was given.
@@ -86,6 +98,8 @@ impl NewPath {
 
 impl fmt::Debug for NewPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("NewPath").field("id", &self.id).finish_non_exhaustive()
+        f.debug_struct("NewPath")
+            .field("id", &self.id)
+            .finish_non_exhaustive()
     }
 }

@@ -57,7 +57,10 @@ impl Span {
 
 impl From<ViewMut<'_>> for Span {
     fn from(bytes: ViewMut<'_>) -> Span {
-        Span { start: bytes.as_ptr(), len: bytes.len() }
+        Span {
+            start: bytes.as_ptr(),
+            len: bytes.len(),
+        }
     }
 }
 

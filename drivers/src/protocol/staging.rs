@@ -47,7 +47,11 @@ impl Spares {
         buffer.pieces.clear();
         buffer.len = 0;
         for (remote, len) in ranges {
-            buffer.pieces.push(Piece { local: buffer.len as u64, remote, len });
+            buffer.pieces.push(Piece {
+                local: buffer.len as u64,
+                remote,
+                len,
+            });
             buffer.len += len as usize;
         }
         if buffer.bytes.len() < buffer.len {
@@ -97,7 +101,9 @@ impl<P> Staged<P> {
         match &mut self.access {
             Access::Copy(direction, Buffer { bytes, len, pieces }) => {
                 let buffer = (&mut bytes[..*len]).into();
-                memory.copy(ticket, *direction, buffer, pieces).map_ok(|()| 0)
+                memory
+                    .copy(ticket, *direction, buffer, pieces)
+                    .map_ok(|()| 0)
             }
             Access::Atomic(offset, atomic) => memory.atomic(ticket, *offset, *atomic),
         }
@@ -116,7 +122,10 @@ pub(super) struct Staging<P> {
 
 impl<P> Staging<P> {
     pub fn new() -> Self {
-        Self { queues: Vec::new(), cost: 0 }
+        Self {
+            queues: Vec::new(),
+            cost: 0,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -134,7 +143,9 @@ impl<P> Staging<P> {
 
     pub fn push(&mut self, region: Arc<Region>, access: Access, purpose: P) {
         let is_its = |queue: &VecDeque<Staged<P>>| {
-            queue.front().is_some_and(|first| Arc::ptr_eq(&first.region, &region))
+            queue
+                .front()
+                .is_some_and(|first| Arc::ptr_eq(&first.region, &region))
         };
         let index = self.queues.iter().position(is_its);
         let index = index.or_else(|| self.queues.iter().position(VecDeque::is_empty));
@@ -144,7 +155,12 @@ impl<P> Staging<P> {
         });
         self.cost += access.cost();
         let ticket = Ticket::default();
-        self.queues[index].push_back(Staged { access, purpose, region, ticket });
+        self.queues[index].push_back(Staged {
+            access,
+            purpose,
+            region,
+            ticket,
+        });
     }
 
     pub fn poll(&mut self, finished: &mut Vec<Finished<P>>) {

@@ -23,13 +23,21 @@ impl LinkError {
     /// Sets what the operations that fail with the link report, in place of a bare
     /// [`Fault::Transport`].
     pub fn explained(self, fault: Fault, detail: &'static str) -> Self {
-        Self { fault, detail, ..self }
+        Self {
+            fault,
+            detail,
+            ..self
+        }
     }
 }
 
 impl<E: Into<Box<dyn Error + Send + Sync>>> From<E> for LinkError {
     fn from(cause: E) -> Self {
-        Self { cause: cause.into(), fault: Fault::Transport, detail: "" }
+        Self {
+            cause: cause.into(),
+            fault: Fault::Transport,
+            detail: "",
+        }
     }
 }
 

@@ -92,7 +92,7 @@ impl<B: Backend> Queues<B> {
 
     #[cold]
     fn describe(&self, fault: Fault) -> LinkError {
-        Box::new(PortFault {
+        LinkError::from(PortFault {
             port: self.port.facts.name(),
             fault,
         })

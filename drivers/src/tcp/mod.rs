@@ -65,7 +65,9 @@ fn moved(result: isize) -> Result<Option<usize>, LinkError> {
 }
 
 fn lost(cause: impl Into<LinkError>) -> LinkError {
-    cause.into().explained(Fault::PeerLost, "the connection to the peer's engine ended")
+    cause
+        .into()
+        .explained(Fault::PeerLost, "the connection to the peer's engine ended")
 }
 
 impl Wakes for Socket {

@@ -20,7 +20,10 @@ struct Bell {
 
 impl Bell {
     fn new() -> Self {
-        Self { fd: eventfd(0, EventfdFlags::NONBLOCK).unwrap(), is_armed: false.into() }
+        Self {
+            fd: eventfd(0, EventfdFlags::NONBLOCK).unwrap(),
+            is_armed: false.into(),
+        }
     }
 
     fn ring(&self) {
@@ -131,7 +134,12 @@ pub struct FakeNic {
 
 impl FakeNic {
     pub fn new(name: String) -> Arc<Self> {
-        Arc::new(Self { name, keys: Keys::default(), registrations: 0.into(), refuses: false.into() })
+        Arc::new(Self {
+            name,
+            keys: Keys::default(),
+            registrations: 0.into(),
+            refuses: false.into(),
+        })
     }
 
     pub fn registered(&self) -> usize {
@@ -139,7 +147,12 @@ impl FakeNic {
     }
 
     fn resolve(&self, key: u32, address: u64, len: usize) -> Span {
-        let whole = *self.keys.lock().unwrap().get(&key).expect("a key is stale or another NIC's");
+        let whole = *self
+            .keys
+            .lock()
+            .unwrap()
+            .get(&key)
+            .expect("a key is stale or another NIC's");
         whole.part(address as usize - whole.start.addr(), len)
     }
 }
@@ -211,7 +224,12 @@ pub struct Track {
 impl Track {
     pub fn new(nics: [Arc<FakeNic>; 2]) -> Arc<Self> {
         let (queues, conditions) = Default::default();
-        Arc::new(Self { nics, queues, conditions, bells: [Bell::new(), Bell::new()] })
+        Arc::new(Self {
+            nics,
+            queues,
+            conditions,
+            bells: [Bell::new(), Bell::new()],
+        })
     }
 
     pub fn end(self: &Arc<Self>, side: usize) -> Box<dyn Rail> {
@@ -230,7 +248,9 @@ impl Track {
         let mut worked = false;
         for (side, other) in [(0, 1), (1, 0)] {
             for _ in 0..conditions.pace.unwrap_or(DEPTH) {
-                let Some(work) = queues[side].rung.pop_front() else { break };
+                let Some(work) = queues[side].rung.pop_front() else {
+                    break;
+                };
                 self.carry_out(work, side, &mut queues[side], conditions.lands_late);
                 queues[side].progress.finished += 1;
                 self.bells[side].ring();
@@ -243,7 +263,10 @@ impl Track {
                     Some((at, bytes)) => self.remote(side, at, bytes.len()).write(0, &bytes),
                     None => {
                         queues[other].progress.marks += 1;
-                        assert!(queues[other].progress.marks <= MAX_MARKS, "a mark found no receive");
+                        assert!(
+                            queues[other].progress.marks <= MAX_MARKS,
+                            "a mark found no receive"
+                        );
                         self.bells[other].ring();
                     }
                 }
@@ -255,12 +278,18 @@ impl Track {
 
     fn remote(&self, side: usize, at: Remote, len: usize) -> corelane::ViewMut<'_> {
         // SAFETY: the range is registered, and only the thread that steps can retire it.
-        unsafe { self.nics[1 - side].resolve(at.rkey, at.address, len).view_mut() }
+        unsafe {
+            self.nics[1 - side]
+                .resolve(at.rkey, at.address, len)
+                .view_mut()
+        }
     }
 
     fn carry_out(&self, work: Work, side: usize, queue: &mut Queue, lands_late: bool) {
         let mut fetch = |at, atomic: Atomic| {
-            queue.fetched.push_back(atomic.apply(self.remote(side, at, 8), 0).unwrap());
+            queue
+                .fetched
+                .push_back(atomic.apply(self.remote(side, at, 8), 0).unwrap());
         };
         match work {
             Work::Write(stretch) | Work::Read(stretch) => {
@@ -271,12 +300,16 @@ impl Track {
                 let remote = self.remote(side, stretch.remote, len);
                 match work {
                     Work::Read(_) => local.write(0, remote.view()),
-                    _ if lands_late => queue.unlanded.push_back(Some((stretch.remote, local.view().to_vec()))),
+                    _ if lands_late => queue
+                        .unlanded
+                        .push_back(Some((stretch.remote, local.view().to_vec()))),
                     _ => remote.write(0, local.view()),
                 }
             }
             Work::FetchAdd { at, add } => fetch(at, Atomic::FetchAdd(add)),
-            Work::CompareSwap { at, expected, new } => fetch(at, Atomic::CompareSwap { expected, new }),
+            Work::CompareSwap { at, expected, new } => {
+                fetch(at, Atomic::CompareSwap { expected, new })
+            }
             Work::Mark => queue.unlanded.push_back(None),
         }
     }
@@ -302,7 +335,9 @@ impl Wakes for TrackEnd {
 
 impl Rail for TrackEnd {
     fn room(&self) -> usize {
-        self.with(|queue| DEPTH - queue.unrung.len() - queue.rung.len() - queue.progress.finished as usize)
+        self.with(|queue| {
+            DEPTH - queue.unrung.len() - queue.rung.len() - queue.progress.finished as usize
+        })
     }
 
     fn has_atomics(&self) -> bool {

@@ -11,7 +11,15 @@ const FIRST: u32 = u32::MAX - 40;
 
 fn frame(kind: u8, id: u32, word: u64, body: &[u8]) -> Vec<u8> {
     let len = (body.len() as u32).to_le_bytes();
-    [&[kind, 0, 1, 0][..], &len, &id.to_le_bytes(), &[0; 4], &word.to_le_bytes(), body].concat()
+    [
+        &[kind, 0, 1, 0][..],
+        &len,
+        &id.to_le_bytes(),
+        &[0; 4],
+        &word.to_le_bytes(),
+        body,
+    ]
+    .concat()
 }
 
 fn request(region: RegionId, reach: u64, offset: u64, len: u32) -> Vec<u8> {
@@ -23,10 +31,17 @@ fn request(region: RegionId, reach: u64, offset: u64, len: u32) -> Vec<u8> {
 fn frames_in_the_documented_layout_are_understood() {
     let mut pair = Pair::new(Link::Pipes(MIB));
     let region = pair.b.region(&[0; 4]);
-    let bytes = [frame(1, FIRST, 6, b"hi"), frame(4, 3, 2, &request(region.id(), 3, 1, 2)), b"ab".to_vec()];
+    let bytes = [
+        frame(1, FIRST, 6, b"hi"),
+        frame(4, 3, 2, &request(region.id(), 3, 1, 2)),
+        b"ab".to_vec(),
+    ];
     pair.pipes[0].towards(1).extend(bytes.concat());
     while pair.b.turn() {}
-    assert_eq!((pair.b.clients.delivered[0].word, &region.contents()[..]), (6, &b"\0ab\0"[..]));
+    assert_eq!(
+        (pair.b.clients.delivered[0].word, &region.contents()[..]),
+        (6, &b"\0ab\0"[..])
+    );
     let answer_and_ack = [frame(8, 3, 0, &[]), frame(3, FIRST + 1, 0, &[])].concat();
     assert_eq!(*pair.pipes[0].towards(0), answer_and_ack);
 }
@@ -46,7 +61,11 @@ fn malformed_frame_ends_the_path_and_names_the_rule() {
         (0, frame(3, FIRST + 1, 0, &[]), "was not sent"),
         (1, frame(4, 0, 8, &request(id, 8, 60, 8)), "extents"),
         (1, frame(4, 0, 9, &request(id, 8, 0, 8)), "extents"),
-        (0, frame(5, 0, 1 << 30, &request(id, 1 << 30, 0, 1 << 30)), "extents"),
+        (
+            0,
+            frame(5, 0, 1 << 30, &request(id, 1 << 30, 0, 1 << 30)),
+            "extents",
+        ),
         (0, frame(6, 0, 0, &[0; 48]), "unknown atomic"),
         (1, frame(7, 0, 8, &[]), "no request"),
         (0, frame(8, 0, 0, &[]), "no request"),
@@ -54,7 +73,9 @@ fn malformed_frame_ends_the_path_and_names_the_rule() {
     ] {
         let mut pair = Pair::new(Link::Pipes(MIB));
         let region = pair.b.region(&[0; 64]);
-        pair.pipes[wire].towards(1).extend(bytes.into_iter().chain([0xee; 16]));
+        pair.pipes[wire]
+            .towards(1)
+            .extend(bytes.into_iter().chain([0xee; 16]));
         pair.run_until(|pair| pair.b.ended.lock().unwrap().is_some());
         let cause = pair.b.ended.lock().unwrap().take().unwrap();
         assert!(cause.contains(rule), "{cause}, not {rule}");
@@ -69,7 +90,9 @@ fn answers_that_do_not_fit_a_read_leave_its_buffer_alone() {
         let (local, remote) = (pair.a.region(&[0; 16]), pair.b.region(&[1; 16]));
         let token = pair.start(read(&local, &remote, 8));
         pair.a.turn();
-        pair.pipes[0].towards(0).extend(answer.into_iter().chain([0xee; 9]));
+        pair.pipes[0]
+            .towards(0)
+            .extend(answer.into_iter().chain([0xee; 9]));
         assert_eq!(failure(pair.finish(token)), (Fault::Transport, true));
         assert_eq!(local.contents(), [0; 16]);
     }

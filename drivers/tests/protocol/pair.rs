@@ -49,7 +49,11 @@ pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
 }
 
 pub fn whole(len: usize) -> Vec<Piece> {
-    vec![Piece { local: 0, remote: 0, len: len as u64 }]
+    vec![Piece {
+        local: 0,
+        remote: 0,
+        len: len as u64,
+    }]
 }
 
 /// A region, and its owner's own view of it.
@@ -61,7 +65,10 @@ pub struct Owned {
 
 impl Owned {
     pub fn bytes(&self) -> ViewMut<'_> {
-        self.segment.bytes().get(0, self.region.memory.size() as usize).unwrap()
+        self.segment
+            .bytes()
+            .get(0, self.region.memory.size() as usize)
+            .unwrap()
     }
 
     pub fn contents(&self) -> Vec<u8> {
@@ -93,17 +100,41 @@ pub struct Clients {
 }
 
 impl Host for Clients {
-    fn deliver(&mut self, Packet { to, kind, word, payload }: Packet<'_>) {
-        let watched = self.watched.as_ref().map(Owned::contents).unwrap_or_default();
-        self.delivered.push(Delivered { to, kind, word, payload: payload.to_vec(), watched });
+    fn deliver(
+        &mut self,
+        Packet {
+            to,
+            kind,
+            word,
+            payload,
+        }: Packet<'_>,
+    ) {
+        let watched = self
+            .watched
+            .as_ref()
+            .map(Owned::contents)
+            .unwrap_or_default();
+        self.delivered.push(Delivered {
+            to,
+            kind,
+            word,
+            payload: payload.to_vec(),
+            watched,
+        });
     }
 
     fn region(&mut self, _: RouteId, id: RegionId) -> Result<(&Arc<Region>, Rights), Fault> {
-        self.regions.get(&id).map(|(region, rights)| (region, *rights)).ok_or(Fault::BadKey)
+        self.regions
+            .get(&id)
+            .map(|(region, rights)| (region, *rights))
+            .ok_or(Fault::BadKey)
     }
 
     fn complete(&mut self, transfer: Transfer, outcome: Outcome) {
-        assert!(self.outcomes.insert(transfer.token, outcome).is_none(), "completed twice");
+        assert!(
+            self.outcomes.insert(transfer.token, outcome).is_none(),
+            "completed twice"
+        );
         self.order.push(transfer.token);
     }
 }
@@ -162,7 +193,12 @@ impl End {
         self.region_with(contents, false, |_| ())
     }
 
-    pub fn region_with(&mut self, contents: &[u8], staged: bool, adjust: impl FnOnce(&mut Region)) -> Owned {
+    pub fn region_with(
+        &mut self,
+        contents: &[u8],
+        staged: bool,
+        adjust: impl FnOnce(&mut Region),
+    ) -> Owned {
         let (len, id) = (contents.len(), 0xfeed << 100 | self.staged.len() as u128);
         let (segment, fd) = Segment::backed("test", len).unwrap();
         segment.bytes().write(0, contents);
@@ -172,9 +208,14 @@ impl End {
         };
         let mut region = Region::new(RegionId(id), memory, AtomicDomain::Cpu);
         adjust(&mut region);
-        let owned = Owned { region: Arc::new(region), segment: Arc::new(segment) };
+        let owned = Owned {
+            region: Arc::new(region),
+            segment: Arc::new(segment),
+        };
         self.staged.insert(id, owned.segment.clone());
-        self.clients.regions.insert(owned.id(), (owned.region.clone(), Rights::ALL));
+        self.clients
+            .regions
+            .insert(owned.id(), (owned.region.clone(), Rights::ALL));
         owned
     }
 
@@ -187,7 +228,8 @@ impl End {
     /// One turn of a core that sleeps whenever it may, so that a lost wake-up stops the test.
     pub fn turn(&mut self) -> bool {
         if !self.is_paused {
-            self.stage.serve(|id| self.staged.get(&id).map(|segment| segment.bytes()));
+            self.stage
+                .serve(|id| self.staged.get(&id).map(|segment| segment.bytes()));
         }
         let naps = matches!(self.rest, Rest::For(time) if time <= Duration::from_millis(1));
         let mut fds = [PollFd::new(&self.network, PollFlags::IN)];
@@ -195,7 +237,11 @@ impl End {
             return false;
         }
         let worked = self.network.poll(&mut self.clients) | self.network.flush(&mut self.clients);
-        self.rest = if worked { Rest::Busy } else { self.network.rest(&mut self.clients) };
+        self.rest = if worked {
+            Rest::Busy
+        } else {
+            self.network.rest(&mut self.clients)
+        };
         self.rest == Rest::Busy
     }
 }
@@ -213,8 +259,12 @@ pub struct Pair {
 fn tcp_wires() -> [Wires; 2] {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
-    let [(a0, b0), (a1, b1)] =
-        [0, 1].map(|_| (TcpStream::connect(address).unwrap(), listener.accept().unwrap().0));
+    let [(a0, b0), (a1, b1)] = [0, 1].map(|_| {
+        (
+            TcpStream::connect(address).unwrap(),
+            listener.accept().unwrap().0,
+        )
+    });
     [[a0, a1], [b0, b1]].map(|streams| tcp::wires(streams, Duration::from_secs(5)).unwrap())
 }
 
@@ -226,7 +276,10 @@ impl Pair {
             Link::Rails => (vec![Pipe::new(64 * KIB), Pipe::new(64 * KIB)], 2),
         };
         let [a, b] = match &pipes[..] {
-            [small, bulk] => [0, 1].map(|side| Wires { small: small.end(side), bulk: bulk.end(side) }),
+            [small, bulk] => [0, 1].map(|side| Wires {
+                small: small.end(side),
+                bulk: bulk.end(side),
+            }),
             _ => tcp_wires(),
         };
         let track = |rail| Track::new([0, 1].map(|_| FakeNic::new(format!("nic{rail}"))));
@@ -240,7 +293,13 @@ impl Pair {
             };
             tracks.iter().zip(0..).map(plan).collect()
         };
-        Self { a: End::new(a, plans(0)), b: End::new(b, plans(1)), pipes, tracks, next_token: 0 }
+        Self {
+            a: End::new(a, plans(0)),
+            b: End::new(b, plans(1)),
+            pipes,
+            tracks,
+            next_token: 0,
+        }
     }
 
     /// Returns whether anything happened.
@@ -268,7 +327,15 @@ impl Pair {
     pub fn start_on(&mut self, flow: u32, work: Work) -> Token {
         self.next_token += 1;
         let (token, to) = (Token(self.next_token), RouteId(ROUTE.0 + flow));
-        self.a.network().start(PATH, Transfer { token, flow: Flow(flow), to, work });
+        self.a.network().start(
+            PATH,
+            Transfer {
+                token,
+                flow: Flow(flow),
+                to,
+                work,
+            },
+        );
         token
     }
 
@@ -297,13 +364,24 @@ impl Pair {
     }
 
     pub fn send(&mut self, word: u64, payload: &[u8]) {
-        let packet = Packet { to: ROUTE, kind: word as u8, word, payload: payload.into() };
+        let packet = Packet {
+            to: ROUTE,
+            kind: word as u8,
+            word,
+            payload: payload.into(),
+        };
         self.a.network().send(PATH, packet).unwrap();
     }
 }
 
 pub fn copy(direction: Direction, local: &Owned, remote: RegionId, pieces: Vec<Piece>) -> Work {
-    Work::Copy(CopyWork { direction, local: local.region.clone(), remote, pieces, notice: None })
+    Work::Copy(CopyWork {
+        direction,
+        local: local.region.clone(),
+        remote,
+        pieces,
+        notice: None,
+    })
 }
 
 pub fn write(local: &Owned, remote: &Owned, len: usize) -> Work {
@@ -316,13 +394,21 @@ pub fn read(local: &Owned, remote: &Owned, len: usize) -> Work {
 
 pub fn notifying(mut work: Work, word: u64) -> Work {
     if let Work::Copy(copy) = &mut work {
-        copy.notice = Some(Notice { kind: 9, word, payload: b"done".to_vec() });
+        copy.notice = Some(Notice {
+            kind: 9,
+            word,
+            payload: b"done".to_vec(),
+        });
     }
     work
 }
 
 pub fn atomic(remote: &Owned, offset: u64, atomic: Atomic) -> Work {
-    Work::Atomic { remote: remote.id(), offset, atomic }
+    Work::Atomic {
+        remote: remote.id(),
+        offset,
+        atomic,
+    }
 }
 
 /// The cause of a failure, and whether the work may have had an effect.

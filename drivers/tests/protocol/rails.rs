@@ -26,7 +26,13 @@ fn large_write_uses_both_rails_and_not_the_remote_core() {
     assert_eq!(pair.run(write(&local, &remote, 8 * MIB)), Ok(0));
     assert!(remote.contents() == local.contents());
     assert_eq!(written(&pair), [4 * MIB; 2]);
-    assert_eq!((pair.b.stats().requests_served, pair.b.stats().leases_granted), (0, 1));
+    assert_eq!(
+        (
+            pair.b.stats().requests_served,
+            pair.b.stats().leases_granted
+        ),
+        (0, 1)
+    );
 }
 
 #[test]
@@ -42,7 +48,14 @@ fn slow_rail_gets_less() {
 #[test]
 fn burst_rings_one_doorbell_a_rail() {
     let (mut pair, local, remote) = leased(8);
-    let doorbells = |pair: &Pair| pair.a.stats().rails.iter().map(|rail| rail.doorbells).sum::<u64>();
+    let doorbells = |pair: &Pair| {
+        pair.a
+            .stats()
+            .rails
+            .iter()
+            .map(|rail| rail.doorbells)
+            .sum::<u64>()
+    };
     let before = doorbells(&pair);
     for token in [(); 32].map(|()| pair.start(write(&local, &remote, 8))) {
         assert_eq!(pair.finish(token), Ok(0));
@@ -52,10 +65,18 @@ fn burst_rings_one_doorbell_a_rail() {
 
 #[test]
 fn region_uses_the_rail_nearest_to_it_at_either_end() {
-    for (local_node, remote_node, rail) in [(Some(1), Some(0), 1), (Some(0), None, 0), (None, Some(1), 1)] {
+    for (local_node, remote_node, rail) in [
+        (Some(1), Some(0), 1),
+        (Some(0), None, 0),
+        (None, Some(1), 1),
+    ] {
         let mut pair = Pair::new(Link::Rails);
-        let local = pair.a.region_with(&pattern(1, MIB), false, |region| region.numa_node = local_node);
-        let remote = pair.b.region_with(&vec![0; MIB], false, |region| region.numa_node = remote_node);
+        let local = pair.a.region_with(&pattern(1, MIB), false, |region| {
+            region.numa_node = local_node
+        });
+        let remote = pair.b.region_with(&vec![0; MIB], false, |region| {
+            region.numa_node = remote_node
+        });
         assert_eq!(pair.run(write(&local, &remote, MIB)), Ok(0));
         assert_eq!(written(&pair)[rail], MIB);
         assert_eq!(pair.tracks[1 - rail].nics[1].registered(), 0);
@@ -68,7 +89,10 @@ fn notification_never_overtakes_a_delayed_rail() {
         let (mut pair, local, remote) = leased(2 * MIB);
         pair.b.clients.watched = Some(remote.clone());
         pair.tracks[late].conditions().lands_late = true;
-        assert_eq!(pair.run(notifying(write(&local, &remote, 2 * MIB), 1)), Ok(0));
+        assert_eq!(
+            pair.run(notifying(write(&local, &remote, 2 * MIB), 1)),
+            Ok(0)
+        );
         pair.settle();
         assert!(pair.b.clients.delivered.is_empty());
         pair.tracks[late].conditions().lands_late = false;
@@ -80,12 +104,16 @@ fn notification_never_overtakes_a_delayed_rail() {
 #[test]
 fn flush_waits_for_completed_writes_to_land() {
     let (mut pair, local, remote) = leased(8);
-    pair.tracks.iter().for_each(|track| track.conditions().lands_late = true);
+    pair.tracks
+        .iter()
+        .for_each(|track| track.conditions().lands_late = true);
     assert_eq!(pair.run(write(&local, &remote, 8)), Ok(0));
     let flushes = [Work::Flush, Work::Flush].map(|work| pair.start(work));
     pair.settle();
     assert!(!flushes.iter().any(|&token| pair.is_complete(token)));
-    pair.tracks.iter().for_each(|track| track.conditions().lands_late = false);
+    pair.tracks
+        .iter()
+        .for_each(|track| track.conditions().lands_late = false);
     assert_eq!(flushes.map(|token| pair.finish(token)), [Ok(0); 2]);
     assert_eq!(remote.contents(), local.contents());
 }
@@ -95,7 +123,10 @@ fn marks_never_outrun_their_receives_and_pass_the_wrap() {
     let (mut pair, local, remote) = leased(128 * KIB);
     pair.pipes[0].stall(true);
     for word in 0..300 {
-        pair.start(notifying(write(&local, &remote, [8, 128 * KIB][word as usize % 2]), word));
+        pair.start(notifying(
+            write(&local, &remote, [8, 128 * KIB][word as usize % 2]),
+            word,
+        ));
     }
     pair.settle();
     pair.pipes[0].stall(false);
@@ -107,20 +138,31 @@ fn marks_never_outrun_their_receives_and_pass_the_wrap() {
 fn region_is_released_only_after_its_lease_is_back() {
     let (mut pair, local, remote) = leased(8 * MIB);
     let other = pair.b.region(&[0; 8]);
-    pair.tracks.iter().for_each(|track| track.conditions().pace = Some(0));
+    pair.tracks
+        .iter()
+        .for_each(|track| track.conditions().pace = Some(0));
     let under_way = pair.start(write(&local, &remote, 8 * MIB));
     let queued = pair.start(write(&local, &remote, 8));
     pair.settle();
     pair.b.deregister(&remote);
     assert_eq!(failure(pair.finish(queued)), (Fault::BadKey, false));
-    assert_eq!(failure(pair.run(write(&local, &remote, 8))), (Fault::BadKey, false));
+    assert_eq!(
+        failure(pair.run(write(&local, &remote, 8))),
+        (Fault::BadKey, false)
+    );
     pair.settle();
     assert!(!pair.is_complete(under_way) && Arc::strong_count(&remote.region) > 1);
 
-    pair.tracks.iter().for_each(|track| track.conditions().pace = None);
+    pair.tracks
+        .iter()
+        .for_each(|track| track.conditions().pace = None);
     assert_eq!(failure(pair.finish(under_way)), (Fault::BadKey, true));
     pair.run_until(|_| Arc::strong_count(&remote.region) == 1);
-    assert!(pair.tracks.iter().all(|track| track.nics[1].registered() == 0));
+    assert!(
+        pair.tracks
+            .iter()
+            .all(|track| track.nics[1].registered() == 0)
+    );
     assert_eq!(pair.run(write(&local, &other, 8)), Ok(0));
     pair.a.deregister(&local);
     pair.run_until(|_| Arc::strong_count(&local.region) == 1);
@@ -147,7 +189,9 @@ fn region_is_registered_once_for_all_its_uses() {
     let (mut pair, local, remote) = leased(8);
     let other_route = pair.start_on(1, write(&local, &remote, 8));
     assert_eq!(pair.finish(other_route), Ok(0));
-    let near = pair.a.region_with(&[1; 8], false, |region| region.numa_node = Some(0));
+    let near = pair
+        .a
+        .region_with(&[1; 8], false, |region| region.numa_node = Some(0));
     assert_eq!(pair.run(write(&near, &remote, 8)), Ok(0));
     assert_eq!(pair.b.stats().leases_granted, 3);
     assert_eq!(pair.tracks[0].nics[1].registrations.load(SeqCst), 1);
@@ -157,8 +201,13 @@ fn region_is_registered_once_for_all_its_uses() {
 fn memory_that_a_nic_refuses_is_served() {
     for side in [0, 1] {
         let mut pair = Pair::new(Link::Rails);
-        pair.tracks.iter().for_each(|track| track.nics[side].refuses.store(true, SeqCst));
-        let (local, remote) = (pair.a.region(&pattern(1, MIB)), pair.b.region(&vec![0; MIB]));
+        pair.tracks
+            .iter()
+            .for_each(|track| track.nics[side].refuses.store(true, SeqCst));
+        let (local, remote) = (
+            pair.a.region(&pattern(1, MIB)),
+            pair.b.region(&vec![0; MIB]),
+        );
         assert_eq!(pair.run(write(&local, &remote, MIB)), Ok(0));
         assert!(remote.contents() == local.contents() && written(&pair) == [0, 0]);
     }
@@ -173,15 +222,34 @@ fn nic_domain_atomics_run_on_that_nic_alone() {
     let mut pair = Pair::new(Link::Rails);
     let word = pair.b.region_with(&[0; 16], false, on("nic1"));
     assert_eq!(pair.run(atomic(&word, 8, Atomic::FetchAdd(5))), Ok(0));
-    assert_eq!(pair.run(atomic(&word, 8, Atomic::CompareSwap { expected: 5, new: 9 })), Ok(5));
+    assert_eq!(
+        pair.run(atomic(
+            &word,
+            8,
+            Atomic::CompareSwap {
+                expected: 5,
+                new: 9
+            }
+        )),
+        Ok(5)
+    );
     assert_eq!(word.contents()[8..], 9u64.to_ne_bytes());
-    assert_eq!(failure(pair.run(atomic(&word, 4, Atomic::FetchAdd(1)))), (Fault::Misaligned, false));
-    assert_eq!([0, 1].map(|rail| pair.a.stats().rails[rail].requests), [0, 2]);
+    assert_eq!(
+        failure(pair.run(atomic(&word, 4, Atomic::FetchAdd(1)))),
+        (Fault::Misaligned, false)
+    );
+    assert_eq!(
+        [0, 1].map(|rail| pair.a.stats().rails[rail].requests),
+        [0, 2]
+    );
 
     for (link, nic) in [(Link::Rails, "nic7"), (Link::Tcp, "nic1")] {
         let mut pair = Pair::new(link);
         let word = pair.b.region_with(&[0; 8], false, on(nic));
-        assert_eq!(failure(pair.run(atomic(&word, 0, Atomic::FetchAdd(1)))), (Fault::Unsupported, false));
+        assert_eq!(
+            failure(pair.run(atomic(&word, 0, Atomic::FetchAdd(1)))),
+            (Fault::Unsupported, false)
+        );
     }
 }
 
@@ -201,13 +269,17 @@ fn cancel_waits_for_what_a_nic_holds() {
 #[test]
 fn broken_rail_ends_the_path_with_its_cause() {
     let (mut pair, local, remote) = leased(8 * MIB);
-    pair.tracks.iter().for_each(|track| track.conditions().pace = Some(0));
+    pair.tracks
+        .iter()
+        .for_each(|track| track.conditions().pace = Some(0));
     let [posted, queued] = [0, 1].map(|_| pair.start(write(&local, &remote, 8 * MIB)));
     pair.settle();
     pair.tracks[1].conditions().is_broken = true;
     assert_eq!(failure(pair.finish(posted)), (Fault::Transport, true));
     assert_eq!(failure(pair.finish(queued)), (Fault::Transport, false));
-    pair.tracks.iter().for_each(|track| track.conditions().pace = None);
+    pair.tracks
+        .iter()
+        .for_each(|track| track.conditions().pace = None);
     pair.run_until(|pair| pair.a.ended.lock().unwrap().as_deref() == Some("retries spent"));
     pair.settle();
     assert!(remote.contents() == vec![0; 8 * MIB]);

@@ -58,20 +58,38 @@ impl Host for Recycler {
 fn steady_traffic_allocates_nothing() {
     for link in [Link::Pipes(MIB), Link::Rails] {
         let mut pair = Pair::new(link);
-        let (local, remote) = (pair.a.region(&pattern(1, MIB)), pair.b.region(&vec![0; MIB]));
+        let (local, remote) = (
+            pair.a.region(&pattern(1, MIB)),
+            pair.b.region(&vec![0; MIB]),
+        );
         let work = [8, MIB].into_iter().flat_map(|len| {
-            [notifying(write(&local, &remote, len), 1), read(&local, &remote, len)]
+            [
+                notifying(write(&local, &remote, len), 1),
+                read(&local, &remote, len),
+            ]
         });
-        let work = work.chain([atomic(&remote, 0, Atomic::FetchAdd(1)), Work::Flush]).zip(0..);
-        let transfer = |(work, token)| Transfer { token: Token(token), flow: Flow(0), to: ROUTE, work };
-        let mut host = Recycler { region: remote.region.clone(), idle: work.map(transfer).collect() };
+        let work = work
+            .chain([atomic(&remote, 0, Atomic::FetchAdd(1)), Work::Flush])
+            .zip(0..);
+        let transfer = |(work, token)| Transfer {
+            token: Token(token),
+            flow: Flow(0),
+            to: ROUTE,
+            work,
+        };
+        let mut host = Recycler {
+            region: remote.region.clone(),
+            idle: work.map(transfer).collect(),
+        };
         let (count, mut at_half_time) = (host.idle.len(), 0);
         for round in 0..200 {
             if round == 100 {
                 at_half_time = ALLOCATIONS.get();
             }
             pair.send(round, b"payload");
-            host.idle.drain(..).for_each(|transfer| pair.a.network().start(PATH, transfer));
+            host.idle
+                .drain(..)
+                .for_each(|transfer| pair.a.network().start(PATH, transfer));
             while host.idle.len() < count {
                 pair.tracks.iter().for_each(|track| _ = track.step());
                 for network in [pair.a.network(), pair.b.network()] {
@@ -91,7 +109,10 @@ fn burst_of_packets_is_one_system_call_and_needs_no_answer() {
     (0..500).for_each(|word| pair.send(word, &[0; 8]));
     pair.run_until(|pair| pair.b.clients.delivered.len() == 500);
     pair.settle();
-    assert_eq!((pair.a.stats().transmissions, pair.b.stats().transmissions), (1, 0));
+    assert_eq!(
+        (pair.a.stats().transmissions, pair.b.stats().transmissions),
+        (1, 0)
+    );
 }
 
 #[test]
@@ -107,7 +128,8 @@ fn idle_path_gives_back_its_buffers_and_lets_the_core_sleep() {
     assert!(HELD.get() - before > MIB as isize);
     pair.run_until(|pair| {
         let mut clients = Clients::default();
-        [pair.a.network(), pair.b.network()].map(|network| network.rest(&mut clients)) == [Rest::UntilWoken; 2]
+        [pair.a.network(), pair.b.network()].map(|network| network.rest(&mut clients))
+            == [Rest::UntilWoken; 2]
     });
     let held = HELD.get() - before;
     assert!(held < 64 << 10, "two idle ends hold {held} bytes");

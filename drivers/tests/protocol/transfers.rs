@@ -37,20 +37,44 @@ fn packets_arrive_once_and_in_order_past_the_wrap() {
 #[test]
 fn copies_of_every_size_move_exactly_their_bytes() {
     let around = |size: usize| [size - 1, size, size + 1];
-    let sizes = [1, 4 * KIB, 64 * KIB, 256 * KIB].into_iter().flat_map(around).chain([5 * MIB]);
+    let sizes = [1, 4 * KIB, 64 * KIB, 256 * KIB]
+        .into_iter()
+        .flat_map(around)
+        .chain([5 * MIB]);
     for link in LINKS {
         let mut pair = Pair::new(link);
-        for (size, staged) in sizes.clone().flat_map(|size| (0..4).map(move |staged| (size, staged))) {
+        for (size, staged) in sizes
+            .clone()
+            .flat_map(|size| (0..4).map(move |staged| (size, staged)))
+        {
             let data = pattern(size as u64, size + 2);
             let [source, back] = [&data, &vec![0; size + 2]]
                 .map(|contents| pair.a.region_with(contents, staged & 1 != 0, |_| ()));
-            let target = pair.b.region_with(&vec![0; size + 2], staged & 2 != 0, |_| ());
-            let pieces = vec![Piece { local: 1, remote: 1, len: size as u64 }];
+            let target = pair
+                .b
+                .region_with(&vec![0; size + 2], staged & 2 != 0, |_| ());
+            let pieces = vec![Piece {
+                local: 1,
+                remote: 1,
+                len: size as u64,
+            }];
             let expected = [&[0], &data[1..=size], &[0]].concat();
-            assert_eq!(pair.run(copy(Direction::Write, &source, target.id(), pieces.clone())), Ok(0));
-            assert!(target.contents() == expected, "write of {size} on {link:?}, staged {staged}");
-            assert_eq!(pair.run(copy(Direction::Read, &back, target.id(), pieces)), Ok(0));
-            assert!(back.contents() == expected, "read of {size} on {link:?}, staged {staged}");
+            assert_eq!(
+                pair.run(copy(Direction::Write, &source, target.id(), pieces.clone())),
+                Ok(0)
+            );
+            assert!(
+                target.contents() == expected,
+                "write of {size} on {link:?}, staged {staged}"
+            );
+            assert_eq!(
+                pair.run(copy(Direction::Read, &back, target.id(), pieces)),
+                Ok(0)
+            );
+            assert!(
+                back.contents() == expected,
+                "read of {size} on {link:?}, staged {staged}"
+            );
         }
     }
 }
@@ -88,18 +112,29 @@ proptest! {
 
 #[test]
 fn atomics_return_the_previous_value() {
-    for (link, staged) in LINKS.into_iter().flat_map(|link| BOTH.map(|staged| (link, staged))) {
+    for (link, staged) in LINKS
+        .into_iter()
+        .flat_map(|link| BOTH.map(|staged| (link, staged)))
+    {
         let mut pair = Pair::new(link);
         let word = pair.b.region_with(&[0; 16], staged, |_| ());
-        let adds: Vec<_> = (0..1500).map(|_| pair.start(atomic(&word, 8, Atomic::FetchAdd(2)))).collect();
-        let mut seen: Vec<_> = adds.into_iter().map(|token| pair.finish(token).unwrap()).collect();
+        let adds: Vec<_> = (0..1500)
+            .map(|_| pair.start(atomic(&word, 8, Atomic::FetchAdd(2))))
+            .collect();
+        let mut seen: Vec<_> = adds
+            .into_iter()
+            .map(|token| pair.finish(token).unwrap())
+            .collect();
         seen.sort_unstable();
         assert!(seen.into_iter().eq((0..3000).step_by(2)));
         let swap = |expected| atomic(&word, 8, Atomic::CompareSwap { expected, new: 77 });
         assert_eq!(pair.run(swap(1)), Ok(3000));
         assert_eq!(pair.run(swap(3000)), Ok(3000));
         assert_eq!(word.contents(), [0u64, 77].map(u64::to_ne_bytes).concat());
-        assert_eq!(failure(pair.run(atomic(&word, 4, Atomic::FetchAdd(1)))).0, Fault::Misaligned);
+        assert_eq!(
+            failure(pair.run(atomic(&word, 4, Atomic::FetchAdd(1)))).0,
+            Fault::Misaligned
+        );
         let beyond = pair.run(atomic(&word, u64::MAX - 7, Atomic::FetchAdd(1)));
         assert_eq!(failure(beyond), (Fault::OutOfBounds, false));
     }
@@ -112,8 +147,15 @@ fn bad_access_fails_alone_unstarted_and_unannounced() {
         let source = pair.a.region(&pattern(1, len));
         let [good, short, sealed] = [len, len - 1, len].map(|len| pair.b.region(&vec![0; len]));
         pair.b.clients.regions.get_mut(&sealed.id()).unwrap().1 = Rights::NONE;
-        let overflowing = vec![Piece { local: 0, remote: u64::MAX - 3, len: len as u64 }];
-        let mut bad = vec![(pair.start(atomic(&sealed, 0, Atomic::FetchAdd(1))), Fault::Denied)];
+        let overflowing = vec![Piece {
+            local: 0,
+            remote: u64::MAX - 3,
+            len: len as u64,
+        }];
+        let mut bad = vec![(
+            pair.start(atomic(&sealed, 0, Atomic::FetchAdd(1))),
+            Fault::Denied,
+        )];
         for direction in [Direction::Write, Direction::Read] {
             for (id, pieces, fault) in [
                 (RegionId(1), whole(len), Fault::BadKey),
@@ -122,7 +164,10 @@ fn bad_access_fails_alone_unstarted_and_unannounced() {
                 (short.id(), overflowing.clone(), Fault::OutOfBounds),
                 (sealed.id(), whole(len), Fault::Denied),
             ] {
-                bad.push((pair.start(notifying(copy(direction, &source, id, pieces), 1)), fault));
+                bad.push((
+                    pair.start(notifying(copy(direction, &source, id, pieces), 1)),
+                    fault,
+                ));
             }
         }
         assert_eq!(pair.run(write(&source, &good, len)), Ok(0));
@@ -138,7 +183,10 @@ fn bad_access_fails_alone_unstarted_and_unannounced() {
 
 #[test]
 fn cancelled_read_leaves_its_buffer_alone_after_completion() {
-    for (link, staged) in LINKS.into_iter().flat_map(|link| BOTH.map(|staged| (link, staged))) {
+    for (link, staged) in LINKS
+        .into_iter()
+        .flat_map(|link| BOTH.map(|staged| (link, staged)))
+    {
         let mut pair = Pair::new(link);
         let buffer = pair.a.region_with(&vec![0; 16 * MIB], staged, |_| ());
         let source = pair.b.region(&pattern(1, 16 * MIB));
@@ -158,8 +206,15 @@ fn cancelled_read_leaves_its_buffer_alone_after_completion() {
 fn cancel_before_the_first_slice_means_not_started() {
     for link in LINKS {
         let mut pair = Pair::new(link);
-        let (source, target) = (pair.a.region(&pattern(1, MIB)), pair.b.region(&vec![0; MIB]));
-        for work in [notifying(write(&source, &target, MIB), 1), write(&source, &target, 8), Work::Flush] {
+        let (source, target) = (
+            pair.a.region(&pattern(1, MIB)),
+            pair.b.region(&vec![0; MIB]),
+        );
+        for work in [
+            notifying(write(&source, &target, MIB), 1),
+            write(&source, &target, 8),
+            Work::Flush,
+        ] {
             let token = pair.start(work);
             pair.cancel(token);
             assert_eq!(failure(pair.finish(token)), (Fault::Cancelled, false));
@@ -190,7 +245,10 @@ fn paused_owner_delays_nobody_else_and_waits_on_it_can_end() {
         assert!(!stuck.iter().any(|&token| pair.is_complete(token)));
         stuck.iter().for_each(|&token| pair.cancel(token));
         let failures = stuck.map(|token| failure(pair.finish(token)));
-        assert_eq!(failures, [false, true, true].map(|started| (Fault::Cancelled, started)));
+        assert_eq!(
+            failures,
+            [false, true, true].map(|started| (Fault::Cancelled, started))
+        );
     }
 }
 
@@ -214,7 +272,10 @@ fn read_does_not_complete_while_its_owner_may_still_write_the_buffer() {
 #[test]
 fn small_work_passes_a_stalled_bulk_wire() {
     let mut pair = Pair::new(Link::Pipes(64 * KIB));
-    let (local, remote) = (pair.a.region(&pattern(1, MIB)), pair.b.region(&vec![0; MIB]));
+    let (local, remote) = (
+        pair.a.region(&pattern(1, MIB)),
+        pair.b.region(&vec![0; MIB]),
+    );
     pair.pipes[1].stall(true);
     let bulk = pair.start(notifying(write(&local, &remote, MIB), 2));
     pair.send(1, b"first");
@@ -229,7 +290,10 @@ fn small_work_passes_a_stalled_bulk_wire() {
 fn short_transfer_of_another_flow_overtakes_a_long_one() {
     for link in [Link::Pipes(64 * KIB), Link::Rails] {
         let mut pair = Pair::new(link);
-        let (local, remote) = (pair.a.region(&pattern(1, 16 * MIB)), pair.b.region(&vec![0; 16 * MIB]));
+        let (local, remote) = (
+            pair.a.region(&pattern(1, 16 * MIB)),
+            pair.b.region(&vec![0; 16 * MIB]),
+        );
         for flow in [0, 1] {
             let leased = pair.start_on(flow, write(&local, &remote, 1));
             assert_eq!(pair.finish(leased), Ok(0));
@@ -258,15 +322,22 @@ fn closed_connection_fails_pending_work_and_frees_regions() {
     pair.run_until(|pair| pair.a.ended.lock().unwrap().is_some());
     pair.a.deregister(&local);
     pair.b.deregister(&remote);
-    assert_eq!([&local, &remote].map(|owned| Arc::strong_count(&owned.region)), [1, 1]);
+    assert_eq!(
+        [&local, &remote].map(|owned| Arc::strong_count(&owned.region)),
+        [1, 1]
+    );
 }
 
 #[test]
 fn closing_a_route_stops_only_its_transfers() {
     for link in LINKS {
         let mut pair = Pair::new(link);
-        let (local, remote) = (pair.a.region(&pattern(1, 8 * MIB)), pair.b.region(&vec![0; 8 * MIB]));
-        let [closed, open] = [0, 1].map(|flow| pair.start_on(flow, write(&local, &remote, 8 * MIB)));
+        let (local, remote) = (
+            pair.a.region(&pattern(1, 8 * MIB)),
+            pair.b.region(&vec![0; 8 * MIB]),
+        );
+        let [closed, open] =
+            [0, 1].map(|flow| pair.start_on(flow, write(&local, &remote, 8 * MIB)));
         pair.run_until(|_| remote.bytes().view().load::<u8>() != Some(0));
         pair.a.network().close_route(PATH, ROUTE);
         assert_eq!(failure(pair.finish(closed)).0, Fault::PeerLost);

@@ -36,11 +36,22 @@ impl Session {
                 match pinning.keys().map(|keys| keys.rails) {
                     None => return self.set_aside(token, Stage::AwaitsKeys),
                     Some(rails) if rails.is_empty() => return self.enqueue(token, served),
-                    Some(rails) => (Want { route, region, rails }, Some(pinning)),
+                    Some(rails) => (
+                        Want {
+                            route,
+                            region,
+                            rails,
+                        },
+                        Some(pinning),
+                    ),
                 }
             }
             Work::Atomic { remote, .. } => {
-                let want = Want { route, region: *remote, rails: RailSet::default() };
+                let want = Want {
+                    route,
+                    region: *remote,
+                    rails: RailSet::default(),
+                };
                 if !nic_atomic && !self.leases.has(&want) {
                     return self.enqueue(token, served);
                 }
@@ -54,7 +65,12 @@ impl Session {
         };
         let usable = match local {
             Some(_) => want.rails,
-            None => self.rails.all().iter().filter(|&rail| self.rails.rail(rail).has_atomics()).collect(),
+            None => self
+                .rails
+                .all()
+                .iter()
+                .filter(|&rail| self.rails.rail(rail).has_atomics())
+                .collect(),
         };
         let rails = usable.and(RailSet(terms.rails));
         let job = self.jobs.get_mut(&token).expect("the job was just seen");
@@ -63,7 +79,12 @@ impl Session {
             Ok(()) if rails.is_empty() && local.is_some() => self.enqueue(token, served),
             Ok(()) if rails.is_empty() => self.fail(token, WRONG_NIC),
             Ok(()) => {
-                job.permit = Some(Permit { lease, terms, rails, local });
+                job.permit = Some(Permit {
+                    lease,
+                    terms,
+                    rails,
+                    local,
+                });
                 self.leases.enter(lease);
                 self.enqueue(token, Way::Rails);
             }
@@ -113,7 +134,10 @@ impl Session {
         self.leases.end(lease, &mut self.small);
         let needs_it = |job: &Job| match job.stage {
             Stage::AwaitsLease(awaited) => awaited == lease,
-            Stage::Queued(_) => job.permit.as_ref().is_some_and(|permit| permit.lease == lease),
+            Stage::Queued(_) => job
+                .permit
+                .as_ref()
+                .is_some_and(|permit| permit.lease == lease),
             _ => false,
         };
         for token in self.tokens(needs_it) {
@@ -161,12 +185,29 @@ impl Session {
             Work::Copy(copy) => {
                 let keys = permit.local.as_ref().and_then(|pinning| pinning.keys());
                 let lkey = keys.expect("a copy's permit has keys").lkeys[rail];
-                let region = copy.local.memory.bytes().expect("registered memory is addressable");
+                let region = copy
+                    .local
+                    .memory
+                    .bytes()
+                    .expect("registered memory is addressable");
                 let writes = copy.direction == Direction::Write;
-                for run in runs(&mut job.cursor, &copy.pieces, SLICE_BYTES, room).filter(|run| run.len > 0) {
+                for run in
+                    runs(&mut job.cursor, &copy.pieces, SLICE_BYTES, room).filter(|run| run.len > 0)
+                {
                     let local = local_part(region, run).into();
-                    let stretch = Stretch { local, lkey, remote: remote(run.remote) };
-                    post(if writes { protocol::Work::Write(stretch) } else { protocol::Work::Read(stretch) }, run.len);
+                    let stretch = Stretch {
+                        local,
+                        lkey,
+                        remote: remote(run.remote),
+                    };
+                    post(
+                        if writes {
+                            protocol::Work::Write(stretch)
+                        } else {
+                            protocol::Work::Read(stretch)
+                        },
+                        run.len,
+                    );
                 }
                 if writes && copy.notice.is_some() {
                     job.to_mark.insert(rail);
@@ -177,7 +218,9 @@ impl Session {
                 let at = remote(*offset);
                 let work = match *atomic {
                     Atomic::FetchAdd(add) => protocol::Work::FetchAdd { at, add },
-                    Atomic::CompareSwap { expected, new } => protocol::Work::CompareSwap { at, expected, new },
+                    Atomic::CompareSwap { expected, new } => {
+                        protocol::Work::CompareSwap { at, expected, new }
+                    }
                 };
                 post(work, 8);
                 true
@@ -209,8 +252,15 @@ impl Session {
     fn post_marks(&mut self) {
         // Marks of later jobs must not use up the receives that the oldest needs for its fence.
         while let Some(&token) = self.marking.front() {
-            let job = self.jobs.get_mut(&token).expect("a job stays until its marks finish");
-            job.to_mark = job.to_mark.iter().filter(|&rail| !self.rails.try_mark(rail, token)).collect();
+            let job = self
+                .jobs
+                .get_mut(&token)
+                .expect("a job stays until its marks finish");
+            job.to_mark = job
+                .to_mark
+                .iter()
+                .filter(|&rail| !self.rails.try_mark(rail, token))
+                .collect();
             if !job.to_mark.is_empty() {
                 break;
             }
@@ -223,7 +273,9 @@ impl Session {
         let mut finished = mem::take(&mut self.lists.finished);
         let polled = self.rails.poll(&mut finished);
         let any = !finished.is_empty();
-        finished.drain(..).for_each(|(token, value)| self.finish_part(token, Some(Ok(value))));
+        finished
+            .drain(..)
+            .for_each(|(token, value)| self.finish_part(token, Some(Ok(value))));
         self.lists.finished = finished;
         polled.map(|()| any)
     }

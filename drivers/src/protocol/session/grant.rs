@@ -9,9 +9,9 @@ use zerocopy::little_endian::U128;
 
 use super::Session;
 use crate::protocol::LinkError;
+use crate::protocol::counters::PathCounters;
 use crate::protocol::frame::{Header, Kind, Terms, body_as, violation};
 use crate::protocol::lease::LeaseId;
-use crate::protocol::counters::PathCounters;
 use crate::protocol::outbox::SmallOutbox;
 use crate::protocol::pinning::Pinning;
 use crate::protocol::rails::RailSet;
@@ -38,7 +38,10 @@ impl Grant {
             return;
         };
         let memory = &self.pinning.region.memory;
-        let address = memory.bytes().filter(|_| !keys.rails.is_empty()).map(|bytes| bytes.as_ptr().addr());
+        let address = memory
+            .bytes()
+            .filter(|_| !keys.rails.is_empty())
+            .map(|bytes| bytes.as_ptr().addr());
         let terms = Terms {
             address: (address.unwrap_or(0) as u64).into(),
             len: memory.size().into(),
@@ -46,7 +49,10 @@ impl Grant {
             rails: keys.rails.0,
             rights: self.rights.bits(),
         };
-        outbox.push(Header::new(Kind::Grant, lease.0), &[terms.as_bytes().into()]);
+        outbox.push(
+            Header::new(Kind::Grant, lease.0),
+            &[terms.as_bytes().into()],
+        );
         counters.leases_granted.add(1);
         self.state = State::Granted;
     }
@@ -72,15 +78,24 @@ impl Session {
         pinning
     }
 
-    pub(super) fn on_ask(&mut self, header: &Header, body: &[u8], host: &mut dyn Host) -> Result<(), LinkError> {
-        let (lease, id) = (LeaseId(header.id.get()), RegionId(body_as::<U128>(body)?.get()));
+    pub(super) fn on_ask(
+        &mut self,
+        header: &Header,
+        body: &[u8],
+        host: &mut dyn Host,
+    ) -> Result<(), LinkError> {
+        let (lease, id) = (
+            LeaseId(header.id.get()),
+            RegionId(body_as::<U128>(body)?.get()),
+        );
         if self.grants.contains_key(&lease) || self.rails.is_empty() {
             return Err(violation("it asked for a lease that it cannot have"));
         }
         let (region, rights) = match host.region(RouteId(header.route.get()), id) {
             Ok((region, rights)) if !region.is_retired() => (region, rights),
             found => {
-                self.small.push(refusal(lease, found.err().unwrap_or(Fault::BadKey)), &[]);
+                self.small
+                    .push(refusal(lease, found.err().unwrap_or(Fault::BadKey)), &[]);
                 return Ok(());
             }
         };
@@ -88,16 +103,18 @@ impl Session {
             asked if asked.is_empty() => self.atomic_rails(&region.domain),
             asked => asked.and(self.rails.all()),
         };
-        let mut grant = Grant { pinning: self.pin(region, allowed), rights, state: State::Asked };
+        let mut grant = Grant {
+            pinning: self.pin(region, allowed),
+            rights,
+            state: State::Asked,
+        };
         grant.send_if_ready(lease, &mut self.small, &self.counters);
         self.grants.insert(lease, grant);
         Ok(())
     }
 
     fn atomic_rails(&self, domain: &AtomicDomain) -> RailSet {
-        let is_its = |&rail: &usize| {
-            matches!(domain, AtomicDomain::Nic(name) if name == self.ports[rail].nic.name())
-        };
+        let is_its = |&rail: &usize| matches!(domain, AtomicDomain::Nic(name) if name == self.ports[rail].nic.name());
         self.rails.all().iter().filter(is_its).collect()
     }
 

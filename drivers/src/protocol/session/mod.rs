@@ -20,7 +20,9 @@ use self::request::Slice;
 use self::serve::Reply;
 use super::chores::ChoreQueue;
 use super::counters::PathCounters;
-use super::frame::{Extent, FIRST_COUNT, FIRST_EPOCH, Header, Kind, MAX_DATA, SMALL_DATA, violation};
+use super::frame::{
+    Extent, FIRST_COUNT, FIRST_EPOCH, Header, Kind, MAX_DATA, SMALL_DATA, violation,
+};
 use super::inbox::{Next, Reader};
 use super::job::Job;
 use super::lease::{LeaseId, Leases};
@@ -58,7 +60,10 @@ pub(super) enum Purpose {
 /// Where data is arriving, and what to do when it has.
 pub(super) enum Landing {
     /// In a region that the other end writes.
-    Served(#[expect(dead_code, reason = "held to keep the memory mapped")] Arc<Region>, Reply),
+    Served(
+        #[expect(dead_code, reason = "held to keep the memory mapped")] Arc<Region>,
+        Reply,
+    ),
     /// In the local region of a read, which its job holds.
     Read(Slice),
     /// In a buffer, on its way to a region.
@@ -115,7 +120,12 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn new(rails: Rails, ports: Arc<[Port]>, counters: Arc<PathCounters>, chores: ChoreQueue) -> Self {
+    pub fn new(
+        rails: Rails,
+        ports: Arc<[Port]>,
+        counters: Arc<PathCounters>,
+        chores: ChoreQueue,
+    ) -> Self {
         Self {
             epoch: FIRST_EPOCH,
             small: SmallOutbox::new(FIRST_EPOCH),
@@ -174,7 +184,11 @@ impl Session {
                 Access::Copy(direction, buffer) => Some((direction, buffer)),
                 Access::Atomic(..) => None,
             };
-            self.counters.bytes_staged.add(buffer.as_ref().map_or(0, |(_, buffer)| buffer.bytes().len()));
+            self.counters.bytes_staged.add(
+                buffer
+                    .as_ref()
+                    .map_or(0, |(_, buffer)| buffer.bytes().len()),
+            );
             match (staged.purpose, buffer, outcome) {
                 (Purpose::Send(slice), Some((_, buffer)), Ok(_)) => self.send_staged(slice, buffer),
                 (Purpose::Reply(reply), Some((Direction::Read, buffer)), Ok(_)) => {
@@ -183,9 +197,15 @@ impl Session {
                 }
                 (purpose, buffer, outcome) => {
                     let wrote = !matches!(buffer, Some((Direction::Read, _)));
-                    let failed = |fault| Failure { fault, started: wrote, detail: "" };
+                    let failed = |fault| Failure {
+                        fault,
+                        started: wrote,
+                        detail: "",
+                    };
                     self.conclude_staged(purpose, outcome.map_err(failed));
-                    buffer.into_iter().for_each(|(_, buffer)| self.spares.put(buffer));
+                    buffer
+                        .into_iter()
+                        .for_each(|(_, buffer)| self.spares.put(buffer));
                 }
             }
         }
@@ -229,7 +249,9 @@ impl Session {
 
     pub fn transmit_bulk(&mut self, wire: &mut dyn Wire) -> Result<Sent, LinkError> {
         let mut keepers = mem::take(&mut self.lists.keepers);
-        let sent = self.bulk.transmit(wire, &mut self.lists.spans, &mut keepers)?;
+        let sent = self
+            .bulk
+            .transmit(wire, &mut self.lists.spans, &mut keepers)?;
         for keeper in keepers.drain(..) {
             match keeper {
                 Keeper::Job(token) => self.finish_part(token, None),
@@ -305,7 +327,9 @@ unsafe impl Reader for Reception<'_> {
             Landing::Served(_, reply) => session.answer(reply, Ok(0)),
             Landing::Read(slice) => session.finish_slice(slice, Ok(0)),
             Landing::Staged(region, buffer, purpose) => {
-                session.staging.push(region, Access::Copy(Direction::Write, buffer), purpose);
+                session
+                    .staging
+                    .push(region, Access::Copy(Direction::Write, buffer), purpose);
             }
             Landing::Discarded => {}
         }

@@ -24,7 +24,10 @@ pub(super) struct Inbound {
 
 impl Inbound {
     pub fn new() -> Self {
-        Self { next_sequence: FIRST_COUNT, unacknowledged_bytes: 0 }
+        Self {
+            next_sequence: FIRST_COUNT,
+            unacknowledged_bytes: 0,
+        }
     }
 
     #[inline]
@@ -61,14 +64,19 @@ impl Session {
     #[inline]
     pub fn send(&mut self, packet: Packet<'_>) {
         assert!(packet.payload.len() <= MAX_PAYLOAD);
-        let header = Header::new(Kind::Packet, 0).code(packet.kind).route(packet.to.0);
-        self.small.push_sequenced(header.word(packet.word), packet.payload);
+        let header = Header::new(Kind::Packet, 0)
+            .code(packet.kind)
+            .route(packet.to.0);
+        self.small
+            .push_sequenced(header.word(packet.word), packet.payload);
         self.counters.packets_sent.add(1);
     }
 
     pub(super) fn send_fence(&mut self, flush: Option<(Token, u64)>) {
         let marks = self.rails.fence();
-        let end = self.small.push_sequenced(Header::new(Kind::Fence, 0), marks.as_bytes().into());
+        let end = self
+            .small
+            .push_sequenced(Header::new(Kind::Fence, 0), marks.as_bytes().into());
         self.fences.push_back(Fence { end, marks, flush });
     }
 
@@ -88,7 +96,8 @@ impl Session {
         body: &[u8],
         host: &mut dyn Host,
     ) -> Result<(), LinkError> {
-        self.inbound.accept(header, size_of::<Header>() + body.len())?;
+        self.inbound
+            .accept(header, size_of::<Header>() + body.len())?;
         self.counters.packets_received.add(1);
         host.deliver(Packet {
             to: RouteId(header.route.get()),
@@ -99,7 +108,11 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn on_fence(&mut self, header: &Header, body: &[u8]) -> Result<Next<Landing>, LinkError> {
+    pub(super) fn on_fence(
+        &mut self,
+        header: &Header,
+        body: &[u8],
+    ) -> Result<Next<Landing>, LinkError> {
         if !self.rails.have_arrived(&body_as(body)?) {
             return Ok(Next::Hold);
         }
@@ -110,10 +123,18 @@ impl Session {
     pub(super) fn on_ack(&mut self, header: &Header) -> Result<(), LinkError> {
         let next = header.id.get();
         self.small.acknowledge(next)?;
-        while self.fences.front().is_some_and(|fence| has_reached(next, fence.end)) {
-            let Some(fence) = self.fences.pop_front() else { break };
+        while self
+            .fences
+            .front()
+            .is_some_and(|fence| has_reached(next, fence.end))
+        {
+            let Some(fence) = self.fences.pop_front() else {
+                break;
+            };
             self.rails.confirm(&fence.marks);
-            let Some((token, serial)) = fence.flush else { continue };
+            let Some((token, serial)) = fence.flush else {
+                continue;
+            };
             // A cancelled flush has completed already, and its token may be in use again.
             let is_it = |job: &Job| job.serial == serial;
             if self.jobs.get(&token).is_some_and(is_it) {

@@ -8,8 +8,7 @@ use zerocopy::IntoBytes;
 use super::direct::WRONG_NIC;
 use super::{Keeper, Landing, Purpose, Session};
 use crate::protocol::frame::{
-    AtomicRequest, COMPARE_SWAP, Extent, FETCH_ADD, Header, Kind, Request, USE_NIC,
-    violation,
+    AtomicRequest, COMPARE_SWAP, Extent, FETCH_ADD, Header, Kind, Request, USE_NIC, violation,
 };
 use crate::protocol::inbox::Next;
 use crate::protocol::job::{Job, Stage, Way, served_runs};
@@ -46,18 +45,36 @@ impl Slice {
 
 /// A run's bytes in the local region.
 pub(super) fn local_part<'a>(region: ViewMut<'a>, run: Piece) -> ViewMut<'a> {
-    region.get(run.local as usize, run.len as usize).expect("the core checks local pieces")
+    region
+        .get(run.local as usize, run.len as usize)
+        .expect("the core checks local pieces")
 }
 
 /// The header and body of the request for a copy's slice. The header still lacks its tag.
-fn describe(job: &Job, copy: &CopyWork, slice: &Slice, extents: &mut Vec<Extent>) -> (Header, Request) {
-    let extent = |run: Piece| Extent { offset: run.remote.into(), len: (run.len as u32).into() };
+fn describe(
+    job: &Job,
+    copy: &CopyWork,
+    slice: &Slice,
+    extents: &mut Vec<Extent>,
+) -> (Header, Request) {
+    let extent = |run: Piece| Extent {
+        offset: run.remote.into(),
+        len: (run.len as u32).into(),
+    };
     extents.clear();
     extents.extend(served_runs(&mut { slice.start }, &copy.pieces).map(extent));
     let kind = if slice.reads { Kind::Read } else { Kind::Write };
-    let request =
-        Request { region: copy.remote.0.into(), transfer: job.serial.into(), reach: job.reach.into() };
-    (Header::new(kind, 0).route(slice.route.0).word(slice.len as u64), request)
+    let request = Request {
+        region: copy.remote.0.into(),
+        transfer: job.serial.into(),
+        reach: job.reach.into(),
+    };
+    (
+        Header::new(kind, 0)
+            .route(slice.route.0)
+            .word(slice.len as u64),
+        request,
+    )
 }
 
 impl Session {
@@ -76,11 +93,20 @@ impl Session {
     fn post_slice(&mut self, token: Token, way: Way) {
         let job = self.jobs.get_mut(&token).expect("a scheduled job exists");
         let route = job.transfer.to;
-        let mut slice = Slice { token, route, way, start: job.cursor, len: 0, reads: false };
+        let mut slice = Slice {
+            token,
+            route,
+            way,
+            start: job.cursor,
+            len: 0,
+            reads: false,
+        };
         let (mut is_last, mut staged) = (true, None);
         if let Work::Copy(copy) = &job.transfer.work {
             slice.reads = copy.direction == Direction::Read;
-            slice.len = served_runs(&mut job.cursor, &copy.pieces).map(|run| run.len as usize).sum();
+            slice.len = served_runs(&mut job.cursor, &copy.pieces)
+                .map(|run| run.len as usize)
+                .sum();
             is_last = job.cursor.at_end(&copy.pieces);
             if !slice.reads && copy.local.memory.bytes().is_none() {
                 let mut cursor = slice.start;
@@ -96,7 +122,11 @@ impl Session {
         self.schedules[way as usize].charge(route, slice.cost(), is_last);
         match staged {
             Some((region, buffer)) => {
-                self.staging.push(region, Access::Copy(Direction::Read, buffer), Purpose::Send(slice));
+                self.staging.push(
+                    region,
+                    Access::Copy(Direction::Read, buffer),
+                    Purpose::Send(slice),
+                );
             }
             None => self.send_request(slice),
         }
@@ -115,10 +145,17 @@ impl Session {
 
     fn send_request(&mut self, slice: Slice) {
         let tag = self.tag(slice);
-        let job = self.jobs.get_mut(&slice.token).expect("a slice's job exists");
+        let job = self
+            .jobs
+            .get_mut(&slice.token)
+            .expect("a slice's job exists");
         let copy = match &job.transfer.work {
             Work::Copy(copy) => copy,
-            Work::Atomic { remote, offset, atomic } => {
+            Work::Atomic {
+                remote,
+                offset,
+                atomic,
+            } => {
                 let (code, operands) = match *atomic {
                     Atomic::FetchAdd(add) => (FETCH_ADD, [add, 0]),
                     Atomic::CompareSwap { expected, new } => (COMPARE_SWAP, [expected, new]),
@@ -129,14 +166,19 @@ impl Session {
                     offset: (*offset).into(),
                     operands: operands.map(Into::into),
                 };
-                let header = Header::new(Kind::Atomic, tag).route(slice.route.0).code(code);
+                let header = Header::new(Kind::Atomic, tag)
+                    .route(slice.route.0)
+                    .code(code);
                 return self.small.push(header, &[request.as_bytes().into()]);
             }
             Work::Flush => unreachable!("a flush has no slices"),
         };
         let (mut header, request) = describe(job, copy, &slice, &mut self.lists.extents);
         header.id = tag.into();
-        let body = [request.as_bytes().into(), self.lists.extents.as_bytes().into()];
+        let body = [
+            request.as_bytes().into(),
+            self.lists.extents.as_bytes().into(),
+        ];
         let Some(region) = copy.local.memory.bytes().filter(|_| !slice.reads) else {
             return self.small.push(header, &body);
         };
@@ -159,7 +201,10 @@ impl Session {
     /// Sends a write's slice whose bytes have been copied out of the local region.
     pub(super) fn send_staged(&mut self, slice: Slice, buffer: Buffer) {
         let tag = self.tag(slice);
-        let job = self.jobs.get_mut(&slice.token).expect("a slice's job exists");
+        let job = self
+            .jobs
+            .get_mut(&slice.token)
+            .expect("a slice's job exists");
         job.has_sent = true;
         let copy = job.copy().expect("only copies are staged");
         let mut extents = mem::take(&mut self.lists.extents);
@@ -171,7 +216,13 @@ impl Session {
     }
 
     /// Sends a frame with a buffer's bytes as its data.
-    pub(super) fn send_buffer(&mut self, on_bulk: bool, header: Header, body: &[View<'_>], mut buffer: Buffer) {
+    pub(super) fn send_buffer(
+        &mut self,
+        on_bulk: bool,
+        header: Header,
+        body: &[View<'_>],
+        mut buffer: Buffer,
+    ) {
         if on_bulk {
             self.bulk.push(header, body);
             let data = buffer.span();
@@ -185,15 +236,24 @@ impl Session {
     }
 
     fn answered(&mut self, header: &Header) -> Result<Slice, LinkError> {
-        self.slices.remove(&header.id.get()).ok_or_else(|| violation("an answer has no request"))
+        self.slices
+            .remove(&header.id.get())
+            .ok_or_else(|| violation("an answer has no request"))
     }
 
-    pub(super) fn on_data(&mut self, header: &Header, into: &mut Vec<Span>) -> Result<Next<Landing>, LinkError> {
+    pub(super) fn on_data(
+        &mut self,
+        header: &Header,
+        into: &mut Vec<Span>,
+    ) -> Result<Next<Landing>, LinkError> {
         let slice = self.answered(header)?;
         if !slice.reads || header.word.get() != slice.len as u64 {
             return Err(violation("data does not match its request"));
         }
-        let job = self.jobs.get_mut(&slice.token).expect("a slice's job exists");
+        let job = self
+            .jobs
+            .get_mut(&slice.token)
+            .expect("a slice's job exists");
         job.has_effect = true;
         let copy = job.copy().expect("only copies read");
         let mut cursor = slice.start;
@@ -214,7 +274,10 @@ impl Session {
 
     pub(super) fn on_answer(&mut self, header: &Header) -> Result<(), LinkError> {
         let slice = self.answered(header)?;
-        let job = self.jobs.get_mut(&slice.token).expect("a slice's job exists");
+        let job = self
+            .jobs
+            .get_mut(&slice.token)
+            .expect("a slice's job exists");
         let outcome = match (header.code, job.stopped) {
             (0, _) if slice.reads => return Err(violation("a read succeeded without data")),
             (0, _) => Ok(header.word.get()),
@@ -227,8 +290,14 @@ impl Session {
             (USE_NIC, None) => Err(WRONG_NIC),
             (code, stopped) => {
                 let is_our_doing = code == USE_NIC || code == Fault::Cancelled as u8;
-                let fault = stopped.filter(|_| is_our_doing).unwrap_or(Fault::from_code(code));
-                Err(Failure { fault, started: header.route.get() != 0, detail: "" })
+                let fault = stopped
+                    .filter(|_| is_our_doing)
+                    .unwrap_or(Fault::from_code(code));
+                Err(Failure {
+                    fault,
+                    started: header.route.get() != 0,
+                    detail: "",
+                })
             }
         };
         self.finish_slice(slice, outcome);

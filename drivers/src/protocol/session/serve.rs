@@ -13,7 +13,8 @@ use crate::protocol::job::check_access;
 use crate::protocol::staging::{Access, Staged};
 use crate::protocol::{LinkError, Span};
 use crate::transport::{
-    Atomic, AtomicDomain, Direction, Failure, Fault, Host, Region, RegionId, Rights, RouteId, ViewMut,
+    Atomic, AtomicDomain, Direction, Failure, Fault, Host, Region, RegionId, Rights, RouteId,
+    ViewMut,
 };
 
 /// The most memory that a path holds for requests that wait on their regions' owners. The other
@@ -35,13 +36,17 @@ impl Reply {
 }
 
 fn ranges(extents: &[Extent]) -> impl Iterator<Item = (u64, u64)> {
-    extents.iter().map(|extent| (extent.offset.get(), extent.len.get().into()))
+    extents
+        .iter()
+        .map(|extent| (extent.offset.get(), extent.len.get().into()))
 }
 
 /// The bytes of extents whose reach is known to lie inside the region.
 fn parts<'a>(region: ViewMut<'a>, extents: &[Extent]) -> impl Iterator<Item = ViewMut<'a>> {
     ranges(extents).map(move |(offset, len)| {
-        region.get(offset as usize, len as usize).expect("extents lie within their reach")
+        region
+            .get(offset as usize, len as usize)
+            .expect("extents lie within their reach")
     })
 }
 
@@ -64,14 +69,18 @@ impl Session {
                 false => Ok(region),
             }
         });
-        admitted.map_err(|fault| self.answer(reply, Err(fault.not_started()))).ok()
+        admitted
+            .map_err(|fault| self.answer(reply, Err(fault.not_started())))
+            .ok()
     }
 
     pub(super) fn answer(&mut self, reply: Reply, outcome: Result<u64, Failure>) {
         let header = Header::new(Kind::Answer, reply.tag);
         let header = match outcome {
             Ok(value) => header.word(value),
-            Err(failure) => header.code(failure.fault as u8).route(failure.started.into()),
+            Err(failure) => header
+                .code(failure.fault as u8)
+                .route(failure.started.into()),
         };
         self.small.push(header, &[]);
     }
@@ -84,23 +93,36 @@ impl Session {
         into: &mut Vec<Span>,
     ) -> Result<Next<Landing>, LinkError> {
         let (request, extents) = frame::request(header, body)?;
-        let reply = Reply { tag: header.id.get(), transfer: request.transfer.get() };
+        let reply = Reply {
+            tag: header.id.get(),
+            transfer: request.transfer.get(),
+        };
         let access = (request.region.get(), Rights::WRITE, request.reach.get());
-        let landing = self.admit(host, header, reply, access).map_or(Landing::Discarded, |region| {
-            if let Some(bytes) = region.memory.bytes() {
-                parts(bytes, extents).for_each(|part| Span::from(part).append_to(into));
-                return Landing::Served(region.clone(), reply);
-            }
-            let mut buffer = self.spares.take(ranges(extents));
-            buffer.span().append_to(into);
-            Landing::Staged(region.clone(), buffer, Purpose::Reply(reply))
-        });
+        let landing =
+            self.admit(host, header, reply, access)
+                .map_or(Landing::Discarded, |region| {
+                    if let Some(bytes) = region.memory.bytes() {
+                        parts(bytes, extents).for_each(|part| Span::from(part).append_to(into));
+                        return Landing::Served(region.clone(), reply);
+                    }
+                    let mut buffer = self.spares.take(ranges(extents));
+                    buffer.span().append_to(into);
+                    Landing::Staged(region.clone(), buffer, Purpose::Reply(reply))
+                });
         Ok(Next::Data(header.word.get() as usize, landing))
     }
 
-    pub(super) fn on_read(&mut self, header: &Header, body: &[u8], host: &mut dyn Host) -> Result<(), LinkError> {
+    pub(super) fn on_read(
+        &mut self,
+        header: &Header,
+        body: &[u8],
+        host: &mut dyn Host,
+    ) -> Result<(), LinkError> {
         let (request, extents) = frame::request(header, body)?;
-        let reply = Reply { tag: header.id.get(), transfer: request.transfer.get() };
+        let reply = Reply {
+            tag: header.id.get(),
+            transfer: request.transfer.get(),
+        };
         let access = (request.region.get(), Rights::READ, request.reach.get());
         let Some(region) = self.admit(host, header, reply, access) else {
             return Ok(());
@@ -121,45 +143,71 @@ impl Session {
             }
             None => {
                 let access = Access::Copy(Direction::Read, self.spares.take(ranges(extents)));
-                self.staging.push(region.clone(), access, Purpose::Reply(reply));
+                self.staging
+                    .push(region.clone(), access, Purpose::Reply(reply));
             }
         }
         Ok(())
     }
 
-    pub(super) fn on_atomic(&mut self, header: &Header, body: &[u8], host: &mut dyn Host) -> Result<(), LinkError> {
+    pub(super) fn on_atomic(
+        &mut self,
+        header: &Header,
+        body: &[u8],
+        host: &mut dyn Host,
+    ) -> Result<(), LinkError> {
         let request: AtomicRequest = body_as(body)?;
         let atomic = match (header.code, request.operands.map(u64::from)) {
             (FETCH_ADD, [add, _]) => Atomic::FetchAdd(add),
             (COMPARE_SWAP, [expected, new]) => Atomic::CompareSwap { expected, new },
             _ => return Err(violation("unknown atomic operation")),
         };
-        let reply = Reply { tag: header.id.get(), transfer: request.transfer.get() };
+        let reply = Reply {
+            tag: header.id.get(),
+            transfer: request.transfer.get(),
+        };
         let offset = request.offset.get();
-        let access = (request.region.get(), Rights::ATOMIC, offset.saturating_add(8));
+        let access = (
+            request.region.get(),
+            Rights::ATOMIC,
+            offset.saturating_add(8),
+        );
         let Some(region) = self.admit(host, header, reply, access) else {
             return Ok(());
         };
         match (&region.domain, region.memory.bytes()) {
             (AtomicDomain::Cpu, Some(bytes)) => {
-                self.answer(reply, atomic.apply(bytes, offset).map_err(Fault::not_started));
+                self.answer(
+                    reply,
+                    atomic.apply(bytes, offset).map_err(Fault::not_started),
+                );
             }
             (AtomicDomain::Cpu, None) => {
-                self.staging.push(region.clone(), Access::Atomic(offset, atomic), Purpose::Reply(reply));
+                self.staging.push(
+                    region.clone(),
+                    Access::Atomic(offset, atomic),
+                    Purpose::Reply(reply),
+                );
             }
-            _ => self.small.push(Header::new(Kind::Answer, reply.tag).code(USE_NIC), &[]),
+            _ => self
+                .small
+                .push(Header::new(Kind::Answer, reply.tag).code(USE_NIC), &[]),
         }
         Ok(())
     }
 
     /// Answers at once the requests of a transfer that wait on their region's owner.
     pub(super) fn on_abandon(&mut self, header: &Header) {
-        let is_its = |staged: &Staged<Purpose>| {
-            matches!(staged.purpose, Purpose::Reply(reply) if reply.transfer == header.word.get())
-        };
+        let is_its = |staged: &Staged<Purpose>| matches!(staged.purpose, Purpose::Reply(reply) if reply.transfer == header.word.get());
         for staged in self.staging.withdraw(is_its) {
             let started = !matches!(staged.access, Access::Copy(Direction::Read, _));
-            self.conclude_staged(staged.purpose, Err(Failure { started, ..Fault::Cancelled.not_started() }));
+            self.conclude_staged(
+                staged.purpose,
+                Err(Failure {
+                    started,
+                    ..Fault::Cancelled.not_started()
+                }),
+            );
         }
     }
 }

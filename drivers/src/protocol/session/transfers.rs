@@ -48,7 +48,11 @@ impl Session {
     /// Posts no more of a transfer, and asks everyone who holds a part of it to let go. If all of
     /// it is under way, it may still succeed.
     pub fn stop(&mut self, token: Token, fault: Fault) {
-        let Some(job) = self.jobs.get_mut(&token).filter(|job| job.stopped.is_none()) else {
+        let Some(job) = self
+            .jobs
+            .get_mut(&token)
+            .filter(|job| job.stopped.is_none())
+        else {
             return;
         };
         job.stopped = Some(fault);
@@ -64,7 +68,8 @@ impl Session {
         if job.stage != Stage::Posted || matches!(job.transfer.work, Work::Flush) {
             self.fail(token, fault.not_started());
         }
-        let is_idle = |staged: &Staged<_>| owner(staged) == Some(token) && !staged.may_still_write();
+        let is_idle =
+            |staged: &Staged<_>| owner(staged) == Some(token) && !staged.may_still_write();
         for staged in self.staging.withdraw(is_idle) {
             self.conclude_staged(staged.purpose, Err(fault.not_started()));
         }
@@ -74,7 +79,9 @@ impl Session {
         for token in self.tokens(|job| job.transfer.to == route) {
             self.stop(token, Fault::PeerLost);
         }
-        self.schedules.iter_mut().for_each(|schedule| schedule.close(route));
+        self.schedules
+            .iter_mut()
+            .for_each(|schedule| schedule.close(route));
         self.leases.end_route(route, &mut self.small);
     }
 
@@ -92,7 +99,9 @@ impl Session {
         };
         job.fail(failure);
         match std::mem::replace(&mut job.stage, Stage::Posted) {
-            Stage::AwaitsKeys | Stage::AwaitsLease(_) => self.waiting.retain(|&other| other != token),
+            Stage::AwaitsKeys | Stage::AwaitsLease(_) => {
+                self.waiting.retain(|&other| other != token)
+            }
             Stage::Queued(way) => self.schedules[way as usize].withdraw(job.transfer.to, token),
             Stage::Posted | Stage::Fenced => {}
         }
@@ -138,9 +147,18 @@ impl Session {
             return;
         };
         let outcome = job.outcome();
-        if let Some(notice) = job.copy().and_then(|copy| copy.notice.as_ref()).filter(|_| outcome.is_ok()) {
+        if let Some(notice) = job
+            .copy()
+            .and_then(|copy| copy.notice.as_ref())
+            .filter(|_| outcome.is_ok())
+        {
             let (to, payload) = (job.transfer.to, (&notice.payload).into());
-            self.send(Packet { to, kind: notice.kind, word: notice.word, payload });
+            self.send(Packet {
+                to,
+                kind: notice.kind,
+                word: notice.word,
+                payload,
+            });
         }
         if let Some(permit) = &job.permit {
             self.leases.leave(permit.lease, &mut self.small);
@@ -153,7 +171,9 @@ impl Session {
     #[inline]
     pub fn report(&mut self, host: &mut dyn Host) -> bool {
         let any = !self.completed.is_empty();
-        self.completed.drain(..).for_each(|(transfer, outcome)| host.complete(transfer, outcome));
+        self.completed
+            .drain(..)
+            .for_each(|(transfer, outcome)| host.complete(transfer, outcome));
         any
     }
 
@@ -165,11 +185,15 @@ impl Session {
         self.pinnings.clear();
         self.unready.clear();
         self.bulk = BulkOutbox::new(self.epoch);
-        self.staging.withdraw(|staged| owner(staged).is_none() || !staged.may_still_write());
+        self.staging
+            .withdraw(|staged| owner(staged).is_none() || !staged.may_still_write());
         let busy: Vec<_> = self.staging.iter().filter_map(owner).collect();
         for token in self.tokens(|job| !busy.contains(&job.transfer.token)) {
             if let Some(job) = self.jobs.get_mut(&token) {
-                job.fail(Failure { started: job.has_sent, ..failure });
+                job.fail(Failure {
+                    started: job.has_sent,
+                    ..failure
+                });
             }
             self.complete(token);
         }
