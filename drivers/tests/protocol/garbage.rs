@@ -114,7 +114,9 @@ proptest! {
         pair.b.clients.regions.get_mut(&sealed.id()).unwrap().1 = Rights::READ;
         let mut tokens = Vec::new();
         for (wire, side, at, bit) in damage {
-            pair.send(1, b"packet");
+            // Refused once earlier damage has ended the path.
+            let packet = Packet { to: ROUTE, kind: 1, word: 1, payload: b"packet"[..].into() };
+            let _ = pair.a.network().send(PATH, packet);
             for len in [8, 32 * KIB] {
                 tokens.push(pair.start(notifying(write(&local, &open, len), 1)));
                 tokens.push(pair.start(read(&local, &sealed, len)));

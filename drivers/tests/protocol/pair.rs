@@ -164,7 +164,7 @@ impl End {
         let mut network = Network::new(Chores::start().unwrap()).unwrap();
         network.install(path);
         let (stage, fd) = Stage::create().unwrap();
-        let (ours, owner) = SOCKETPAIR;
+        let (ours, owner) = Socket::pair().unwrap();
         Self {
             network,
             clients: Clients::default(),
@@ -173,9 +173,9 @@ impl End {
             counters,
             rest: Rest::Busy,
             stage,
-            port: Port::open(fd.as_fd(), Arc::new(ours)).unwrap(),
+            port: Port::open(fd.as_fd(), Arc::new(ours.into())).unwrap(),
             staged: HashMap::new(),
-            _owner: owner,
+            _owner: owner.into(),
         }
     }
 
