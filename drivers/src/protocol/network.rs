@@ -281,7 +281,7 @@ impl Network {
 
     fn find_news(&mut self) {
         self.turns = self.turns.wrapping_add(1);
-        if self.turns % 4096 == 0 {
+        if self.turns.is_multiple_of(4096) {
             self.trim_if_due();
         }
         self.turns_since_epoll += if self.active.len() > CROWD {

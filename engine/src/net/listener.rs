@@ -196,6 +196,11 @@ mod tests {
         for listen in ["0.0.0.0:0", "[::]:0"] {
             assert!(matches!(bind(listen), Err(Error::KeyNeeded { .. })));
         }
+        // A name, which the resolver turns into the wildcard.
+        let mut named: Listen = "localhost:0".parse().unwrap();
+        named.host = Host::Name("0".into());
+        let bound = Listener::bind(&named, None, false);
+        assert!(matches!(bound, Err(Error::KeyNeeded { .. })));
     }
 
     #[test]

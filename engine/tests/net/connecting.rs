@@ -1,6 +1,7 @@
 //! Engines that should meet do so, once.
 
 use std::collections::HashSet;
+use std::io::Write;
 use std::net::TcpListener;
 
 use corelane_config::Transport;
@@ -104,7 +105,9 @@ fn the_published_address_of_a_connected_engine_needs_no_dial() {
 #[test]
 fn ipv6_works() {
     if let Err(error) = TcpListener::bind("[::1]:0") {
-        return eprintln!("skipped: this host has no IPv6 loopback: {error}");
+        // The harness captures `eprintln!`, but not the stream itself.
+        let line = format!("skipped: this host has no IPv6 loopback: {error} (ipv6_works)\n");
+        return std::io::stderr().write_all(line.as_bytes()).unwrap();
     }
     let listener = Node::new(&[("network.listen", "[::1]:0")]);
     assert!(listener.address().starts_with("[::1]:"));

@@ -197,9 +197,12 @@ fn a_crowd_of_stalled_handshakes_is_bounded_and_keeps_nobody_out() {
 fn an_engine_with_no_key_does_not_dial_beyond_loopback() {
     let (dialler, listener) = (Node::new(&[]), Node::new(&[LISTEN]));
     // The wildcard is not loopback, yet a dial of it would get no further than this listener.
-    let address = listener.address().replace("127.0.0.1", "0.0.0.0");
-    let (reason, retry) = dialler.fail_to_reach(&address);
-    assert!(!retry && reason.contains("network.key_file"), "{reason}");
+    // "0" is no literal address: the resolver turns it into the wildcard.
+    for host in ["0.0.0.0", "0"] {
+        let address = listener.address().replace("127.0.0.1", host);
+        let (reason, retry) = dialler.fail_to_reach(&address);
+        assert!(!retry && reason.contains("network.key_file"), "{reason}");
+    }
     assert_eq!(dialler.counters().dials, 0);
 }
 
