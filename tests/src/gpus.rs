@@ -137,6 +137,7 @@ fn list(cpus: &[usize]) -> String {
 /// A host's GPUs, in CUDA's order, with the two libraries that describe them.
 pub struct StandIns {
     gpus: Vec<Gpu>,
+    lacking: Vec<&'static str>,
     folder: TempDir,
 }
 
@@ -145,6 +146,7 @@ impl StandIns {
     pub fn new(gpus: impl IntoIterator<Item = Gpu>) -> Self {
         let this = Self {
             gpus: gpus.into_iter().collect(),
+            lacking: Vec::new(),
             folder: TempDir::new().unwrap(),
         };
         for file in CUDA_FILES {
@@ -168,6 +170,12 @@ impl StandIns {
     /// Makes NVML fail to load, even on a host that has a real one.
     pub fn without_nvml(self) -> Self {
         self.replace(NVML_FILE, &[]);
+        self
+    }
+
+    /// Takes a feature from the GPUs: `ipc`, `dma_buf`, `gpu_direct`, `peer_memory` or `io_memory`.
+    pub fn lacking(mut self, feature: &'static str) -> Self {
+        self.lacking.push(feature);
         self
     }
 
@@ -211,20 +219,34 @@ impl StandIns {
         command
             .env("LD_LIBRARY_PATH", search)
             .env("STAND_IN_GPUS", gpus.join(";"))
+            .env("STAND_IN_LACKS", self.lacking.join(","))
             .env("STAND_IN_CALLS", self.path("calls"))
             .env("SYSFS_PATH", self.sysfs())
             .env_remove("CUDA_VISIBLE_DEVICES")
     }
 
-    /// The functions of either library that any process has called so far, in order.
+    /// The functions of either library that any process has called so far, in order. Among them
+    /// stand the lines `context created` and `context destroyed`.
     pub fn calls(&self) -> Vec<String> {
-        let calls = fs::read_to_string(self.path("calls")).unwrap_or_default();
-        calls.lines().map(str::to_owned).collect()
+        read_calls(&self.path("calls"))
     }
 
-    /// Whether any process has tried to make a CUDA context.
+    /// How often a line stands in [`calls`](Self::calls).
+    pub fn count(&self, call: &str) -> usize {
+        self.calls().iter().filter(|line| *line == call).count()
+    }
+
+    /// Every rule of CUDA that a process has broken so far.
+    pub fn violations(&self) -> Vec<String> {
+        let mut calls = self.calls();
+        calls.retain(|line| line.starts_with("violation:"));
+        calls
+    }
+
+    /// Whether any process has tried to make or retain a CUDA context.
     pub fn context_was_requested(&self) -> bool {
-        self.calls().iter().any(|call| call.contains("Ctx"))
+        let requests = |call: &String| call.contains("CtxRetain") || call.contains("CtxCreate");
+        self.calls().iter().any(requests)
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -236,4 +258,16 @@ impl StandIns {
         fs::remove_file(self.path(file)).unwrap();
         fs::write(self.path(file), contents).unwrap();
     }
+}
+
+fn read_calls(path: &Path) -> Vec<String> {
+    let calls = fs::read_to_string(path).unwrap_or_default();
+    calls.lines().map(str::to_owned).collect()
+}
+
+/// [`StandIns::count`], for a process that runs on the stand-ins.
+pub fn count(call: &str) -> usize {
+    let path = env::var_os("STAND_IN_CALLS").expect("a process on the stand-ins");
+    let calls = read_calls(path.as_ref());
+    calls.iter().filter(|line| *line == call).count()
 }

@@ -1,4 +1,31 @@
-//! GPU support for Corelane. libcuda and NVML are loaded at run time, and either may be missing.
+//! GPU support for Corelane. After [`enable`], a client's `register` takes device pointers.
+//!
+//! libcuda and NVML are loaded at run time, and either may be missing.
 
+mod batch;
+mod buffer;
+mod context;
+mod cuda;
+mod error;
 #[doc(hidden)]
 pub mod identity;
+mod mapping;
+mod memory;
+mod peer;
+mod probe;
+mod staging;
+
+pub use error::Error;
+#[doc(hidden)]
+pub use {
+    buffer::Buffer,
+    context::Context,
+    mapping::{HostMapping, Kind},
+    probe::{Probed, probe},
+};
+
+/// Has every client in this process recognise CUDA device pointers from now on. This neither
+/// initialises CUDA nor creates a context, and does no harm on a host without a GPU.
+pub fn enable() {
+    corelane::abi::device::install(memory::recognise);
+}

@@ -3,6 +3,7 @@
 
 pub mod bell;
 pub mod clock;
+pub mod device;
 pub mod duplex;
 pub mod fault;
 pub mod fork;

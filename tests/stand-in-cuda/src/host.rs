@@ -51,9 +51,13 @@ fn parse(keys: &str) -> Gpu {
 }
 
 pub fn record(call: &str) {
-    if let Some(path) = env::var_os("STAND_IN_CALLS") {
+    static FILE: LazyLock<Option<fs::File>> = LazyLock::new(|| {
+        let path = env::var_os("STAND_IN_CALLS")?;
         let file = fs::File::options().create(true).append(true).open(path);
-        file.and_then(|mut file| file.write_all(format!("{call}\n").as_bytes()))
+        Some(file.expect("STAND_IN_CALLS is writable"))
+    });
+    if let Some(mut file) = FILE.as_ref() {
+        file.write_all(format!("{call}\n").as_bytes())
             .expect("STAND_IN_CALLS is writable");
     }
 }

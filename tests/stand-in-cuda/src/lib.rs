@@ -1,11 +1,19 @@
-//! A stand-in for libcuda, for tests: it lists made-up GPUs, and computes nothing.
+//! A stand-in for libcuda, for tests: made-up GPUs with contexts, memory and copies, but no kernels.
 //!
-//! Each function has the signature and the contract of its namesake in cuda.h.
+//! Each function has the signature and the contract of its namesake in cuda.h, and is as strict as
+//! that contract allows. A broken rule is recorded as a line that starts with `violation:`.
+//! `STAND_IN_LACKS` lists, with commas, what the GPUs cannot do: `ipc`, `dma_buf`, `gpu_direct`,
+//! `peer_memory` and `io_memory`.
 
 #![allow(non_snake_case, missing_docs, clippy::missing_safety_doc)]
 
+mod contexts;
 #[allow(dead_code, reason = "each stand-in reads its own part")]
 mod host;
+mod memory;
+mod sharing;
+mod state;
+mod streams;
 
 use std::ffi::{c_char, c_int, c_uint};
 use std::sync::OnceLock;
@@ -19,7 +27,17 @@ const INVALID_VALUE: Status = 1;
 const NOT_INITIALIZED: Status = 3;
 const NO_DEVICE: Status = 100;
 const INVALID_DEVICE: Status = 101;
+const INVALID_CONTEXT: Status = 201;
+const INVALID_HANDLE: Status = 400;
+const NOT_READY: Status = 600;
+const ALREADY_REGISTERED: Status = 712;
+const NOT_PERMITTED: Status = 800;
 const NOT_SUPPORTED: Status = 801;
+
+fn has(feature: &str) -> bool {
+    let lacks = env::var("STAND_IN_LACKS").unwrap_or_default();
+    lacks.split(',').all(|lacking| lacking != feature)
+}
 
 struct Device {
     gpu: &'static Gpu,
@@ -150,23 +168,20 @@ pub unsafe extern "C" fn cuDeviceGetPCIBusId(id: *mut c_char, len: c_int, device
     })
 }
 
-/// Exports functions that are recorded and refused, whatever their arguments.
-macro_rules! refuse {
-    ($($name:ident),*) => {$(
-        #[unsafe(no_mangle)]
-        pub extern "C" fn $name() -> Status {
-            record(stringify!($name));
-            NOT_SUPPORTED
-        }
-    )*};
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDeviceGetAttribute(
+    value: Option<&mut c_int>,
+    attribute: c_int,
+    device: c_int,
+) -> Status {
+    const GPU_DIRECT_RDMA_SUPPORTED: c_int = 116;
+    const GPU_DIRECT_RDMA_WRITES_ORDERING: c_int = 118;
+    const DMA_BUF_SUPPORTED: c_int = 124;
+    const ORDERING_OWNER: c_int = 100;
+    with_device("cuDeviceGetAttribute", device, |_| match attribute {
+        GPU_DIRECT_RDMA_SUPPORTED => put(value, has("gpu_direct").into()),
+        GPU_DIRECT_RDMA_WRITES_ORDERING => put(value, ORDERING_OWNER),
+        DMA_BUF_SUPPORTED => put(value, has("dma_buf").into()),
+        _ => INVALID_VALUE,
+    })
 }
-
-// Every way to make a context, so that an attempt shows in the record.
-refuse!(
-    cuDevicePrimaryCtxRetain,
-    cuCtxCreate,
-    cuCtxCreate_v2,
-    cuCtxCreate_v3,
-    cuCtxCreate_v4,
-    cuGreenCtxCreate
-);

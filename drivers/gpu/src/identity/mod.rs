@@ -7,6 +7,7 @@ mod name;
 mod nvml;
 mod uuid;
 
+pub(crate) use cuda::Device;
 pub use name::NameError;
 pub use uuid::Uuid;
 
@@ -53,7 +54,7 @@ impl Gpus {
             Err(failure) => {
                 let all = nvml.map(|nvml| nvml.gpus()).unwrap_or_default();
                 let list = name::visible_by_uuid(all, visible_devices.as_deref());
-                (list, Some(failure))
+                (list, Some(failure.to_string()))
             }
         };
         Self {

@@ -1,0 +1,112 @@
+//! The functions of libcuda that this crate calls, each under the name of its current version.
+//!
+//! cudarc finds the library, but the symbols are looked up here: its wrappers panic on a missing
+//! one, and return an enum that cannot hold a status from a newer driver.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::sync::LazyLock;
+
+use cudarc::driver::sys::{
+    self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUipcMemHandle,
+    CUmemRangeHandleType, CUmemcpyAttributes, CUpointer_attribute, CUstream, CUuuid,
+};
+
+use crate::Error;
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*);)*) => {
+        /// Each function, unless the driver is too old for it.
+        #[allow(non_snake_case)]
+        pub(crate) struct Driver {
+            $(pub $name: Option<unsafe extern "C" fn($($argument),*) -> c_int>,)*
+        }
+
+        fn load() -> Option<Driver> {
+            // SAFETY: loading runs the initialisers of the system's own CUDA driver. Each type is
+            // the signature in cuda.h, and cudarc never unloads the library.
+            unsafe {
+                let library = sys::is_culib_present().then(|| sys::culib())?;
+                Some(Driver {
+                    $($name: library.get(stringify!($name).as_bytes()).ok().map(|found| *found),)*
+                })
+            }
+        }
+    };
+}
+
+functions! {
+    cuInit(c_uint);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut CUdevice, c_int);
+    cuDeviceGetUuid(*mut CUuuid, CUdevice);
+    cuDeviceGetUuid_v2(*mut CUuuid, CUdevice);
+    cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    cuDeviceGetPCIBusId(*mut c_char, c_int, CUdevice);
+    cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
+
+    cuDevicePrimaryCtxGetState(CUdevice, *mut c_uint, *mut c_int);
+    cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuDevicePrimaryCtxRelease_v2(CUdevice);
+    cuCtxPushCurrent_v2(CUcontext);
+    cuCtxPopCurrent_v2(*mut CUcontext);
+    cuThreadExchangeStreamCaptureMode(*mut c_uint);
+
+    cuPointerGetAttributes(c_uint, *const CUpointer_attribute, *const *mut c_void, CUdeviceptr);
+    cuPointerSetAttribute(*const c_void, CUpointer_attribute, CUdeviceptr);
+    cuMemAlloc_v2(*mut CUdeviceptr, usize);
+    cuMemFree_v2(CUdeviceptr);
+    cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+    cuMemFreeHost(*mut c_void);
+    cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+    cuMemHostUnregister(*mut c_void);
+    cuMemHostGetDevicePointer_v2(*mut CUdeviceptr, *mut c_void, c_uint);
+    cuMemGetHandleForAddressRange(*mut c_void, CUdeviceptr, usize, CUmemRangeHandleType, u64);
+    cuIpcGetMemHandle(*mut CUipcMemHandle, CUdeviceptr);
+    cuIpcOpenMemHandle_v2(*mut CUdeviceptr, CUipcMemHandle, c_uint);
+    cuIpcCloseMemHandle(CUdeviceptr);
+
+    cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamSynchronize(CUstream);
+    cuStreamDestroy_v2(CUstream);
+    cuEventCreate(*mut CUevent, c_uint);
+    cuEventRecord(CUevent, CUstream);
+    cuEventQuery(CUevent);
+    cuEventSynchronize(CUevent);
+    cuEventDestroy_v2(CUevent);
+    cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
+    cuMemcpyAsync(CUdeviceptr, CUdeviceptr, usize, CUstream);
+    // CUDA 13 drops an argument, but under the name `_v2`.
+    cuMemcpyBatchAsync(
+        *mut CUdeviceptr, *mut CUdeviceptr, *mut usize, usize,
+        *mut CUmemcpyAttributes, *mut usize, usize, *mut usize, CUstream
+    );
+}
+
+pub(crate) fn driver() -> Result<&'static Driver, Error> {
+    static LOADED: LazyLock<Option<Driver>> = LazyLock::new(load);
+    LOADED.as_ref().ok_or(Error::NoDriver)
+}
+
+/// Calls a function of the table, inside an `unsafe` block, and gives a `Result<(), Error>`.
+macro_rules! call {
+    ($name:ident($($argument:expr),* $(,)?)) => {
+        match $crate::cuda::driver().map(|driver| driver.$name) {
+            Ok(Some(function)) => match function($($argument),*) {
+                0 => Ok(()),
+                status => Err($crate::Error::Cuda { function: stringify!($name), status }),
+            },
+            Ok(None) => Err($crate::Error::MissingFunction(stringify!($name))),
+            Err(error) => Err(error),
+        }
+    };
+}
+pub(crate) use call;
+
+/// One of the driver's opaque pointers, such as a context, a stream or an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Handle<T>(pub T);
+
+// SAFETY: the driver's functions may be called with a handle from any threads at once.
+unsafe impl<T> Send for Handle<*mut T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for Handle<*mut T> {}

@@ -1,0 +1,107 @@
+//! What the client library needs from GPU support, which another crate installs. To every other
+//! process a GPU region is foreign memory, with two short cuts: a NIC may reach it, and so may the
+//! GPU of a peer on this host.
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
+use std::task::Poll;
+
+use serde::{Deserialize, Serialize};
+
+use super::fault::Fault;
+use super::memory::{Atomic, Direction};
+use super::piece::Piece;
+use super::view::ViewMut;
+
+/// Gives the GPU memory at an address and length, `None` for the host's, or why it cannot be used.
+///
+/// # Safety
+/// GPU memory must stay allocated for as long as the result lives.
+pub type Recognise = unsafe fn(u64, usize) -> Result<Option<Arc<dyn DeviceMemory>>, String>;
+
+static RECOGNISE: OnceLock<Recognise> = OnceLock::new();
+
+/// Adds GPU support to this process. Only the first call counts.
+pub fn install(recognise: Recognise) {
+    RECOGNISE.get_or_init(|| recognise);
+}
+
+/// The GPU memory at `address`, if GPU support has been added and knows it.
+///
+/// # Safety
+/// As for [`Recognise`].
+pub unsafe fn recognise(address: u64, len: usize) -> Result<Option<Arc<dyn DeviceMemory>>, String> {
+    // SAFETY: the caller's promise.
+    RECOGNISE.get().map_or(Ok(None), |recognise| unsafe { recognise(address, len) })
+}
+
+/// What other processes are told about a range of GPU memory.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DeviceFacts {
+    /// The GPU's UUID.
+    pub gpu: String,
+    /// The GPU's address as sysfs spells it.
+    pub pci_address: Option<String>,
+    /// The first byte's address in the owner.
+    pub address: u64,
+    /// Whether the GPU lets a NIC reach this memory.
+    pub gpu_direct: bool,
+    /// What [`DeviceMemory::open`] takes in a peer, if the allocation can be shared.
+    pub handle: Option<Vec<u8>>,
+}
+
+/// A DMA-BUF descriptor, through which any process can register GPU memory with a NIC.
+#[derive(Debug)]
+pub struct DmaBuf {
+    /// Covers the whole pages of the range.
+    pub fd: OwnedFd,
+    /// Where the range starts in it.
+    pub offset: u64,
+}
+
+/// A range of this process's GPU memory. Every piece is checked against the bounds.
+pub trait DeviceMemory: Any + Debug + Send + Sync {
+    /// The length in bytes.
+    fn size(&self) -> usize;
+
+    /// What to tell others.
+    fn facts(&self) -> &DeviceFacts;
+
+    /// A new descriptor, if the GPU and its driver can make one.
+    fn dma_buf(&self) -> Option<DmaBuf>;
+
+    /// Copies each piece between this memory, at its `remote` offset, and the host's `buffer`, at
+    /// its `local` one, and waits for that.
+    fn copy(&self, direction: Direction, buffer: ViewMut<'_>, pieces: &[Piece]) -> Result<(), Fault>;
+
+    /// Carries out an operation that is atomic against other calls of this method in this process.
+    fn atomic(&self, offset: u64, atomic: Atomic) -> Result<u64, Fault>;
+
+    /// Maps the `len` bytes that a peer's `handle` names, for copies by this memory's GPU.
+    ///
+    /// # Safety
+    /// The peer must not free them before the result is dropped, unless by dying.
+    unsafe fn open(&self, handle: &[u8], len: usize) -> Result<Arc<dyn PeerMemory>, String>;
+}
+
+/// A peer's GPU memory, mapped for one of this process's GPUs.
+pub trait PeerMemory: Debug + Send + Sync {
+    /// Whether `local` is in the context that this was opened in.
+    fn serves(&self, local: &dyn DeviceMemory) -> bool;
+
+    /// Starts copying each piece between this memory, at its `remote` offset, and `local`.
+    fn start(
+        self: Arc<Self>,
+        direction: Direction,
+        local: &Arc<dyn DeviceMemory>,
+        pieces: &[Piece],
+    ) -> Result<Box<dyn DeviceCopy>, Fault>;
+}
+
+/// A copy that a GPU is carrying out. Dropping it waits for its end.
+pub trait DeviceCopy: Debug + Send + Sync {
+    /// The outcome, if the GPU has finished.
+    fn poll(&self) -> Poll<Result<(), Fault>>;
+}
