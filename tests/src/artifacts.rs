@@ -51,6 +51,11 @@ fn build(package: &str, target: &[&str], file: &str) -> PathBuf {
         .ancestors()
         .nth(2)
         .expect("a test runs from <target>/<profile>/deps");
+    let folder = profile_dir.join("under-test");
+    let kept = folder.join(file);
+    if crate::soft_roce::IN_GUEST.is_set() {
+        return kept;
+    }
     let output = cargo_build(profile_dir)
         .args(["--package", package])
         .args(target)
@@ -62,9 +67,7 @@ fn build(package: &str, target: &[&str], file: &str) -> PathBuf {
         String::from_utf8_lossy(&output.stderr)
     );
 
-    let folder = profile_dir.join("under-test");
     let staged = folder.join(format!(".{file}.{}", std::process::id()));
-    let kept = folder.join(file);
     fs::create_dir_all(&folder)
         .and_then(|()| fs::hard_link(profile_dir.join(file), &staged))
         .and_then(|()| fs::rename(&staged, &kept))

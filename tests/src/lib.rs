@@ -2,5 +2,9 @@
 
 pub mod artifacts;
 pub mod gpus;
+pub mod link;
 pub mod model;
+pub mod namespaces;
+mod rerun;
 pub mod skip;
+pub mod soft_roce;

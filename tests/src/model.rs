@@ -11,6 +11,7 @@
 #[path = "../nic-model/src/panel.rs"]
 mod panel;
 
+use std::env;
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -18,15 +19,14 @@ use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::time::Duration;
-use std::{env, fs, thread};
 
 use tempfile::TempDir;
 
 use crate::artifacts;
+use crate::rerun::{Marker, this_test};
 use panel::MappedPanel;
 
-/// Names the test that a process was started to run by [`inside`].
-const INSIDE: &str = "NIC_MODEL_TEST";
+const INSIDE: Marker = Marker("TEST_ON_NIC_MODEL");
 
 /// A network of modelled NICs. Its folder lasts as long as it or any of its hosts.
 pub struct Fabric {
@@ -163,7 +163,7 @@ impl Host {
     /// Makes `command` run on this host.
     pub fn apply<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         // Under the model already, the library is loaded and need not be built again.
-        let inherited = env::var_os(INSIDE).and(env::var_os("LD_PRELOAD"));
+        let inherited = env::var_os("LD_PRELOAD").filter(|_| INSIDE.is_set());
         let library = inherited.unwrap_or_else(|| artifacts::nic_model().into());
         let memlock = self.memlock.map(|bytes| OsString::from(bytes.to_string()));
         let sysfs = self.sysfs.clone().map(OsString::from);
@@ -197,22 +197,14 @@ impl Host {
         if let Some(host) = Self::of_this_test() {
             return body(&host);
         }
-        let test = test_name();
-        let mut command = Command::new(env::current_exe().expect("the test's own path"));
-        command.args([&test, "--exact", "--include-ignored", "--nocapture"]);
-        let output = self.apply(&mut command).env(INSIDE, &test).output();
-        let output = output.expect("the test starts again");
-        print!("{}", String::from_utf8_lossy(&output.stdout));
-        eprint!("{}", String::from_utf8_lossy(&output.stderr));
-        assert!(output.status.success(), "on the model: {}", output.status);
-        let ran = fs::remove_file(self.fabric.join(INSIDE)).is_ok();
-        assert!(ran, "the child process did not run {test}");
+        let line = this_test();
+        INSIDE.run(self.apply(Command::new(&line[0]).args(&line[1..])));
     }
 
     fn of_this_test() -> Option<Self> {
-        env::var_os(INSIDE)?;
+        INSIDE.is_set().then_some(())?;
         let variable = |name| env::var(name).ok();
-        let host = Self {
+        Some(Self {
             fabric: variable("NIC_MODEL_FABRIC")?.into(),
             _folder: None,
             number: variable("NIC_MODEL_HOST")?.parse().ok()?,
@@ -222,9 +214,7 @@ impl Host {
                 .collect(),
             memlock: variable("NIC_MODEL_MEMLOCK").and_then(|bytes| bytes.parse().ok()),
             sysfs: variable("NIC_MODEL_SYSFS").map(PathBuf::from),
-        };
-        fs::write(host.fabric.join(INSIDE), "").expect("the fabric's folder");
-        Some(host)
+        })
     }
 }
 
@@ -236,11 +226,6 @@ pub fn inside(nics: impl IntoIterator<Item = Nic>, body: impl FnOnce(&Host)) {
         Some(host) => body(&host),
         None => Fabric::new().host(nics).run_test(body),
     }
-}
-
-fn test_name() -> String {
-    let name = thread::current().name().map(String::from);
-    name.expect("the test harness names a test's thread")
 }
 
 /// The fault switches and counters of a NIC. Switches act on running processes.
@@ -261,7 +246,7 @@ impl Controls {
 
     /// Takes the port down or brings it up, with an asynchronous event if that is a change.
     pub fn set_port_up(&self, up: bool) {
-        let change = |changes: u64| ((changes % 2 == 0) != up).then_some(changes + 1);
+        let change = |changes: u64| (changes.is_multiple_of(2) != up).then_some(changes + 1);
         let _ = self.0.port_changes.fetch_update(SeqCst, SeqCst, change);
     }
 

@@ -95,7 +95,7 @@ impl Span {
     /// One 32-bit word of a doorbell record.
     pub fn word(&self, index: usize) -> &AtomicU32 {
         let start = self.part(index * 4, 4).start;
-        assert!(start % 4 == 0);
+        assert!(start.is_multiple_of(4));
         // SAFETY: the word is mapped and aligned.
         unsafe { AtomicU32::from_ptr(start as *mut u32) }
     }
@@ -104,7 +104,9 @@ impl Span {
     pub fn atomic(&self) -> Option<&AtomicU64> {
         let start = self.part(0, 8).start;
         // SAFETY: the word is mapped and aligned.
-        (start % 8 == 0).then(|| unsafe { AtomicU64::from_ptr(start as *mut u64) })
+        start
+            .is_multiple_of(8)
+            .then(|| unsafe { AtomicU64::from_ptr(start as *mut u64) })
     }
 }
 

@@ -43,7 +43,7 @@ impl Host {
 
 impl Nic {
     pub fn is_up(&self) -> bool {
-        self.panel.port_changes.load(Relaxed) % 2 == 0
+        self.panel.port_changes.load(Relaxed).is_multiple_of(2)
     }
 
     /// Whether work that reached the NIC at `since` has waited out the injected delay.

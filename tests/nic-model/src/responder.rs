@@ -225,7 +225,7 @@ impl Qp {
     ) -> Result<Answer, Failure> {
         let target = self.target(header, REMOTE_ATOMIC, resources)?;
         let word = target.as_ref().and_then(Span::atomic);
-        let word = word.filter(|_| header.remote_address % 8 == 0);
+        let word = word.filter(|_| header.remote_address.is_multiple_of(8));
         let word = word.ok_or_else(|| invalid("its atomic is not aligned to 8 bytes"))?;
         let old = if opcode == Opcode::FetchAdd {
             word.fetch_add(header.swap_or_add, SeqCst)

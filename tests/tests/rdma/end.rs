@@ -9,6 +9,8 @@ use corelane_drivers::rdma::{
     choose_address, choose_path,
 };
 
+use crate::{Devices, MODELLED};
+
 pub const MEMORY: usize = 256 << 10;
 pub const DEPTHS: Depths = Depths {
     send: 64,
@@ -23,7 +25,11 @@ pub struct End<B: Backend> {
 }
 
 pub fn connected<A: Backend, B: Backend>() -> (End<A>, End<B>) {
-    let (a, b) = (End::<A>::new("mlx5_0"), End::<B>::new("mlx5_1"));
+    connected_on(MODELLED)
+}
+
+pub fn connected_on<A: Backend, B: Backend>(devices: Devices<'_>) -> (End<A>, End<B>) {
+    let (a, b) = (End::<A>::new(devices[0]), End::<B>::new(devices[1]));
     a.connect(&b.address, &b.pair.handle().endpoint());
     b.connect(&a.address, &a.pair.handle().endpoint());
     (a, b)

@@ -12,7 +12,7 @@ use corelane_drivers::rdma::{
 };
 
 use crate::end::End;
-use crate::{on_two_nics, pattern};
+use crate::{compile, on_two_nics, pattern};
 
 const AREA: usize = 4096;
 const RECEIVED: usize = 0;
@@ -25,15 +25,7 @@ const STEP: u64 = 0x0100_0000_0000_0203;
 #[test]
 fn our_driver_and_plain_libibverbs_agree_on_every_byte() {
     on_two_nics(|_| {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let program = folder.path().join("foreign_peer");
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/rdma/foreign_peer.c");
-        let built = Command::new("cc")
-            .args(["-Wall", source, "-libverbs", "-o"])
-            .arg(&program)
-            .env_remove("LD_PRELOAD")
-            .status();
-        assert!(built.unwrap().success());
+        let program = compile("foreign_peer.c");
         // The time limit ends a peer that is left waiting by a failure at this end.
         let mut peer = Command::new("timeout")
             .arg("120")

@@ -11,7 +11,7 @@ use corelane_drivers::rdma::{self, Fault};
 use corelane_tests::model::{self, Nic};
 
 use crate::end::sleep_on;
-use crate::{on_two_nics, pattern};
+use crate::{Devices, MODELLED, on_two_nics, pattern};
 
 pub const PAIRINGS: [[Transport; 2]; 3] = [
     [Transport::RcMlx5, Transport::RcMlx5],
@@ -27,9 +27,14 @@ fn nics() -> Nics {
 
 /// Both ends of a path from `mlx5_0` to `mlx5_1`.
 pub fn path(transports: [Transport; 2]) -> [(Wires, Vec<RailPlan>); 2] {
+    path_on(MODELLED, transports)
+}
+
+pub fn path_on(on: Devices<'_>, transports: [Transport; 2]) -> [(Wires, Vec<RailPlan>); 2] {
     let ports = rdma::ports().unwrap();
+    let port = |end: usize| ports.iter().find(|port| port.device == on[end]).unwrap();
     let [(a, at_a), (b, at_b)] =
-        [0, 1].map(|end| nics().prepare(0, transports[end], &[&ports[end]]).unwrap());
+        [0, 1].map(|end| nics().prepare(0, transports[end], &[port(end)]).unwrap());
     let sent = |endpoint: &PathEndpoint| {
         serde_json::from_str(&serde_json::to_string(endpoint).unwrap()).unwrap()
     };
@@ -107,20 +112,23 @@ fn finish(a: &mut Streamer, b: &mut Streamer) {
     assert!(a.incoming == b.outgoing && b.incoming == a.outgoing);
 }
 
+pub fn wires_carry_streams(on: Devices<'_>, transports: [Transport; 2], len: usize) {
+    for back in [0, len * 3 / 4] {
+        let [(a, _), (b, _)] = path_on(on, transports);
+        for (a, b) in [(a.small, b.small), (a.bulk, b.bulk)] {
+            finish(
+                &mut Streamer::new(a, pattern(1, len), back),
+                &mut Streamer::new(b, pattern(2, back), len),
+            );
+        }
+    }
+}
+
 #[test]
 fn wires_carry_streams_one_way_and_both_ways_and_no_receiver_is_ever_unready() {
     on_two_nics(|host| {
-        for (transports, back) in PAIRINGS
-            .into_iter()
-            .flat_map(|pairing| [(pairing, 0), (pairing, 1_500_000)])
-        {
-            let [(a, _), (b, _)] = path(transports);
-            for (a, b) in [(a.small, b.small), (a.bulk, b.bulk)] {
-                finish(
-                    &mut Streamer::new(a, pattern(1, 2_000_000), back),
-                    &mut Streamer::new(b, pattern(2, back), 2_000_000),
-                );
-            }
+        for transports in PAIRINGS {
+            wires_carry_streams(MODELLED, transports, 2_000_000);
         }
         assert_eq!([0, 1].map(|nic| host.nic(nic).counters().rnr_naks), [0, 0]);
     });
@@ -149,8 +157,8 @@ fn a_stalled_reader_has_room_for_all_that_it_can_be_sent() {
     on_two_nics(|host| {
         let [(mut a, _), (mut b, _)] = path(PAIRINGS[0]);
         let fill = |wire: &mut dyn Wire| {
-            // SAFETY: the span is a constant.
             std::iter::from_fn(|| {
+                // SAFETY: the span is a constant.
                 (unsafe { wire.transmit(&[Span::of(b"x")]) }.unwrap() == 1).then_some(())
             })
             .count()
@@ -180,23 +188,25 @@ fn a_dead_link_wakes_the_sender_with_the_port_and_the_cause() {
     on_two_nics(|host| {
         for transports in PAIRINGS {
             host.nic(1).set_port_up(true);
-            let [(mut a, _), _b] = path(transports);
-            host.nic(1).set_port_up(false);
-            a.small.arm().unwrap();
-            // SAFETY: the span is a constant.
-            assert_eq!(
-                unsafe { a.small.transmit(&[Span::of(b"anyone?")]) }.unwrap(),
-                7
-            );
-            sleep_on(&[a.small.descriptor()]);
-            // SAFETY: there is no span.
-            let error = unsafe { a.small.receive(&[]) }.unwrap_err();
-            assert_eq!(
-                error.to_string(),
-                format!("mlx5_0:1: {}", Fault::Unreachable)
-            );
+            a_dead_link_is_reported(MODELLED, transports, || host.nic(1).set_port_up(false));
         }
     });
+}
+
+pub fn a_dead_link_is_reported(on: Devices<'_>, transports: [Transport; 2], kill: impl FnOnce()) {
+    let [(mut a, _), _b] = path_on(on, transports);
+    kill();
+    a.small.arm().unwrap();
+    // SAFETY: the span is a constant.
+    let taken = unsafe { a.small.transmit(&[Span::of(b"anyone?")]) };
+    assert_eq!(taken.unwrap(), 7);
+    sleep_on(&[a.small.descriptor()]);
+    // SAFETY: there is no span.
+    let error = unsafe { a.small.receive(&[]) }.unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        format!("{}:1: {}", on[0], Fault::Unreachable)
+    );
 }
 
 /// A rail with registered memory, dropped in that order.
@@ -208,13 +218,13 @@ struct Railed {
 }
 
 impl Railed {
-    fn pair(transports: [Transport; 2], memories: [Vec<u8>; 2]) -> [Self; 2] {
+    fn pair(on: Devices<'_>, transports: [Transport; 2], memories: [Vec<u8>; 2]) -> [Self; 2] {
         let mut memories = memories.into_iter();
-        path(transports).map(|(_, mut rails)| {
+        path_on(on, transports).map(|(_, mut rails)| {
             let (plan, mut memory) = (rails.remove(0), memories.next().unwrap());
             let span = Span::of_mut(&mut memory);
-            // SAFETY: the memory is dropped last.
             Self {
+                // SAFETY: the memory is dropped last.
                 keys: unsafe { plan.nic.register(span) }.unwrap(),
                 rail: plan.rail,
                 span,
@@ -274,8 +284,11 @@ fn a_mark_proves_that_writes_have_landed_where_a_completion_does_not() {
     on_two_nics(|host| {
         host.nic(1).set_landing_delay(Duration::from_secs(600));
         for transports in PAIRINGS {
-            let [mut a, mut b] =
-                Railed::pair(transports, [pattern(1, 128 << 10), vec![0; 128 << 10]]);
+            let [mut a, mut b] = Railed::pair(
+                MODELLED,
+                transports,
+                [pattern(1, 128 << 10), vec![0; 128 << 10]],
+            );
             a.burst([0, 64 << 10].map(|offset| Work::Write(a.stretch(&b, offset, 64 << 10))));
             a.await_progress(2, 0);
             assert!(b.bytes().iter().all(|&byte| byte == 0));
@@ -290,41 +303,45 @@ fn a_mark_proves_that_writes_have_landed_where_a_completion_does_not() {
 fn a_rail_runs_full_queues_of_reads_atomics_and_marks() {
     on_two_nics(|_| {
         for transports in PAIRINGS {
-            let [mut a, mut b] = Railed::pair(transports, [vec![0; 4096], pattern(2, 4096)]);
-            let depth = a.rail.room();
-            let reads: Vec<_> = (0..depth)
-                .map(|piece| Work::Read(a.stretch(&b, piece * 4096 / depth, 4096 / depth)))
-                .collect();
-            a.burst(reads);
-            assert_eq!(a.rail.room(), 0);
-            a.await_progress(depth as u32, 0);
-            assert!(a.bytes() == b.bytes() && a.rail.has_atomics());
-
-            let mut word = u64::from_ne_bytes(b.bytes()[..8].try_into().unwrap());
-            for count in [3, depth, depth] {
-                let expected = |step: usize| word.wrapping_add(5 * step as u64);
-                a.burst((0..count).map(|step| match step % 2 {
-                    0 => Work::FetchAdd {
-                        at: b.at(0),
-                        add: 5,
-                    },
-                    _ => Work::CompareSwap {
-                        at: b.at(0),
-                        expected: expected(step),
-                        new: expected(step + 1),
-                    },
-                }));
-                a.await_progress(count as u32, 0);
-                (0..count).for_each(|step| assert_eq!(a.rail.fetched(), expected(step)));
-                word = expected(count);
-            }
-            for _ in 0..3 {
-                a.burst([Work::Mark; MAX_MARKS as usize]);
-                a.await_progress(MAX_MARKS, 0);
-                b.await_progress(0, MAX_MARKS);
-            }
+            a_rail_runs_full_queues(MODELLED, transports);
         }
     });
+}
+
+pub fn a_rail_runs_full_queues(on: Devices<'_>, transports: [Transport; 2]) {
+    let [mut a, mut b] = Railed::pair(on, transports, [vec![0; 4096], pattern(2, 4096)]);
+    let depth = a.rail.room();
+    let reads: Vec<_> = (0..depth)
+        .map(|piece| Work::Read(a.stretch(&b, piece * 4096 / depth, 4096 / depth)))
+        .collect();
+    a.burst(reads);
+    assert_eq!(a.rail.room(), 0);
+    a.await_progress(depth as u32, 0);
+    assert!(a.bytes() == b.bytes() && a.rail.has_atomics());
+
+    let mut word = u64::from_ne_bytes(b.bytes()[..8].try_into().unwrap());
+    for count in [3, depth, depth] {
+        let expected = |step: usize| word.wrapping_add(5 * step as u64);
+        a.burst((0..count).map(|step| match step % 2 {
+            0 => Work::FetchAdd {
+                at: b.at(0),
+                add: 5,
+            },
+            _ => Work::CompareSwap {
+                at: b.at(0),
+                expected: expected(step),
+                new: expected(step + 1),
+            },
+        }));
+        a.await_progress(count as u32, 0);
+        (0..count).for_each(|step| assert_eq!(a.rail.fetched(), expected(step)));
+        word = expected(count);
+    }
+    for _ in 0..3 {
+        a.burst([Work::Mark; MAX_MARKS as usize]);
+        a.await_progress(MAX_MARKS, 0);
+        b.await_progress(0, MAX_MARKS);
+    }
 }
 
 #[test]

@@ -8,19 +8,23 @@ use corelane_drivers::rdma::{
 };
 use corelane_tests::model::Host;
 
-use crate::end::{End, MEMORY, connected, readable, sleep_on};
-use crate::{breaking_rules, on_two_nics, pattern};
+use crate::end::{End, MEMORY, connected, connected_on, readable, sleep_on};
+use crate::{Devices, MODELLED, breaking_rules, on_two_nics, pattern};
 
 /// Makes a test of each function for each pairing of a requester and a responder.
 macro_rules! for_each_pairing {
     ($($test:ident $(breaking $rules:literal)?),+) => { $(mod $test {
         use super::*;
         const RULES: usize = 0 $(+ $rules)?;
-        #[test] fn mlx5_to_mlx5() { breaking_rules(RULES, super::$test::<Mlx5, Mlx5>) }
-        #[test] fn mlx5_to_verbs() { breaking_rules(RULES, super::$test::<Mlx5, Verbs>) }
-        #[test] fn verbs_to_mlx5() { breaking_rules(RULES, super::$test::<Verbs, Mlx5>) }
-        #[test] fn verbs_to_verbs() { breaking_rules(RULES, super::$test::<Verbs, Verbs>) }
+        #[test] fn mlx5_to_mlx5() { on_model(RULES, super::$test::<Mlx5, Mlx5>) }
+        #[test] fn mlx5_to_verbs() { on_model(RULES, super::$test::<Mlx5, Verbs>) }
+        #[test] fn verbs_to_mlx5() { on_model(RULES, super::$test::<Verbs, Mlx5>) }
+        #[test] fn verbs_to_verbs() { on_model(RULES, super::$test::<Verbs, Verbs>) }
     })+ };
+}
+
+fn on_model(rules: usize, test: fn(Devices<'_>, Option<&Host>)) {
+    breaking_rules(rules, |host| test(MODELLED, Some(host)));
 }
 
 for_each_pairing!(
@@ -34,8 +38,11 @@ for_each_pairing!(
 
 const IMMEDIATE: u32 = 0x0102_0304;
 
-fn sends_and_writes_carry_their_bytes<A: Backend, B: Backend>(_: &Host) {
-    let (mut a, mut b) = connected::<A, B>();
+pub fn sends_and_writes_carry_their_bytes<A: Backend, B: Backend>(
+    on: Devices<'_>,
+    _: Option<&Host>,
+) {
+    let (mut a, mut b) = connected_on::<A, B>(on);
     let inline = (0..=a.pair.max_inline()).map(|len| (len, true));
     let registered = [0, 1, 32, 33, 1023, 1024, 1025, 65_537].map(|len| (len, false));
     for (round, (len, inline)) in inline.chain(registered).enumerate() {
@@ -88,8 +95,11 @@ fn sends_and_writes_carry_their_bytes<A: Backend, B: Backend>(_: &Host) {
     }
 }
 
-fn reads_and_atomics_fetch_the_right_values<A: Backend, B: Backend>(_: &Host) {
-    let (mut a, b) = connected::<A, B>();
+pub fn reads_and_atomics_fetch_the_right_values<A: Backend, B: Backend>(
+    on: Devices<'_>,
+    _: Option<&Host>,
+) {
+    let (mut a, b) = connected_on::<A, B>(on);
     for len in [0, 1, 8, 64, 65, 1025, 100_000] {
         b.store(9, &pattern(len, len));
         a.run(Request::Read {
@@ -125,11 +135,14 @@ fn reads_and_atomics_fetch_the_right_values<A: Backend, B: Backend>(_: &Host) {
 
 /// The send, receive and completion counters all pass 65,536, with requests of one to four blocks
 /// that meet the ring's end at every offset, and completions only where the queue asks for them.
-fn counters_pass_the_16_bit_wrap<A: Backend, B: Backend>(host: &Host) {
+pub fn counters_pass_the_16_bit_wrap<A: Backend, B: Backend>(
+    on: Devices<'_>,
+    model: Option<&Host>,
+) {
     const SLOT: usize = 256;
-    let (mut a, mut b) = connected::<A, B>();
+    let (mut a, mut b) = connected_on::<A, B>(on);
     let len = |message: usize| {
-        if message % 3 == 0 {
+        if message.is_multiple_of(3) {
             message % 189
         } else {
             message % 41
@@ -167,6 +180,7 @@ fn counters_pass_the_16_bit_wrap<A: Backend, B: Backend>(host: &Host) {
         );
         b.expect(received % 64 * SLOT, SLOT);
     }
+    let Some(host) = model else { return };
     let counters = host.nic(0).counters();
     assert!(
         counters.work_requests > 70_000 && counters.completions < counters.work_requests / 4,
@@ -174,14 +188,17 @@ fn counters_pass_the_16_bit_wrap<A: Backend, B: Backend>(host: &Host) {
     );
 }
 
-fn a_failed_request_is_typed_and_flushes_the_rest<A: Backend, B: Backend>(host: &Host) {
+pub fn a_failed_request_is_typed_and_flushes_the_rest<A: Backend, B: Backend>(
+    on: Devices<'_>,
+    model: Option<&Host>,
+) {
     let write = |from: Local, to: Remote| Request::Write {
         payload: Payload::Registered(from),
         to,
         immediate: None,
     };
     let check = |fault: Fault, spoil: &dyn Fn(&End<A>, &End<B>) -> Request<'static>| {
-        let (mut a, b) = connected::<A, B>();
+        let (mut a, b) = connected_on::<A, B>(on);
         a.expect(0, 8);
         a.post(write(a.store(64, b"before"), b.remote(0)));
         let bad = a.post(spoil(&a, &b));
@@ -211,6 +228,17 @@ fn a_failed_request_is_typed_and_flushes_the_rest<A: Backend, B: Backend>(host: 
         into: a.local(0, 8),
         from: b.remote(MEMORY - 7),
     });
+    check(Fault::ReceiverNotReady, &|_, _| Request::Send {
+        payload: Payload::Inline(b"unasked"),
+        immediate: None,
+    });
+    let Some(host) = model else { return };
+    // Soft-RoCE refuses the first of these when it is posted, and calls the second a bad operation.
+    check(Fault::InvalidRequest, &|a, b| Request::FetchAdd {
+        old: a.local(0, 8),
+        at: b.remote(17),
+        add: 1,
+    });
     check(Fault::LocalProtection, &|a, b| {
         write(
             Local {
@@ -219,15 +247,6 @@ fn a_failed_request_is_typed_and_flushes_the_rest<A: Backend, B: Backend>(host: 
             },
             b.remote(16),
         )
-    });
-    check(Fault::InvalidRequest, &|a, b| Request::FetchAdd {
-        old: a.local(0, 8),
-        at: b.remote(17),
-        add: 1,
-    });
-    check(Fault::ReceiverNotReady, &|_, _| Request::Send {
-        payload: Payload::Inline(b"unasked"),
-        immediate: None,
     });
     let injected = [
         (0x01, Fault::Length),
@@ -244,8 +263,11 @@ fn a_failed_request_is_typed_and_flushes_the_rest<A: Backend, B: Backend>(host: 
     }
 }
 
-fn a_send_longer_than_its_receive_fails_both_ends<A: Backend, B: Backend>(_: &Host) {
-    let (mut a, mut b) = connected::<A, B>();
+pub fn a_send_longer_than_its_receive_fails_both_ends<A: Backend, B: Backend>(
+    on: Devices<'_>,
+    _: Option<&Host>,
+) {
+    let (mut a, mut b) = connected_on::<A, B>(on);
     b.expect(0, 4);
     let ticket = a.post(Request::Send {
         payload: Payload::Inline(b"12345"),
@@ -258,8 +280,11 @@ fn a_send_longer_than_its_receive_fails_both_ends<A: Backend, B: Backend>(_: &Ho
 }
 
 /// Nine rounds take mlx5's two-bit count of events round twice.
-fn an_armed_queue_wakes_once_for_each_arming<A: Backend, B: Backend>(_: &Host) {
-    let (mut a, mut b) = connected::<A, B>();
+pub fn an_armed_queue_wakes_once_for_each_arming<A: Backend, B: Backend>(
+    on: Devices<'_>,
+    _: Option<&Host>,
+) {
+    let (mut a, mut b) = connected_on::<A, B>(on);
     for _ in 0..9 {
         b.expect(0, 0);
         b.completions.arm();

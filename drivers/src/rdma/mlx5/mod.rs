@@ -141,10 +141,8 @@ impl Backend for Mlx5 {
         })?;
         self.require(direct.count.is_power_of_two() && matches!(direct.stride, 64 | 128))?;
         // SAFETY: the queue is new, its handle is kept beside the ring, and libmlx5 has let go.
-        Ok(Mlx5Completions {
-            ring: unsafe { CompletionRing::new(&direct) },
-            handle,
-        })
+        let ring = unsafe { CompletionRing::new(&direct) };
+        Ok(Mlx5Completions { ring, handle })
     }
 
     fn queue_pair(

@@ -96,7 +96,7 @@ impl Model {
         if memory.len() == 0 {
             return Err(Refusal::invalid("a region cannot be empty"));
         }
-        if (region.start ^ iova) % rustix::param::page_size() as u64 != 0 {
+        if !(region.start ^ iova).is_multiple_of(rustix::param::page_size() as u64) {
             return Err(Refusal::invalid(
                 "a region's address and iova differ within a page",
             ));

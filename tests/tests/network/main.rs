@@ -1,0 +1,3 @@
+//! Engines on different hosts: on the NIC model, on Soft-RoCE, and in network namespaces.
+
+mod cables;
