@@ -1,14 +1,17 @@
 //! The contract between a polling core and the network: what the core hands over, and what it
 //! offers in return.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
+pub use corelane::abi::device::DmaBuf;
 pub use corelane::abi::fault::{Failure, Fault};
 pub use corelane::abi::memory::{Atomic, Direction, Memory, Ticket};
 pub use corelane::abi::piece::Cursor;
 pub use corelane::abi::ring::MAX_PAYLOAD;
 pub use corelane::{AtomicDomain, Piece, Rights, View, ViewMut};
+
+use crate::protocol::Span;
 
 /// One end of a route between two lanes, numbered by the engine that holds that end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -64,9 +67,33 @@ pub struct Region {
     pub domain: AtomicDomain,
     /// The NUMA node that the memory is thought to be on.
     pub numa_node: Option<u32>,
-    /// The PCI address of the GPU that the owner named at attach.
+    /// The PCI address of the GPU that holds the memory, or else that the owner named at attach.
     pub gpu_pci_address: Option<String>,
+    /// How a NIC may reach the bytes, if they are a GPU's and it allows that.
+    pub gpu_direct: Option<GpuDirect>,
     retired: AtomicBool,
+}
+
+/// The ways from a NIC to a region of GPU memory.
+#[derive(Debug)]
+pub struct GpuDirect {
+    /// The region's address in its owner.
+    pub address: u64,
+    /// The first choice.
+    pub dma_buf: Option<DmaBuf>,
+    /// Whether the owner is this process, as the peer-memory module requires.
+    pub is_here: bool,
+    /// The way that a NIC first took, or `None` if it took neither.
+    pub taken: OnceLock<Option<NicWay>>,
+}
+
+/// How a NIC has registered GPU memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NicWay {
+    /// Through a descriptor.
+    DmaBuf,
+    /// By address, through the `nvidia-peermem` kernel module.
+    PeerMemory,
 }
 
 impl Region {
@@ -78,8 +105,21 @@ impl Region {
             domain,
             numa_node: None,
             gpu_pci_address: None,
+            gpu_direct: None,
             retired: false.into(),
         }
+    }
+
+    /// The addresses by which a NIC would name the bytes. Only the host's can be dereferenced.
+    #[inline]
+    pub fn nic_span(&self) -> Option<Span> {
+        let on_gpu = || {
+            self.gpu_direct.as_ref().map(|gpu| Span {
+                start: std::ptr::without_provenance_mut(gpu.address as usize),
+                len: self.memory.size() as usize,
+            })
+        };
+        self.memory.bytes().map(Span::from).or_else(on_gpu)
     }
 
     /// Marks the region as being deregistered. Each core is then told to recall its leases.

@@ -265,9 +265,47 @@ fn read_calls(path: &Path) -> Vec<String> {
     calls.lines().map(str::to_owned).collect()
 }
 
+/// [`StandIns::calls`], for a process that runs on the stand-ins.
+pub fn calls() -> Vec<String> {
+    let path = env::var_os("STAND_IN_CALLS").expect("a process on the stand-ins");
+    read_calls(path.as_ref())
+}
+
 /// [`StandIns::count`], for a process that runs on the stand-ins.
 pub fn count(call: &str) -> usize {
-    let path = env::var_os("STAND_IN_CALLS").expect("a process on the stand-ins");
-    let calls = read_calls(path.as_ref());
-    calls.iter().filter(|line| *line == call).count()
+    calls().iter().filter(|line| *line == call).count()
+}
+
+/// Names the part that a process started by [`this_test`] plays.
+const ROLE: &str = "STAND_IN_ROLE";
+
+/// A command that starts the calling test again, in which [`role`] gives `role`.
+pub fn this_test(role: &str) -> Command {
+    let thread = std::thread::current();
+    let test = thread
+        .name()
+        .expect("the test harness names a test's thread");
+    let mut command = Command::new(env::current_exe().expect("the test's own path"));
+    command
+        .args([test, "--exact", "--include-ignored", "--nocapture"])
+        .env(ROLE, role);
+    command
+}
+
+/// The part that this process plays, unless it is the one that the test harness started.
+pub fn role() -> Option<String> {
+    env::var(ROLE).ok()
+}
+
+/// Runs a command from [`this_test`], which must pass.
+pub fn pass(command: &mut Command) {
+    let output = command.output().expect("the test starts again");
+    let printed = String::from_utf8_lossy(&output.stdout);
+    eprint!("{printed}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "on the stand-ins: {}",
+        output.status
+    );
+    assert!(printed.contains(" 1 passed"), "the test did not run");
 }

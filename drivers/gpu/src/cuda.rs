@@ -1,13 +1,14 @@
 //! The functions of libcuda that this crate calls, each under the name of its current version.
 //!
-//! cudarc finds the library, but the symbols are looked up here: its wrappers panic on a missing
-//! one, and return an enum that cannot hold a status from a newer driver.
+//! Only the types are cudarc's. Its loader prefers `libcuda.so`, which may be a stub and not the
+//! library that the application uses; its wrappers panic on a missing function, and return an enum
+//! that cannot hold a status from a newer driver.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::LazyLock;
 
 use cudarc::driver::sys::{
-    self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUipcMemHandle,
+    CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUipcMemHandle,
     CUmemRangeHandleType, CUmemcpyAttributes, CUpointer_attribute, CUstream, CUuuid,
 };
 
@@ -23,9 +24,9 @@ macro_rules! functions {
 
         fn load() -> Option<Driver> {
             // SAFETY: loading runs the initialisers of the system's own CUDA driver. Each type is
-            // the signature in cuda.h, and cudarc never unloads the library.
+            // the signature in cuda.h, and the library is never unloaded.
             unsafe {
-                let library = sys::is_culib_present().then(|| sys::culib())?;
+                let library = Box::leak(Box::new(libloading::Library::new("libcuda.so.1").ok()?));
                 Some(Driver {
                     $($name: library.get(stringify!($name).as_bytes()).ok().map(|found| *found),)*
                 })

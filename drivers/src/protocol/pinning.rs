@@ -8,9 +8,9 @@ use rustc_hash::FxHashMap;
 use super::chores::ChoreQueue;
 use super::frame::MAX_RAILS;
 use super::rails::RailSet;
-use super::{Nic, Registration};
+use super::{LinkError, Nic, Registration, Span};
 use crate::topology::{Location, sysfs_root};
-use crate::transport::Region;
+use crate::transport::{GpuDirect, NicWay, Region};
 
 /// The local end of a rail.
 pub(super) struct Port {
@@ -108,9 +108,13 @@ impl Registry {
         if let Some(pin) = pins.get(nic.name()).and_then(Weak::upgrade) {
             return pin;
         }
-        let bytes = region.memory.bytes().filter(|bytes| !bytes.is_empty());
-        // SAFETY: the pin holds the region until it has dropped the registration.
-        let registration = match bytes.map(|bytes| unsafe { nic.register(bytes.into()) }) {
+        let register = |span| match &region.gpu_direct {
+            // SAFETY: the pin holds the region until it has dropped the registration.
+            Some(gpu) => unsafe { register_gpu(nic, gpu, span) },
+            // SAFETY: as above.
+            None => unsafe { nic.register(span) },
+        };
+        let registration = match region.nic_span().filter(|span| span.len > 0).map(register) {
             Some(Err(error)) => {
                 if !std::mem::replace(&mut self.has_warned, true) {
                     tracing::warn!("{error}; the polling cores copy such regions, which is slower");
@@ -134,6 +138,35 @@ impl Registry {
             self.pins.remove(&address);
         }
     }
+}
+
+/// # Safety
+/// As for [`Nic::register`].
+unsafe fn register_gpu(
+    nic: &dyn Nic,
+    gpu: &GpuDirect,
+    span: Span,
+) -> Result<Box<dyn Registration>, LinkError> {
+    let by_dma_buf = match &gpu.dma_buf {
+        Some(dma_buf) => nic.register_dma_buf(dma_buf, span),
+        None => Err("the GPU's driver exports no DMA-BUF for this memory".into()),
+    };
+    let (way, outcome) = match by_dma_buf {
+        Ok(registration) => (NicWay::DmaBuf, Ok(registration)),
+        Err(error) if gpu.is_here => {
+            // SAFETY: the caller's promise.
+            let by_address = unsafe { nic.register(span) };
+            let explain =
+                |second| format!("{error}, and nvidia-peermem may not be loaded ({second})").into();
+            (NicWay::PeerMemory, by_address.map_err(explain))
+        }
+        Err(error) => {
+            let why = format!("{error}, and nvidia-peermem serves only an embedded engine");
+            (NicWay::PeerMemory, Err(why.into()))
+        }
+    };
+    gpu.taken.get_or_init(|| outcome.is_ok().then_some(way));
+    outcome
 }
 
 fn location_of(region: &Region) -> Location {

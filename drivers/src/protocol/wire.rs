@@ -9,7 +9,7 @@ use std::fmt;
 use std::os::fd::BorrowedFd;
 
 use super::Span;
-use crate::transport::Fault;
+use crate::transport::{DmaBuf, Fault};
 
 /// Why a wire or rail stopped working. It is not used again afterwards.
 #[derive(Debug)]
@@ -188,6 +188,15 @@ pub trait Nic: Send + Sync {
     /// # Safety
     /// The memory must stay mapped until the registration has been dropped.
     unsafe fn register(&self, memory: Span) -> Result<Box<dyn Registration>, LinkError>;
+
+    /// The same for GPU memory, which work requests then name by the addresses of `memory`.
+    fn register_dma_buf(
+        &self,
+        _: &DmaBuf,
+        _memory: Span,
+    ) -> Result<Box<dyn Registration>, LinkError> {
+        Err(format!("{} cannot register a DMA-BUF", self.name()).into())
+    }
 }
 
 /// Memory that a NIC can reach, at its virtual address, until this is dropped.

@@ -1,5 +1,6 @@
 //! An engine's open RDMA devices, and the source of its paths and probes.
 
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ use crate::rdma::{
     AddressOptions, Backend, Device, Mlx5, PortFacts, Registration, RemoteAccess, SetupError,
     Verbs, choose_address,
 };
+use crate::transport::DmaBuf;
 
 /// The RDMA devices of one engine. Each is opened when it is first needed.
 pub struct Nics {
@@ -105,20 +107,41 @@ pub(super) struct OpenNic {
     atomics: bool,
 }
 
+impl OpenNic {
+    fn access(&self) -> RemoteAccess {
+        RemoteAccess {
+            atomic: self.atomics,
+            ..RemoteAccess::ALL
+        }
+    }
+}
+
 impl protocol::Nic for OpenNic {
     fn name(&self) -> &str {
         self.device.name()
     }
 
     unsafe fn register(&self, memory: Span) -> Result<Box<dyn protocol::Registration>, LinkError> {
-        let access = RemoteAccess {
-            atomic: self.atomics,
-            ..RemoteAccess::ALL
-        };
         // SAFETY: the caller keeps the memory mapped, and holds it as a span and not a reference.
         Ok(Box::new(unsafe {
-            Registration::new(&self.device, memory.start, memory.len, access)
+            Registration::new(&self.device, memory.start, memory.len, self.access())
         }?))
+    }
+
+    fn register_dma_buf(
+        &self,
+        dma_buf: &DmaBuf,
+        memory: Span,
+    ) -> Result<Box<dyn protocol::Registration>, LinkError> {
+        let (fd, address) = (dma_buf.fd.as_fd(), memory.start.addr() as u64);
+        Ok(Box::new(Registration::of_dma_buf(
+            &self.device,
+            fd,
+            dma_buf.offset,
+            memory.len,
+            address,
+            self.access(),
+        )?))
     }
 }
 

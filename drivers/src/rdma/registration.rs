@@ -1,5 +1,7 @@
 //! Registers memory with a device, and allocates buffers that are registered for their whole life.
 
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -72,16 +74,52 @@ impl Registration {
         // SAFETY: the domain is live, and the caller answers for the memory.
         let raw = unsafe { (device.verbs().ibv_reg_mr)(device.domain(), start.cast(), len, flags) };
         let raw = device.created(raw, || format!("register {}", in_units(len as u64)))?;
+        Ok(Self::of(device, raw, start as u64, len))
+    }
+
+    /// Registers `len` bytes of GPU memory at `offset` of a DMA-BUF, to be named from `address` on,
+    /// which must lie as far into its page as `offset` does. Ordering is not relaxed.
+    pub fn of_dma_buf(
+        device: &Arc<Device>,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        address: u64,
+        access: RemoteAccess,
+    ) -> Result<Self, SetupError> {
+        let action = format!("register {} by DMA-BUF", in_units(len as u64));
+        let refused = |source| refusal(device.name(), &action, source);
+        let register = device
+            .verbs()
+            .ibv_reg_dmabuf_mr
+            .ok_or_else(|| refused(io::Error::other("that takes rdma-core 34 or later")))?;
+        let flags = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 | access.flags();
+        // SAFETY: the domain is live, and the kernel checks the range and keeps the buffer.
+        let raw = unsafe {
+            register(
+                device.domain(),
+                offset,
+                len,
+                address,
+                fd.as_raw_fd(),
+                flags as i32,
+            )
+        };
+        let raw = NonNull::new(raw).ok_or_else(|| refused(io::Error::last_os_error()))?;
+        Ok(Self::of(device, raw, address, len))
+    }
+
+    fn of(device: &Arc<Device>, raw: NonNull<ibv_mr>, address: u64, len: usize) -> Self {
         // SAFETY: the library has just filled the structure.
         let (local_key, remote_key) = unsafe { (raw.as_ref().lkey, raw.as_ref().rkey) };
-        Ok(Self {
+        Self {
             raw,
-            address: start as u64,
+            address,
             len,
             local_key,
             remote_key,
             device: device.clone(),
-        })
+        }
     }
 
     /// A range, as a request names its local buffer. The NIC checks the bounds.

@@ -34,7 +34,9 @@ pub fn install(recognise: Recognise) {
 /// As for [`Recognise`].
 pub unsafe fn recognise(address: u64, len: usize) -> Result<Option<Arc<dyn DeviceMemory>>, String> {
     // SAFETY: the caller's promise.
-    RECOGNISE.get().map_or(Ok(None), |recognise| unsafe { recognise(address, len) })
+    RECOGNISE
+        .get()
+        .map_or(Ok(None), |recognise| unsafe { recognise(address, len) })
 }
 
 /// What other processes are told about a range of GPU memory.
@@ -74,7 +76,12 @@ pub trait DeviceMemory: Any + Debug + Send + Sync {
 
     /// Copies each piece between this memory, at its `remote` offset, and the host's `buffer`, at
     /// its `local` one, and waits for that.
-    fn copy(&self, direction: Direction, buffer: ViewMut<'_>, pieces: &[Piece]) -> Result<(), Fault>;
+    fn copy(
+        &self,
+        direction: Direction,
+        buffer: ViewMut<'_>,
+        pieces: &[Piece],
+    ) -> Result<(), Fault>;
 
     /// Carries out an operation that is atomic against other calls of this method in this process.
     fn atomic(&self, offset: u64, atomic: Atomic) -> Result<u64, Fault>;

@@ -35,6 +35,8 @@ pub mod command {
 }
 
 pub const VERBS_IOCTL: u32 = 0xc018_1b01;
+pub const OBJECT_MR: u16 = 7;
+pub const MR_REG_DMABUF: u16 = 4;
 pub const OBJECT_UAR: u16 = 0x1008;
 pub const UAR_ALLOC: u16 = 0x1000;
 pub const UAR_DESTROY: u16 = 0x1001;

@@ -85,6 +85,7 @@ impl Context {
             .regions
             .0
             .values()
+            .filter(|region| region.gpu.is_none())
             .map(|region| region.memory);
         let cqs = self.resources.cqs.values().map(|cq| cq.ring);
         let qps = self

@@ -20,6 +20,8 @@ mod dma;
 mod doorbell;
 mod events;
 mod fabric;
+#[allow(unsafe_code)]
+mod gpu;
 mod host;
 #[allow(unsafe_code)]
 mod interpose;

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use memmap2::MmapRaw;
+
 use crate::dma::Span;
 use crate::wqe::Segment;
 
@@ -17,6 +19,8 @@ pub struct Region {
     pub iova: u64,
     pub memory: Span,
     pub access: u32,
+    /// What `memory` lies in, if that is a GPU's. It does not count as locked.
+    pub gpu: Option<MmapRaw>,
 }
 
 /// A context's regions by key. As on mlx5, a region's lkey and rkey are equal.

@@ -3,7 +3,6 @@
 use std::mem;
 
 use super::Session;
-use super::request::local_part;
 use crate::protocol::frame::{Header, Terms, body_as};
 use crate::protocol::job::{Job, Permit, Stage, Way, runs};
 use crate::protocol::lease::{LeaseId, Want};
@@ -30,7 +29,7 @@ impl Session {
         let (route, served) = (job.transfer.to, job.served_way());
         let (want, local) = match &job.transfer.work {
             _ if self.rails.is_empty() || job.total == 0 => return self.enqueue(token, served),
-            Work::Copy(copy) if copy.local.memory.bytes().is_some() && !copy.local.is_retired() => {
+            Work::Copy(copy) if copy.local.nic_span().is_some() && !copy.local.is_retired() => {
                 let (region, local) = (copy.remote, copy.local.clone());
                 let pinning = self.pin(&local, self.rails.all());
                 match pinning.keys().map(|keys| keys.rails) {
@@ -187,14 +186,13 @@ impl Session {
                 let lkey = keys.expect("a copy's permit has keys").lkeys[rail];
                 let region = copy
                     .local
-                    .memory
-                    .bytes()
+                    .nic_span()
                     .expect("registered memory is addressable");
                 let writes = copy.direction == Direction::Write;
                 for run in
                     runs(&mut job.cursor, &copy.pieces, SLICE_BYTES, room).filter(|run| run.len > 0)
                 {
-                    let local = local_part(region, run).into();
+                    let local = region.part(run.local as usize, run.len as usize);
                     let stretch = Stretch {
                         local,
                         lkey,

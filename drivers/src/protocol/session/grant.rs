@@ -37,14 +37,14 @@ impl Grant {
         let Some(keys) = self.pinning.keys().filter(|_| self.state == State::Asked) else {
             return;
         };
-        let memory = &self.pinning.region.memory;
-        let address = memory
-            .bytes()
+        let region = &self.pinning.region;
+        let address = region
+            .nic_span()
             .filter(|_| !keys.rails.is_empty())
-            .map(|bytes| bytes.as_ptr().addr());
+            .map(|span| span.start.addr());
         let terms = Terms {
             address: (address.unwrap_or(0) as u64).into(),
-            len: memory.size().into(),
+            len: region.memory.size().into(),
             rkeys: keys.rkeys.map(Into::into),
             rails: keys.rails.0,
             rights: self.rights.bits(),

@@ -44,7 +44,7 @@ impl Slice {
 }
 
 /// A run's bytes in the local region.
-pub(super) fn local_part<'a>(region: ViewMut<'a>, run: Piece) -> ViewMut<'a> {
+fn local_part<'a>(region: ViewMut<'a>, run: Piece) -> ViewMut<'a> {
     region
         .get(run.local as usize, run.len as usize)
         .expect("the core checks local pieces")

@@ -6,6 +6,7 @@ mod pages;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
+use memmap2::MmapRaw;
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -16,7 +17,7 @@ use crate::events::CompletionEvents;
 use crate::host::Nic;
 use crate::model::Model;
 use crate::regions::LOCAL_WRITE;
-use crate::{interpose, queries, runtime};
+use crate::{gpu, interpose, queries, runtime};
 
 pub use pages::{ioctl, page_file};
 
@@ -146,10 +147,13 @@ fn dispatch(fd: RawFd, nic: &'static Nic, command: &Command) -> Outcome {
         DEALLOC_PD => locked(|model| model.dealloc_pd(fd, handle()?)),
         REG_MR => {
             let region: abi::RegisterMr = command.argument()?;
+            if let Some(memory) = gpu::peer_memory(region.start, region.len as usize) {
+                return command.reply([register_gpu(fd, &region, memory)?; 3]);
+            }
             // Pinning is slow, and a real NIC works on meanwhile.
             let writable = region.access & LOCAL_WRITE != 0;
             let memory = Span::pin(region.start, region.len as usize, writable)?;
-            command.reply([locked(|model| model.register(fd, &region, memory))?; 3])
+            command.reply([locked(|model| model.register(fd, &region, memory, None))?; 3])
         }
         DEREG_MR => locked(|model| model.deregister(fd, handle()?)),
         CREATE_COMP_CHANNEL => command.reply(locked(create_channel)?),
@@ -193,4 +197,9 @@ fn create_channel(model: &mut Model) -> Outcome<RawFd> {
     interpose::watch_channel(fd)?;
     model.channels.insert(fd, Arc::new(channel));
     Ok(fd)
+}
+
+fn register_gpu(fd: RawFd, region: &abi::RegisterMr, memory: MmapRaw) -> Outcome<u32> {
+    let span = Span::of_argument(memory.as_ptr() as u64, memory.len())?;
+    locked(|model| model.register(fd, region, span, Some(memory)))
 }

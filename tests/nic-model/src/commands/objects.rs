@@ -80,6 +80,7 @@ impl Model {
         fd: RawFd,
         region: &abi::RegisterMr,
         memory: Span,
+        gpu: Option<memmap2::MmapRaw>,
     ) -> Outcome<u32> {
         const ON_DEMAND: u32 = 1 << 6;
         let &abi::RegisterMr {
@@ -101,7 +102,9 @@ impl Model {
                 "a region's address and iova differ within a page",
             ));
         }
-        self.check_locked_memory(memory)?;
+        if gpu.is_none() {
+            self.check_locked_memory(memory)?;
+        }
         // Keys differ between processes, so that one used at the wrong end is caught.
         let key = (self.new_handle() + 0x1000) << 8 | self.fabric.slot.0 & 0xff;
         let context = self.context(fd)?;
@@ -114,6 +117,7 @@ impl Model {
                 iova,
                 memory,
                 access,
+                gpu,
             },
         );
         Ok(key)

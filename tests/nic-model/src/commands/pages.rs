@@ -1,13 +1,14 @@
-//! The `ioctl` commands for doorbell pages. libibverbs falls back to `write` for all the others.
+//! The `ioctl` commands for doorbell pages and DMA-BUF. libibverbs falls back to `write` for all the others.
 
 use std::os::fd::{AsRawFd, RawFd};
 
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
-use super::locked;
+use super::{Outcome, locked, register_gpu};
 use crate::abi::{self, IoctlAttribute, IoctlHeader};
 use crate::dma::Span;
+use crate::gpu;
 use crate::host::Nic;
 
 pub fn ioctl(fd: RawFd, nic: &Nic, request: u32, argument: u64) -> Result<(), Errno> {
@@ -32,8 +33,50 @@ pub fn ioctl(fd: RawFd, nic: &Nic, request: u32, argument: u64) -> Result<(), Er
             let _ = locked(|model| Ok(model.context(fd)?.pages.remove(&page)));
             Ok(())
         }
+        (abi::OBJECT_MR, abi::MR_REG_DMABUF) => {
+            register_dma_buf(fd, &attributes.collect::<Vec<_>>())
+                .map_err(|refusal| refusal.report(nic))
+        }
         _ => Err(Errno::PROTONOSUPPORT),
     }
+}
+
+/// The attributes are numbered from 0 in the order in which they are taken apart here.
+fn register_dma_buf(fd: RawFd, slots: &[Span]) -> Outcome {
+    let mut slots: Vec<_> = slots
+        .iter()
+        .map(|slot| (slot, slot.read::<IoctlAttribute>(0)))
+        .collect();
+    slots.sort_by_key(|(_, attribute)| attribute.id);
+    let [
+        (handle_slot, mut handle),
+        (_, pd),
+        (_, offset),
+        (_, len),
+        (_, iova),
+        (_, file),
+        (_, access),
+        (_, lkey),
+        (_, rkey),
+    ] = slots[..]
+    else {
+        return Err(Errno::INVAL.into());
+    };
+    let memory = gpu::dma_buf(file.data as RawFd, offset.data, len.data as usize)?;
+    let region = abi::RegisterMr {
+        start: offset.data,
+        len: len.data,
+        iova: iova.data,
+        pd: pd.data as u32,
+        access: access.data as u32,
+    };
+    let key = register_gpu(fd, &region, memory)?;
+    handle.data = key.into();
+    handle_slot.write(0, handle.as_bytes());
+    for output in [lkey, rkey] {
+        Span::of_argument(output.data, output.len.into())?.write(0, key.as_bytes());
+    }
+    Ok(())
 }
 
 fn describe_page(slot: Span, page: u32) -> Result<(), Errno> {
