@@ -22,6 +22,7 @@ test:
 	@.ci/setup rust rdma
 	@.ci/setup test || echo "tests that need those packages will print \"skipped\" and why" >&2
 	@.ci/guest || echo "tests on Soft-RoCE will print \"skipped\", unless this host has an RDMA device" >&2
+	@.ci/nvrtc || echo "without NVRTC, the CUDA header is compiled for the host only" >&2
 	cargo test --workspace --no-fail-fast
 ifneq ($(wildcard shm/tests/loom.rs),)
 	RUSTFLAGS="--cfg loom" cargo test -p corelane --release --test loom --target-dir "$(TARGET)/loom"

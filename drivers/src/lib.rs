@@ -1,5 +1,6 @@
 //! Corelane's network transports.
 
+pub mod kernel;
 pub mod protocol;
 pub mod rc;
 pub mod rdma;

@@ -5,12 +5,13 @@ use std::sync::LazyLock;
 
 use libloading::Library;
 use rdma_sys::{
-    ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_device_attr, ibv_gid, ibv_gid_entry,
-    ibv_mr, ibv_pd, ibv_port_attr, ibv_qp, ibv_qp_attr, ibv_qp_init_attr, ibv_qp_init_attr_ex,
+    ibv_comp_channel, ibv_context, ibv_cq, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_device,
+    ibv_device_attr, ibv_gid, ibv_gid_entry, ibv_mr, ibv_pd, ibv_port_attr, ibv_qp, ibv_qp_attr,
+    ibv_qp_init_attr, ibv_qp_init_attr_ex,
 };
 
 use super::facts::Absence;
-use super::mlx5::layout::{DirectObjects, DirectQueuePairOptions};
+use super::mlx5::layout::{DirectCompletionOptions, DirectObjects, DirectQueuePairOptions};
 
 /// Declares a table of a library's functions, and the code that fills it.
 macro_rules! entry_points {
@@ -76,6 +77,7 @@ entry_points! {
     /// The functions of libmlx5 that hand out a queue's memory.
     Libmlx5 from "libmlx5.so.1" {
         fn mlx5dv_is_supported(*mut ibv_device) -> bool;
+        fn mlx5dv_create_cq(*mut ibv_context, *mut ibv_cq_init_attr_ex, *mut DirectCompletionOptions) -> *mut ibv_cq_ex;
         fn mlx5dv_create_qp(*mut ibv_context, *mut ibv_qp_init_attr_ex, *mut DirectQueuePairOptions) -> *mut ibv_qp;
         fn mlx5dv_init_obj(*mut DirectObjects, u64) -> c_int;
     } optional {}

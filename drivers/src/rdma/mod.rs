@@ -33,7 +33,7 @@ pub use facts::{
 #[doc(hidden)]
 pub use {
     device::Device,
-    mlx5::Mlx5,
+    mlx5::{Mlx5, gda::GdaPair},
     objects::PairHandle,
     queue::{
         Backend, Completion, CompletionQueue, Depths, Event, Local, MAX_INLINE, Payload, QueuePair,

@@ -50,6 +50,22 @@ unsafe impl Sync for CompletionHandle {}
 
 impl CompletionHandle {
     pub fn new(device: &Arc<Device>, entries: u32) -> Result<Arc<Self>, SetupError> {
+        let (create, context) = (device.verbs().ibv_create_cq, device.context());
+        // SAFETY: the context and the channel are live.
+        unsafe {
+            Self::made_by(device, entries, |channel| {
+                create(context, entries as i32, ptr::null_mut(), channel, 0)
+            })
+        }
+    }
+
+    /// # Safety
+    /// `create` must return null, or a new queue on the channel that it is given.
+    pub unsafe fn made_by(
+        device: &Arc<Device>,
+        entries: u32,
+        create: impl FnOnce(*mut ibv_comp_channel) -> *mut ibv_cq,
+    ) -> Result<Arc<Self>, SetupError> {
         let verbs = device.verbs();
         // SAFETY: the context is open.
         let raw = unsafe { (verbs.ibv_create_comp_channel)(device.context()) };
@@ -57,10 +73,7 @@ impl CompletionHandle {
             raw: device.created(raw, || "create a completion channel".into())?,
             device: device.clone(),
         };
-        // SAFETY: the context and the channel are live.
-        let raw = unsafe {
-            (verbs.ibv_create_cq)(device.context(), entries as i32, ptr::null_mut(), raw, 0)
-        };
+        let raw = create(raw);
         let handle = Self {
             raw: device.created(raw, || format!("create a queue of {entries} completions"))?,
             channel,

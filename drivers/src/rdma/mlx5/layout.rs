@@ -58,6 +58,10 @@ pub const OBJECT_PAIR: u64 = 1 << 0;
 pub const OBJECT_COMPLETIONS: u64 = 1 << 1;
 pub const OPTIONS_HAVE_FLAGS: u64 = 1 << 0;
 pub const NO_SCATTER_TO_ENTRY: u32 = 1 << 3;
+pub const OPTIONS_HAVE_ENTRY_SIZE: u64 = 1 << 2;
+pub const COMPLETIONS_HAVE_DOMAIN: u32 = 1 << 1;
+pub const DOMAIN_HAS_ALLOCATOR: u32 = 1 << 0;
+pub const DOMAIN_HAS_CONTEXT: u32 = 1 << 1;
 
 /// The first segment of every request.
 #[repr(C)]
@@ -165,6 +169,15 @@ pub struct DirectQueuePairOptions {
     pub mask: u64,
     pub flags: u32,
     pub optional: [u64; 3],
+}
+
+/// `mlx5dv_cq_init_attr`.
+#[repr(C)]
+pub struct DirectCompletionOptions {
+    pub mask: u64,
+    pub compression: u8,
+    pub flags: u32,
+    pub entry_size: u16,
 }
 
 #[cfg(test)]
@@ -282,8 +295,19 @@ mod tests {
             mask = "comp_mask",
             flags = "create_flags"
         );
+        layout!(
+            checks,
+            DirectCompletionOptions,
+            "mlx5dv_cq_init_attr",
+            mask = "comp_mask",
+            entry_size = "cqe_size"
+        );
         constants!(
             checks,
+            OPTIONS_HAVE_ENTRY_SIZE = "MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE",
+            COMPLETIONS_HAVE_DOMAIN = "IBV_CQ_INIT_ATTR_MASK_PD",
+            DOMAIN_HAS_ALLOCATOR = "IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS",
+            DOMAIN_HAS_CONTEXT = "IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT",
             BLOCK = "MLX5_SEND_WQE_BB",
             OPCODE_WRITE = "MLX5_OPCODE_RDMA_WRITE",
             OPCODE_WRITE_IMMEDIATE = "MLX5_OPCODE_RDMA_WRITE_IMM",

@@ -3,6 +3,7 @@
 
 pub(super) mod barrier;
 mod completion;
+pub(super) mod gda;
 pub(super) mod layout;
 mod receive;
 mod send;
@@ -40,12 +41,23 @@ pub struct Mlx5 {
 }
 
 impl Mlx5 {
+    fn sharing_a_register(device: &Arc<Device>) -> Result<Self, SetupError> {
+        let library = libmlx5()
+            .filter(|_| device.is_mlx5())
+            .ok_or_else(|| SetupError::NotMlx5(device.name().into()))?;
+        Ok(Self {
+            library,
+            device: device.clone(),
+            thread_domain: None,
+        })
+    }
+
     /// Asks libmlx5 where the memory of the object that `fill` names lies.
     fn expose(&self, kind: u64, fill: impl FnOnce(&mut DirectObjects)) -> Result<(), SetupError> {
         // SAFETY: the structure holds pointers that may be null.
         let mut objects: DirectObjects = unsafe { mem::zeroed() };
         fill(&mut objects);
-        // SAFETY: both callers name a live object and its description.
+        // SAFETY: every caller names live objects and their descriptions.
         status(unsafe { (self.library.mlx5dv_init_obj)(&mut objects, kind) })
             .map_err(|source| refusal(self.device.name(), "take over a queue", source))
     }
@@ -83,15 +95,26 @@ impl Mlx5 {
         wanted.cap.max_send_sge = 1;
         wanted.cap.max_recv_sge = 1;
         wanted.cap.max_inline_data = MAX_INLINE as u32;
+        // SAFETY: the domain and the completion queue are live.
+        unsafe { self.create_described(port, completions, &mut wanted) }
+    }
+
+    /// # Safety
+    /// `wanted` must describe an RC pair in a live domain that reports to `completions`.
+    unsafe fn create_described(
+        &self,
+        port: &PortFacts,
+        completions: &Arc<CompletionHandle>,
+        wanted: &mut ibv_qp_init_attr_ex,
+    ) -> Result<PairHandle, SetupError> {
         let mut options = DirectQueuePairOptions {
             mask: layout::OPTIONS_HAVE_FLAGS,
             flags: layout::NO_SCATTER_TO_ENTRY,
             optional: [0; 3],
         };
         // SAFETY: the context, the domain and the completion queue are live.
-        let raw = unsafe {
-            (self.library.mlx5dv_create_qp)(self.device.context(), &mut wanted, &mut options)
-        };
+        let raw =
+            unsafe { (self.library.mlx5dv_create_qp)(self.device.context(), wanted, &mut options) };
         let raw = self.device.created(raw, || "create a queue pair".into())?;
         // SAFETY: the pair was just created on this completion queue.
         unsafe { PairHandle::adopt(raw, port, completions) }
@@ -114,9 +137,7 @@ impl Backend for Mlx5 {
     type Pair = Mlx5Pair;
 
     fn new(device: &Arc<Device>) -> Result<Self, SetupError> {
-        let library = libmlx5()
-            .filter(|_| device.is_mlx5())
-            .ok_or_else(|| SetupError::NotMlx5(device.name().into()))?;
+        let sharing = Self::sharing_a_register(device)?;
         let thread_domain = ThreadDomain::new(device).map(Arc::new);
         if thread_domain.is_none() {
             tracing::warn!(
@@ -125,9 +146,8 @@ impl Backend for Mlx5 {
             );
         }
         Ok(Self {
-            library,
-            device: device.clone(),
             thread_domain,
+            ..sharing
         })
     }
 

@@ -4,10 +4,44 @@ use std::mem::{self, offset_of};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use rdma_sys::{ibv_parent_domain_init_attr, ibv_pd, ibv_td, ibv_td_init_attr, verbs_context};
+use rdma_sys::{
+    ibv_context, ibv_parent_domain_init_attr, ibv_pd, ibv_td, ibv_td_init_attr, verbs_context,
+};
 
 use super::send::RegisterHalf;
 use crate::rdma::device::Device;
+
+/// The verbs for thread and parent domains.
+pub struct DomainVerbs {
+    pub alloc_td:
+        Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_td_init_attr) -> *mut ibv_td>,
+    pub dealloc_td: Option<unsafe extern "C" fn(*mut ibv_td) -> i32>,
+    pub alloc_parent_domain: Option<
+        unsafe extern "C" fn(*mut ibv_context, *mut ibv_parent_domain_init_attr) -> *mut ibv_pd,
+    >,
+}
+
+/// These verbs are inline in the header, and rdma-sys's copies miss the marker below on 64-bit
+/// hosts.
+pub fn extended_verbs(device: &Device) -> Option<DomainVerbs> {
+    let context = device.context();
+    // SAFETY: the marker says that the context ends a `verbs_context`. That grows at its front,
+    // and its size field says how much of it exists.
+    unsafe {
+        if (*context).abi_compat as usize != usize::MAX {
+            return None;
+        }
+        let extended = context
+            .byte_sub(offset_of!(verbs_context, context))
+            .cast::<verbs_context>();
+        let needed = size_of::<verbs_context>() - offset_of!(verbs_context, alloc_parent_domain);
+        ((*extended).sz >= needed).then(|| DomainVerbs {
+            alloc_td: (*extended).alloc_td,
+            dealloc_td: (*extended).dealloc_td,
+            alloc_parent_domain: (*extended).alloc_parent_domain,
+        })
+    }
+}
 
 /// A view of the device's protection domain whose queue pairs all get one private register.
 pub struct ThreadDomain {
@@ -27,27 +61,11 @@ impl ThreadDomain {
     /// Returns `None` when the library is too old or the device has no register left.
     pub fn new(device: &Arc<Device>) -> Option<Self> {
         let context = device.context();
-        // These verbs are inline in the header, and rdma-sys's copies miss the marker below on
-        // 64-bit hosts.
-        // SAFETY: the marker says that the context ends a `verbs_context`. That grows at its front,
-        // and its size field says how much of it exists. The calls get live objects.
+        let verbs = extended_verbs(device)?;
+        let (new_thread, free_thread) = (verbs.alloc_td?, verbs.dealloc_td?);
+        let new_parent = verbs.alloc_parent_domain?;
+        // SAFETY: the calls get live objects.
         unsafe {
-            if (*context).abi_compat as usize != usize::MAX {
-                return None;
-            }
-            let extended = context
-                .byte_sub(offset_of!(verbs_context, context))
-                .cast::<verbs_context>();
-            if (*extended).sz
-                < size_of::<verbs_context>() - offset_of!(verbs_context, alloc_parent_domain)
-            {
-                return None;
-            }
-            let (new_thread, free_thread, new_parent) = (
-                (*extended).alloc_td?,
-                (*extended).dealloc_td?,
-                (*extended).alloc_parent_domain?,
-            );
             let thread = NonNull::new(new_thread(context, &mut ibv_td_init_attr { comp_mask: 0 }))?;
             let mut wanted = ibv_parent_domain_init_attr {
                 pd: device.domain(),
