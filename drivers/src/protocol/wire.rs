@@ -161,8 +161,8 @@ pub trait Rail: Wakes + Send {
     /// Queues a work request of at most 64 KiB. The caller has checked [`room`](Rail::room).
     ///
     /// # Safety
-    /// The local memory must stay valid and registered until the request has finished or the rail
-    /// has been dropped.
+    /// The local memory must not be empty, and must stay valid and registered until the request has
+    /// finished or the rail has been dropped.
     unsafe fn post(&mut self, work: Work);
 
     /// Starts everything posted since the last call, with one doorbell. The last request must be

@@ -7,8 +7,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::endpoint::ProbeEndpoint;
 use super::queues::{Port, Queues};
 use crate::rdma::{
-    Backend, Completion, CompletionQueue, Depths, Event, Fault, Payload, QueuePair, Remote,
-    Request, SetupError, Signal, Verbs,
+    Backend, CompletionQueue, Depths, Event, Fault, Payload, QueuePair, Remote, Request,
+    SetupError, Signal, Verbs,
 };
 
 /// NICs that have a least time-out of their own take longer.
@@ -72,9 +72,10 @@ impl Probe {
 
     /// The verdict, if there is one yet.
     pub fn poll(&mut self) -> Option<Result<(), Fault>> {
-        let mut taken = [Completion::BLANK];
-        if matches!(self.state, State::Waiting) && self.queues.completions.poll(&mut taken) == 1 {
-            self.state = State::Decided(match taken[0].event {
+        if matches!(self.state, State::Waiting)
+            && let Some(completion) = self.queues.completions.poll()
+        {
+            self.state = State::Decided(match completion.event {
                 Event::Failed(_, fault) => Err(fault),
                 _ => Ok(()),
             });

@@ -11,9 +11,6 @@ use crate::rdma::{
     SetupError, choose_path,
 };
 
-/// How many completions are taken in one poll.
-pub(super) const POLL_BURST: usize = 16;
-
 /// A local port, ready for use.
 #[derive(Clone)]
 pub(super) struct Port {

@@ -4,11 +4,11 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use super::endpoint::RailEndpoint;
-use super::queues::{POLL_BURST, Port, Queues};
+use super::queues::{Port, Queues};
 use crate::protocol::{self, LinkError, MAX_MARKS, Progress, Rail, Stretch, Wakes, Work};
 use crate::rdma::{
-    Backend, Buffer, Completion, CompletionQueue, Depths, Event, Fault, Local, Payload, QueuePair,
-    Remote, RemoteAccess, Request, SetupError, Signal,
+    Backend, Buffer, CompletionQueue, Depths, Event, Fault, Local, Payload, QueuePair, Remote,
+    RemoteAccess, Request, SetupError, Signal,
 };
 
 /// With 4 KiB pages this keeps 512 KiB in flight, which fills 400 Gbit/s over a 10 µs round trip.
@@ -110,11 +110,16 @@ fn next_word(counter: &mut u16) -> usize {
     offset
 }
 
+/// # Safety
+/// The stretch must have from 1 to [`LONGEST`] bytes.
 #[inline(always)]
-fn local(stretch: Stretch) -> Local {
+unsafe fn local(stretch: Stretch) -> Local {
+    let len = stretch.local.len as u32;
+    // SAFETY: the caller's promise. It spares each post the case of a request without data.
+    unsafe { std::hint::assert_unchecked(len != 0) };
     Local {
         address: stretch.local.start as u64,
-        len: stretch.local.len as u32,
+        len,
         key: stretch.lkey,
     }
 }
@@ -199,18 +204,13 @@ impl<B: Backend> Rail for RcRail<B> {
 
     fn poll(&mut self) -> Result<Progress, LinkError> {
         let (room, mut marks) = (self.room(), 0);
-        let mut taken = [Completion::BLANK; POLL_BURST];
-        let mut count = POLL_BURST;
-        while count == POLL_BURST {
-            count = self.queues.completions.poll(&mut taken);
-            for completion in &taken[..count] {
-                match completion.event {
-                    Event::Done(ticket) => self.queues.pair.retire(ticket),
-                    Event::Written { .. } => marks += 1,
-                    Event::Received { .. } => self.queues.note(Err(Fault::PeerMisbehaved)),
-                    Event::Failed(_, fault) | Event::ReceiveFailed(fault) => {
-                        self.queues.note(Err(fault))
-                    }
+        while let Some(completion) = self.queues.completions.poll() {
+            match completion.event {
+                Event::Done(ticket) => self.queues.pair.retire(ticket),
+                Event::Written { .. } => marks += 1,
+                Event::Received { .. } => self.queues.note(Err(Fault::PeerMisbehaved)),
+                Event::Failed(_, fault) | Event::ReceiveFailed(fault) => {
+                    self.queues.note(Err(fault))
                 }
             }
         }

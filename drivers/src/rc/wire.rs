@@ -13,11 +13,11 @@ use std::ptr;
 use std::time::Duration;
 
 use super::endpoint::WireEndpoint;
-use super::queues::{POLL_BURST, Port, Queues};
+use super::queues::{Port, Queues};
 use crate::protocol::{LinkError, Span, Wakes, Wire};
 use crate::rdma::{
-    Backend, Buffer, Completion, CompletionQueue, Depths, Event, Fault, Payload, QueuePair,
-    RemoteAccess, Request, SetupError, Signal, Ticket,
+    Backend, Buffer, CompletionQueue, Depths, Event, Fault, Payload, QueuePair, RemoteAccess,
+    Request, SetupError, Signal, Ticket,
 };
 
 const SPARE_RECEIVES: u16 = 2;
@@ -156,19 +156,13 @@ impl<B: Backend> RcWire<B> {
     /// Takes every completion, and says whether there was one.
     #[inline]
     fn take_completions(&mut self) -> bool {
-        let mut taken = [Completion::BLANK; POLL_BURST];
         let mut any = false;
-        loop {
-            let count = self.queues.completions.poll(&mut taken);
-            any |= count != 0;
-            for completion in &taken[..count] {
-                let outcome = self.complete(completion.event);
-                self.queues.note(outcome);
-            }
-            if count < POLL_BURST {
-                return any;
-            }
+        while let Some(completion) = self.queues.completions.poll() {
+            let outcome = self.complete(completion.event);
+            self.queues.note(outcome);
+            any = true;
         }
+        any
     }
 
     fn complete(&mut self, event: Event) -> Result<(), Fault> {

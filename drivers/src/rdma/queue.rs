@@ -108,14 +108,6 @@ pub struct Completion {
     pub event: Event,
 }
 
-impl Completion {
-    /// A filler for the array that is passed to [`CompletionQueue::poll`].
-    pub const BLANK: Self = Self {
-        pair: 0,
-        event: Event::Done(Ticket(0)),
-    };
-}
-
 /// What a completion reports. Receives are used up in the order in which they were posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -182,8 +174,8 @@ pub trait Backend: Sized + Send + Sync + 'static {
 
 /// Where queue pairs report.
 pub trait CompletionQueue: Send + 'static {
-    /// Moves waiting completions to the front of `into`, and returns how many.
-    fn poll(&mut self, into: &mut [Completion]) -> usize;
+    /// Takes the oldest completion, if one is waiting.
+    fn poll(&mut self) -> Option<Completion>;
 
     /// Asks for [`Self::descriptor`] to become readable at the next completion. One that came just
     /// before may not count, so poll again before sleeping.

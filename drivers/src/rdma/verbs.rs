@@ -1,5 +1,6 @@
 //! The `rc_verbs` back end: posts and polls through libibverbs, so it drives any RDMA NIC.
 
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{mem, ptr};
@@ -42,6 +43,9 @@ impl Backend for Verbs {
     fn completion_queue(&self, entries: u32) -> Result<VerbsCompletions, SetupError> {
         Ok(VerbsCompletions {
             handle: CompletionHandle::new(&self.device, entries)?,
+            // SAFETY: the structure holds only numbers.
+            batch: Box::new(unsafe { mem::zeroed() }),
+            unread: 0..0,
             broken: false,
         })
     }
@@ -91,34 +95,33 @@ impl Backend for Verbs {
 /// A completion queue that libibverbs polls.
 pub struct VerbsCompletions {
     handle: Arc<CompletionHandle>,
+    /// What the library last returned, and the part of it that has yet to be taken.
+    batch: Box<[ibv_wc; BATCH]>,
+    unread: Range<usize>,
     broken: bool,
+}
+
+impl VerbsCompletions {
+    fn fetch_batch(&mut self) {
+        // SAFETY: the queue is live, and the array has room for the count.
+        let count =
+            unsafe { ibv_poll_cq(self.handle.raw(), BATCH as i32, self.batch.as_mut_ptr()) };
+        if count < 0 && !mem::replace(&mut self.broken, true) {
+            tracing::error!(
+                "the RDMA provider cannot poll a completion queue; its connections will time out"
+            );
+        }
+        self.unread = 0..count.max(0) as usize;
+    }
 }
 
 impl CompletionQueue for VerbsCompletions {
     #[inline]
-    fn poll(&mut self, into: &mut [Completion]) -> usize {
-        let mut entries = [const { mem::MaybeUninit::<ibv_wc>::uninit() }; BATCH];
-        // SAFETY: the queue is live, and the array has room for the count.
-        let count = unsafe {
-            ibv_poll_cq(
-                self.handle.raw(),
-                into.len().min(BATCH) as i32,
-                entries.as_mut_ptr().cast(),
-            )
-        };
-        let Ok(count) = usize::try_from(count) else {
-            if !mem::replace(&mut self.broken, true) {
-                tracing::error!(
-                    "the RDMA provider cannot poll a completion queue; its connections will time out"
-                );
-            }
-            return 0;
-        };
-        for (completion, entry) in into.iter_mut().zip(&entries[..count]) {
-            // SAFETY: the library has filled `count` entries.
-            *completion = unsafe { decode(entry.as_ptr()) };
+    fn poll(&mut self) -> Option<Completion> {
+        if self.unread.is_empty() {
+            self.fetch_batch();
         }
-        count
+        self.unread.next().map(|at| decode(&self.batch[at]))
     }
 
     fn arm(&mut self) {
@@ -135,34 +138,30 @@ impl CompletionQueue for VerbsCompletions {
     }
 }
 
-/// # Safety
-/// `entry` must come from a poll. Providers set only the fields that its status and opcode give a
-/// meaning, so it is read field by field.
+/// Providers set only the fields that an entry's status and opcode give a meaning.
 #[inline]
-unsafe fn decode(entry: *const ibv_wc) -> Completion {
-    // SAFETY: each field is read only in the case that defines it.
-    unsafe {
-        let ticket = Ticket((*entry).wr_id as u16);
-        let event = match ((*entry).status, (*entry).wr_id) {
-            (ibv_wc_status::IBV_WC_SUCCESS, RECEIVE_ID) => {
-                let len = (*entry).byte_len;
-                let immediate = ((*entry).wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0)
-                    .then(|| u32::from_be((*entry).imm_data_invalidated_rkey_union.imm_data));
-                match ((*entry).opcode, immediate) {
-                    (ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM, Some(immediate)) => {
-                        Event::Written { len, immediate }
-                    }
-                    _ => Event::Received { len, immediate },
+fn decode(entry: &ibv_wc) -> Completion {
+    let ticket = Ticket(entry.wr_id as u16);
+    let event = match (entry.status, entry.wr_id) {
+        (ibv_wc_status::IBV_WC_SUCCESS, RECEIVE_ID) => {
+            let len = entry.byte_len;
+            // SAFETY: both members of the union are 32-bit numbers.
+            let word = unsafe { entry.imm_data_invalidated_rkey_union.imm_data };
+            let has_immediate = entry.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
+            match (entry.opcode, has_immediate.then_some(u32::from_be(word))) {
+                (ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM, Some(immediate)) => {
+                    Event::Written { len, immediate }
                 }
+                (_, immediate) => Event::Received { len, immediate },
             }
-            (ibv_wc_status::IBV_WC_SUCCESS, _) => Event::Done(ticket),
-            (status, RECEIVE_ID) => Event::ReceiveFailed(fault(status)),
-            (status, _) => Event::Failed(ticket, fault(status)),
-        };
-        Completion {
-            pair: (*entry).qp_num,
-            event,
         }
+        (ibv_wc_status::IBV_WC_SUCCESS, _) => Event::Done(ticket),
+        (status, RECEIVE_ID) => Event::ReceiveFailed(fault(status)),
+        (status, _) => Event::Failed(ticket, fault(status)),
+    };
+    Completion {
+        pair: entry.qp_num,
+        event,
     }
 }
 

@@ -4,9 +4,9 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use corelane_drivers::rdma::{
-    AddressOptions, Backend, Buffer, Completion, CompletionQueue, Depths, Device, Event, Local,
-    PairEndpoint, PortAddress, QueuePair, Remote, RemoteAccess, Request, Signal, Ticket,
-    choose_address, choose_path,
+    AddressOptions, Backend, Buffer, CompletionQueue, Depths, Device, Event, Local, PairEndpoint,
+    PortAddress, QueuePair, Remote, RemoteAccess, Request, Signal, Ticket, choose_address,
+    choose_path,
 };
 
 use crate::{Devices, MODELLED};
@@ -117,19 +117,21 @@ impl<B: Backend> End<B> {
     }
 
     pub fn next(&mut self) -> Event {
-        let mut taken = [Completion::BLANK];
-        while self.completions.poll(&mut taken) == 0 {
+        let taken = loop {
+            if let Some(taken) = self.completions.poll() {
+                break taken;
+            }
             self.completions.acknowledge();
             self.completions.arm();
-            if self.completions.poll(&mut taken) == 1 {
-                break;
+            match self.completions.poll() {
+                Some(taken) => break taken,
+                None => sleep_on(&[self.completions.descriptor()]),
             }
-            sleep_on(&[self.completions.descriptor()]);
-        }
-        assert_eq!(taken[0].pair, self.pair.handle().number());
-        if let Event::Done(ticket) = taken[0].event {
+        };
+        assert_eq!(taken.pair, self.pair.handle().number());
+        if let Event::Done(ticket) = taken.event {
             self.pair.retire(ticket);
         }
-        taken[0].event
+        taken.event
     }
 }

@@ -40,36 +40,30 @@ impl CompletionRing {
         }
     }
 
-    #[inline]
-    pub fn poll(&mut self, into: &mut [Completion]) -> usize {
-        let mut taken = 0;
-        while taken < into.len() {
-            let entry = self
-                .first
-                .wrapping_add((self.consumed & (self.count - 1)) as usize * self.stride)
-                .cast::<Entry>();
-            // SAFETY: the entry is in the ring.
-            let kind_owner = unsafe { (&raw const (*entry).kind_owner).read_volatile() };
-            let kind = kind_owner >> 4;
-            if kind == ENTRY_INVALID || (kind_owner & 1 != 0) != (self.consumed & self.count != 0) {
-                break;
-            }
-            barrier::loads_from_device();
-            // SAFETY: the NIC has finished the entry, and leaves it alone until the record moves.
-            into[taken] = decode(kind, unsafe { &*entry });
-            taken += 1;
-            self.consumed = self.consumed.wrapping_add(1);
+    #[inline(always)]
+    pub fn poll(&mut self) -> Option<Completion> {
+        let entry = self
+            .first
+            .wrapping_add((self.consumed & (self.count - 1)) as usize * self.stride)
+            .cast::<Entry>();
+        // SAFETY: the entry is in the ring.
+        let kind_owner = unsafe { (&raw const (*entry).kind_owner).read_volatile() };
+        let kind = kind_owner >> 4;
+        if kind == ENTRY_INVALID || (kind_owner & 1 != 0) != (self.consumed & self.count != 0) {
+            return None;
         }
-        if taken != 0 {
-            barrier::loads_before_stores();
-            // SAFETY: the record outlives the ring.
-            unsafe {
-                self.record
-                    .add(RECORD_CONSUMED)
-                    .write_volatile((self.consumed & LOW_24).to_be())
-            };
-        }
-        taken
+        barrier::loads_from_device();
+        // SAFETY: the NIC has finished the entry, and leaves it alone until the record moves.
+        let completion = decode(kind, unsafe { &*entry });
+        self.consumed = self.consumed.wrapping_add(1);
+        barrier::loads_before_stores();
+        // SAFETY: the record outlives the ring.
+        unsafe {
+            self.record
+                .add(RECORD_CONSUMED)
+                .write_volatile((self.consumed & LOW_24).to_be())
+        };
+        Some(completion)
     }
 
     pub fn arm(&mut self) {
@@ -160,13 +154,8 @@ mod tests {
             // SAFETY: the memory outlives the ring.
             let mut ring = unsafe { CompletionRing::new(&direct) };
             ring.consumed = wrap.wrapping_sub(6);
-            let mut taken = [Completion::BLANK; 4];
             for step in 0..12u8 {
-                assert_eq!(
-                    ring.poll(&mut taken),
-                    0,
-                    "an entry of the previous lap was taken"
-                );
+                assert_eq!(ring.poll(), None, "an entry of the previous lap was taken");
                 let position = wrap.wrapping_sub(6).wrapping_add(step.into());
                 let tail = [0xff, 0, 0, 7, 0, step, 0, (position >> 2 & 1) as u8];
                 // SAFETY: these are the last 8 bytes of a slot.
@@ -177,9 +166,8 @@ mod tests {
                         .cast::<[u8; 8]>()
                         .write(tail)
                 };
-                assert_eq!(ring.poll(&mut taken), 1);
                 assert_eq!(
-                    taken[0],
+                    ring.poll().unwrap(),
                     Completion {
                         pair: 7,
                         event: Event::Done(Ticket(step.into()))

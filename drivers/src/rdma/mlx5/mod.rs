@@ -216,9 +216,9 @@ pub struct Mlx5Completions {
 }
 
 impl CompletionQueue for Mlx5Completions {
-    #[inline]
-    fn poll(&mut self, into: &mut [Completion]) -> usize {
-        self.ring.poll(into)
+    #[inline(always)]
+    fn poll(&mut self) -> Option<Completion> {
+        self.ring.poll()
     }
 
     fn arm(&mut self) {
