@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::{U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::{Error, ErrorKind, Result};
+
 /// What peers may do to a region. Combine rights with `|`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Rights(pub(crate) u8);
@@ -122,6 +124,27 @@ impl Key {
         };
         stored.as_bytes().to_vec()
     }
+
+    /// Reads what [`Key::to_bytes`] wrote, in this release or an earlier one.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let refuse = |why: String| Err(Error::new(ErrorKind::InvalidInput, why));
+        match (bytes.first(), Stored::read_from_bytes(bytes)) {
+            (Some(&FORMAT), Ok(stored)) => Ok(Self {
+                id: stored.id.get(),
+                len: stored.len.get(),
+                rights: Rights::from_bits(stored.rights),
+            }),
+            (Some(&FORMAT) | None, _) => refuse(format!(
+                "a key has {} bytes, not {}; pass all that Key::to_bytes returned",
+                size_of::<Stored>(),
+                bytes.len()
+            )),
+            (Some(format), _) => refuse(format!(
+                "these bytes are not a key, or are one of format {format}; this release reads \
+                 format {FORMAT}"
+            )),
+        }
+    }
 }
 
 /// Leaves out most of the id, which is a secret.
@@ -134,5 +157,42 @@ impl fmt::Debug for Key {
             self.len,
             self.rights
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Key, Rights};
+
+    #[test]
+    fn a_stored_key_of_format_1_opens() {
+        let stored = [
+            &[1, 5, 0, 0, 0, 0, 0, 0][..],
+            &[0, 1, 0, 0, 0, 0, 0, 0],
+            &[7; 16],
+        ]
+        .concat();
+        let key = Key::from_bytes(&stored).unwrap();
+        assert_eq!(
+            (key.region_len(), key.rights()),
+            (256, Rights::READ | Rights::ATOMIC)
+        );
+        assert_eq!(key.to_bytes(), stored);
+    }
+
+    #[test]
+    fn short_keys_and_later_formats_are_refused() {
+        assert!(
+            Key::from_bytes(&[1; 31])
+                .unwrap_err()
+                .to_string()
+                .contains("not 31")
+        );
+        assert!(
+            Key::from_bytes(&[2; 32])
+                .unwrap_err()
+                .to_string()
+                .contains("format 2")
+        );
     }
 }

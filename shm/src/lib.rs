@@ -1,9 +1,51 @@
-//! Client library of the Corelane data-plane engine.
+//! The client library of Corelane, a kernel-bypass data-plane engine.
+//!
+//! A [`Client`] attaches to its host's engine under a name, finds a [`Peer`] by address, and sends
+//! it messages or reads and writes its [`Region`]s. The same calls work on one host and across
+//! RDMA or TCP.
+//!
+//! ```no_run
+//! use corelane::Filter;
+//!
+//! let client = corelane::attach("ping")?;
+//! let pong = client.peer("pong")?;
+//! client.send(&pong, 7, b"hello")?;
+//! let answer = client.recv(Filter::any().from(&pong))?;
+//! println!("{} bytes with tag {}", answer.data.len(), answer.tag);
+//! # Ok::<(), corelane::Error>(())
+//! ```
+//!
+//! [`Lane`] has the calls, and [`Op`] the asynchronous operations.
 
 #[doc(hidden)]
 pub mod abi;
+mod buffer;
+mod client;
+mod completion;
+mod error;
 mod key;
+mod lane;
+mod message;
+mod mode;
+mod op;
+mod peer;
+mod region;
+mod session;
 
+pub use abi::idle::Idle;
 pub use abi::piece::Piece;
 pub use abi::view::{View, ViewMut};
+pub use buffer::Buffer;
+pub use client::{Client, Options, attach};
+pub use completion::{Completion, OpId, WouldBlock};
+pub use error::{Error, ErrorKind, Result};
 pub use key::{AtomicDomain, Key, Rights};
+pub use lane::Lane;
+pub use message::{Filter, Message, Received};
+pub use mode::{Multi, Serialized, Single, ThreadLevel, ThreadMode};
+pub use op::Op;
+pub use peer::Peer;
+pub use region::{Region, RegionOptions};
+
+/// The longest notification, and the longest message that is sent or read in place. It may grow.
+pub const MAX_IN_PLACE: usize = abi::record::MAX_EAGER;

@@ -1,16 +1,24 @@
 //! What a client and an engine of one release share: segments, rings, records and the attach
 //! protocol. Only Corelane's own crates may use it; it changes without notice.
 
+pub mod address;
 pub mod bell;
+pub mod channel;
 pub mod clock;
+pub mod control;
 pub mod device;
 pub mod duplex;
 pub mod fault;
+pub mod folder;
 pub mod fork;
+pub mod idle;
+pub mod inline;
 pub mod memory;
 pub mod piece;
 pub mod poller;
+pub mod record;
 pub mod ring;
+pub mod roster;
 pub mod segment;
 pub mod socket;
 pub mod stage;

@@ -1,0 +1,146 @@
+//! The attach protocol: what a client and its engine's control thread say to each other.
+//!
+//! The forms of [`Request::Hello`] and [`Reply::Refused`] never change, so that any two releases
+//! can tell each other their versions.
+
+#![forbid(unsafe_code)]
+#![allow(missing_docs)]
+
+use serde::{Deserialize, Serialize};
+
+use super::address::Address;
+use super::duplex::Side;
+use crate::{AtomicDomain, Rights, ThreadLevel};
+
+/// From a client.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// The first message.
+    Hello {
+        version: u32,
+    },
+    /// Comes with the descriptor of the client's stage.
+    Attach(Attach),
+    OpenLane {
+        lane: u32,
+        id: u64,
+    },
+    CloseLane {
+        lane: u32,
+    },
+    /// Asks once for a way to `address`. A client that gets [`Reply::Absent`] may ask again.
+    Dial {
+        lane: u32,
+        address: Address,
+    },
+    /// Comes with the segment, for a shared region.
+    Register(Registration),
+    Deregister {
+        id: u128,
+    },
+    /// Tells `stat` of a direct link, which the engine has no other way to see.
+    Linked {
+        link: u64,
+        lane: u32,
+        peer: Address,
+    },
+    Unlinked {
+        link: u64,
+    },
+    /// May be sent without attaching.
+    Stat,
+}
+
+/// From an engine.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    /// The last message on a socket: nothing of the engine's touches the client's memory any more.
+    Refused {
+        reason: String,
+    },
+    /// `host` is the address that the engine publishes.
+    Attached {
+        host: Option<String>,
+    },
+    /// Comes with the lane's rings and socket, unless it is refused.
+    Lane {
+        lane: u32,
+        refusal: Option<String>,
+    },
+    /// Comes with the rings, the wake-up socket and the control socket of a direct link.
+    Joined {
+        lane: u32,
+        side: Side,
+        peer: Introduction,
+    },
+    /// `retry` says whether the address may come to work with no change of settings.
+    Absent {
+        lane: u32,
+        address: Address,
+        reason: String,
+        retry: bool,
+    },
+    Registered {
+        id: u128,
+        refusal: Option<String>,
+    },
+    /// Nothing of the engine's, and no NIC, touches the region any more.
+    Released {
+        id: u128,
+    },
+    /// Comes with a file of JSON.
+    Stat,
+}
+
+/// Who a client is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attach {
+    pub namespace: String,
+    pub name: String,
+    pub level: ThreadLevel,
+    /// Whether local peers of the same user may bypass the engine.
+    pub allows_direct: bool,
+    pub gpu: Option<String>,
+    /// The client's own `CUDA_VISIBLE_DEVICES`.
+    pub visible_devices: Option<String>,
+    pub cookie: Cookie,
+}
+
+/// A random value at a known address. Whoever can read it there can reach the process's memory.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Cookie {
+    pub address: u64,
+    pub value: u128,
+}
+
+/// A region, as its owner describes it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Registration {
+    /// The id in the key.
+    pub id: u128,
+    /// A second id, which allows reading whatever the rights. It goes out with large messages.
+    pub offer_id: u128,
+    pub len: u64,
+    pub rights: Rights,
+    pub domain: AtomicDomain,
+    pub place: Place,
+}
+
+/// Where a region's bytes are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Place {
+    Shared,
+    Foreign { address: u64 },
+}
+
+/// The lane at the other end of a new link.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Introduction {
+    /// Tells this lane from earlier and later ones of the same name.
+    pub id: u64,
+    /// Every address that is known to lead to it, starting with the one to show.
+    pub addresses: Vec<Address>,
+    pub transport: String,
+    /// Whether it may be given a region's `offer_id`: it is this user's, or behind a trusted engine.
+    pub is_trusted: bool,
+}

@@ -1,0 +1,124 @@
+//! What the records in the rings mean. docs/architecture.md shows how they follow each other.
+//!
+//! Kinds up to [`CLOSE`] are *packets*: one lane says them to another, through a direct ring or
+//! along a route. They cross the network, so their numbers are little-endian and are part of the
+//! wire protocol too. The later kinds pass between a lane and its core.
+
+#![forbid(unsafe_code)]
+
+use zerocopy::little_endian::{U64, U128};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::piece::Piece;
+
+/// A whole message or a notification. The word is its tag.
+pub const MESSAGE: u8 = 1;
+/// Announces a large message with an [`Offer`]. The word is its tag.
+pub const OFFER: u8 = 2;
+/// Asks for fragments. The word is the sender's token, the payload the receiver's.
+pub const ASK: u8 = 3;
+/// The next bytes of a large message. The word is the receiver's token.
+pub const FRAGMENT: u8 = 4;
+/// The receiver has read the message out of the sender's region. Laid out as [`ASK`].
+pub const TAKEN: u8 = 5;
+/// The offer still stood at [`TAKEN`], so what was read is whole. The word is the receiver's token.
+pub const CONFIRM: u8 = 6;
+/// The sender gives a large message up. The word is its token.
+pub const WITHDRAW: u8 = 7;
+/// The receiver gives a large message up. The word is the sender's token.
+pub const DECLINE: u8 = 8;
+/// Opens a route's window with a [`Credit`], and does not draw on one.
+pub const CREDIT: u8 = 9;
+/// The route's last packet. The payload is the cause, as text.
+pub const CLOSE: u8 = 15;
+
+/// Completes at once. Here and below, the word is the operation's token.
+pub const NOP: u8 = 16;
+/// [`Piece`]s for the next [`READ`] or [`WRITE`].
+pub const PIECES: u8 = 17;
+/// The notification of the next [`READ`] or [`WRITE`]. The word is its tag.
+pub const NOTICE: u8 = 18;
+/// A [`CopyHead`], then the last of the [`Piece`]s.
+pub const READ: u8 = 19;
+/// Laid out as [`READ`].
+pub const WRITE: u8 = 20;
+/// An [`AtomicRequest`] with the addend as its first operand.
+pub const FETCH_ADD: u8 = 21;
+/// An [`AtomicRequest`] with the expected and the new value.
+pub const COMPARE_SWAP: u8 = 22;
+/// Completes when the route's earlier packets are with the peer's engine.
+pub const FLUSH: u8 = 23;
+/// Stops an operation, if it has not completed.
+pub const CANCEL: u8 = 24;
+
+/// From a core: an [`Outcome`], then any detail as text.
+pub const DONE: u8 = 25;
+/// From a core: the route's [`Introduction`](super::control::Introduction), as JSON.
+pub const OPENED: u8 = 26;
+
+/// The longest message that travels whole in one record.
+pub const MAX_EAGER: usize = 16 << 10;
+/// The most pieces in one record.
+pub const PIECES_A_RECORD: usize = MAX_EAGER / size_of::<Piece>();
+/// The ring units of packets that may be on their way along a route.
+pub const WINDOW: u64 = 8192;
+/// The most operations that a lane may have in flight.
+pub const MAX_DEPTH: usize = 1 << 16;
+
+/// The header of a large message.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Offer {
+    /// The sender's token.
+    pub token: U64,
+    /// The message's length.
+    pub len: U64,
+    /// An id by which the receiver may read the region that holds the message, or 0.
+    pub region: U128,
+    /// Where in that region the message starts.
+    pub offset: U64,
+}
+
+/// A receiver's progress along a route, in ring units. It mirrors a ring's cursors.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Credit {
+    /// Everything consumed.
+    pub head: U64,
+    /// The head as messages see it; it stands still while they are held back.
+    pub messages: U64,
+}
+
+/// The regions of a read or a write.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct CopyHead {
+    /// The client's own.
+    pub local: U128,
+    /// The peer's.
+    pub remote: U128,
+}
+
+/// An atomic on a peer's region.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct AtomicRequest {
+    /// The region.
+    pub remote: U128,
+    /// The word's offset in it.
+    pub offset: U64,
+    /// Depend on the kind.
+    pub operands: [U64; 2],
+}
+
+/// How an operation ended.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Outcome {
+    /// An atomic's result.
+    pub value: U64,
+    /// A [`Fault`](super::fault::Fault), or 0.
+    pub fault: u8,
+    /// Not 0 if failed work may have had an effect.
+    pub started: u8,
+}

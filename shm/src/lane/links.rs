@@ -1,0 +1,243 @@
+//! The lives of links: dialling, meeting, and loss.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::book::Book;
+use super::link::{Direct, Life, Link};
+use super::pending::{Kind, Stage};
+use super::way::{Way, Window};
+use crate::abi::address::Address;
+use crate::abi::clock::Moment;
+use crate::abi::control::Introduction;
+use crate::abi::duplex::Outlet;
+use crate::session::Membership;
+use crate::{Error, ErrorKind, Peer};
+
+/// The longest pause between two dials of a peer that has not appeared.
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+impl Book {
+    pub fn peer_at(&mut self, address: Address) -> Peer {
+        let index = match self.by_address.get(&address) {
+            Some(&index) => index,
+            None => self.add_link(&address),
+        };
+        self.link(index).peer.clone()
+    }
+
+    fn add_link(&mut self, address: &Address) -> usize {
+        let is_unused = |link: &Link| link.is_dialling() && link.peer.is_forgotten();
+        let vacant = |slot: &Option<Box<Link>>| slot.as_deref().is_none_or(is_unused);
+        let index = self
+            .links
+            .iter()
+            .skip(1)
+            .position(vacant)
+            .map_or(self.links.len(), |at| at + 1);
+        match index < self.links.len() {
+            true => drop(self.remove_link(index)),
+            false => self.links.push(None),
+        }
+        let peer = Peer::new(self.lane_id, index, address.to_string());
+        self.links[index] = Some(Box::new(Link::new(peer)));
+        self.bind(address, index);
+        index
+    }
+
+    fn bind(&mut self, address: &Address, index: usize) {
+        if self.by_address.insert(address.clone(), index) != Some(index) {
+            self.link(index).addresses.push(address.clone());
+        }
+    }
+
+    pub fn remove_link(&mut self, index: usize) -> Option<Box<Link>> {
+        let link = self.links[index].take()?;
+        for address in &link.addresses {
+            if self.by_address.get(address) == Some(&index) {
+                self.by_address.remove(address);
+            }
+        }
+        self.busy.retain(|&other| other != index);
+        Some(link)
+    }
+
+    /// Asks the engine for a way to a peer that has none, unless it was asked a moment ago.
+    pub fn dial(&mut self, index: usize) {
+        let link = self.links[index]
+            .as_mut()
+            .expect("an index in use names a link");
+        let Life::Dialling(dialling) = &mut link.life else {
+            return;
+        };
+        if Moment::now() >= dialling.next {
+            self.hub.dial(self.number, &link.addresses[0]);
+            dialling.next = Moment::after(dialling.pause);
+            dialling.pause = (dialling.pause + Duration::from_millis(2)).min(LONGEST_PAUSE);
+        }
+        self.alarm = self.alarm.min(dialling.next);
+    }
+
+    pub fn note_absence(&mut self, address: &Address, reason: String, retry: bool) {
+        let Some(&index) = self.by_address.get(address) else {
+            return;
+        };
+        match &mut self.link(index).life {
+            Life::Dialling(dialling) if retry => dialling.reason = reason,
+            Life::Dialling(_) => self.lose(index, Error::new(ErrorKind::Unreachable, reason)),
+            _ => {}
+        }
+    }
+
+    /// What is known of why work for `peer` has not finished, to follow a time-out.
+    pub fn explain_wait(&self, peer: &Peer) -> String {
+        let link = self
+            .index_of(peer)
+            .and_then(|index| self.links[index].as_ref());
+        match (link.map(|link| &link.life), &self.core) {
+            (Some(Life::Dialling(_)), Err(absence)) => absence.to_string(),
+            (Some(Life::Dialling(dialling)), _) if !dialling.reason.is_empty() => {
+                dialling.reason.clone()
+            }
+            (Some(Life::Dialling(_)), _) => format!("{} has not been reached yet", peer.address()),
+            _ => format!("waiting for {}", peer.address()),
+        }
+    }
+
+    /// Opens a direct link, and gives its index; `None` if the two lanes have one already.
+    pub fn join(
+        &mut self,
+        peer: &Introduction,
+        outlet: Outlet,
+        membership: Membership,
+    ) -> Option<usize> {
+        let index = self.introduce(peer, Way::Direct(outlet))?;
+        self.link(index).life = Life::Direct(Direct::new(membership));
+        Some(index)
+    }
+
+    pub fn open_route(&mut self, peer: &Introduction, route: u32) {
+        let Ok(core) = self.core.as_ref().map(Arc::clone) else {
+            return;
+        };
+        if let Some(index) = self.introduce(
+            peer,
+            Way::Routed {
+                core,
+                route,
+                window: Window::default(),
+            },
+        ) {
+            self.link(index).life = Life::Routed;
+            self.by_route.insert(route, index);
+        }
+    }
+
+    /// Makes all of the peer's addresses lead to one link, and gives its index if `way` is new.
+    fn introduce(&mut self, peer: &Introduction, way: Way) -> Option<usize> {
+        let is_this_way = |link: &Link| {
+            let known = link
+                .peer
+                .way()
+                .filter(|_| link.is_live() && link.id == peer.id);
+            known.is_some_and(|known| {
+                (known.is_direct(), known.route()) == (way.is_direct(), way.route())
+            })
+        };
+        let known = self.find_among(&peer.addresses, is_this_way);
+        let index = match known.or_else(|| self.find_among(&peer.addresses, Link::is_dialling)) {
+            Some(index) => index,
+            None => self.add_link(peer.addresses.first()?),
+        };
+        if known.is_none() {
+            let link = self.link(index);
+            (link.id, link.is_trusted) = (peer.id, peer.is_trusted);
+            link.peer.connect(way, peer.transport.clone());
+            // Not dialling any more, so that it is not merged into itself below.
+            link.life = Life::Routed;
+        }
+        while let Some(other) = self.find_among(&peer.addresses, Link::is_dialling) {
+            self.merge(other, index);
+        }
+        peer.addresses
+            .iter()
+            .for_each(|address| self.bind(address, index));
+        self.make_busy(index);
+        known.is_none().then_some(index)
+    }
+
+    fn find_among(&self, addresses: &[Address], test: impl Fn(&Link) -> bool) -> Option<usize> {
+        let mut indices = addresses
+            .iter()
+            .filter_map(|address| self.by_address.get(address).copied());
+        indices.find(|&index| self.links[index].as_deref().is_some_and(&test))
+    }
+
+    /// Makes a dialling link another name for the link at `into`.
+    fn merge(&mut self, index: usize, into: usize) {
+        let Some(mut alias) = self.remove_link(index) else {
+            return;
+        };
+        let real = self.link(into).peer.clone();
+        // The queued sends now bar the real peer, before any can go straight out to it.
+        for &token in &alias.sends {
+            real.bar();
+            self.table.get(token).peer = Some(real.clone());
+        }
+        alias.peer.merge_into(&real);
+        for (queue, waiting) in self.link(into).queues().into_iter().zip(alias.queues()) {
+            queue.append(waiting);
+        }
+        self.match_stored_again();
+    }
+
+    /// Fails all that waits for a peer. Its stored messages can still be received.
+    pub fn lose(&mut self, index: usize, cause: Error) {
+        let link = self.link(index);
+        let peer = link.peer.clone();
+        peer.lose(cause.clone());
+        link.life = Life::Lost;
+        link.replies.clear();
+        link.queues().into_iter().for_each(|queue| queue.clear());
+        if let Some(way) = peer.way().filter(|way| !way.is_direct()) {
+            self.by_route.remove(&way.route());
+        }
+        for token in self.table.tokens(|pending| pending.is_for(&peer)) {
+            let pending = self.table.get(token);
+            if pending.stage == Stage::WithCore && self.submitting == Some(token) {
+                self.abandon_submission(token);
+            } else if pending.stage != Stage::WithCore {
+                if pending.kind == Kind::Recv {
+                    self.receives.retain(|&other| other != token);
+                }
+                let started = pending.stage != Stage::Waiting;
+                self.complete(token, Err(cause.clone().started(started)));
+            }
+        }
+        self.is_stirred = true;
+        if self.link(index).store.is_empty() {
+            self.remove_link(index);
+        }
+    }
+
+    /// Fails all that depends on the engine.
+    pub fn lose_engine(&mut self, cause: Error) {
+        self.core = Err(cause.clone());
+        self.cancels.clear();
+        self.nops.clear();
+        (self.submitting, self.pieces_with_core) = (None, 0);
+        let indices: Vec<_> = self.by_route.values().copied().collect();
+        indices
+            .into_iter()
+            .for_each(|index| self.lose(index, cause.clone()));
+        for token in self
+            .table
+            .tokens(|it| it.stage == Stage::WithCore || it.kind == Kind::Nop)
+        {
+            let started = self.table.get(token).stage == Stage::WithCore;
+            self.complete(token, Err(cause.clone().started(started)));
+        }
+    }
+}

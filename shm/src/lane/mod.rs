@@ -1,0 +1,157 @@
+//! A lane: one pair of rings to a core, the direct links to local peers, and the operations in
+//! flight on them.
+//!
+//! `posting`, `messaging` and `waiting` are the public calls. Behind `guard`'s lock is the `State`,
+//! which `turn` drives: it reads the rings, and keeps the `book` of `links` and operations through
+//! `sending`, `receiving` and `transfers`.
+
+mod book;
+mod guard;
+mod link;
+mod links;
+mod messaging;
+mod pending;
+mod posting;
+mod receiving;
+mod sending;
+mod stopping;
+mod store;
+mod transfers;
+mod turn;
+mod waiting;
+mod way;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+pub(crate) use way::Way;
+
+use crate::abi::address::Address;
+use crate::abi::fork::Birthplace;
+use crate::abi::poller::Poller;
+use crate::session::{Mailbox, Session};
+use crate::{Error, ErrorKind, Peer, Result, Single, ThreadMode};
+use guard::Guarded;
+use pending::Loads;
+use posting::Admission;
+use turn::State;
+use waiting::Bedroom;
+
+/// Where operations are posted and messages arrive. A [`Client`](crate::Client) is one, and can
+/// open more.
+///
+/// A lane makes progress during its calls, on the caller's thread. Small messages that were
+/// accepted, and peers' access to this client's regions, need no further call.
+///
+/// Dropping a lane abandons its operations; small messages that were accepted are still delivered.
+pub struct Lane<M: ThreadMode = Single> {
+    /// Unique in the process, so that another lane's peers are recognised.
+    id: u32,
+    birthplace: Birthplace,
+    mailbox: Arc<Mailbox>,
+    state: Guarded,
+    admission: Admission,
+    loads: Arc<Loads>,
+    bedroom: Bedroom,
+    /// The number in the lane's address.
+    number: u32,
+    session: Arc<Session>,
+    mode: PhantomData<M>,
+}
+
+impl<M: ThreadMode> Lane<M> {
+    pub(crate) fn open(session: Arc<Session>) -> Result<Self> {
+        static LANES: AtomicU32 = AtomicU32::new(1);
+        let failed = |cause| Error::system("open a lane", cause);
+        let mailbox = Arc::new(Mailbox::new(Arc::new(Poller::new().map_err(failed)?)));
+        let (id, depth) = (LANES.fetch_add(1, Relaxed), session.options.depth);
+        let loads = Arc::new(Loads::new(depth));
+        let mut state = State::new(&session, id, M::SHARED, &mailbox, &loads).map_err(failed)?;
+        let number = session.hub.open_lane(Arc::clone(&mailbox))?;
+        state.book.number = number;
+        state.turn(None);
+        Ok(Self {
+            id,
+            birthplace: session.hub.birthplace,
+            mailbox,
+            state: Guarded::new(state, if M::SHARED { depth } else { 1 }),
+            admission: Admission::new(depth),
+            loads,
+            bedroom: Bedroom::default(),
+            number,
+            session,
+            mode: PhantomData,
+        })
+    }
+
+    pub(crate) fn session(&self) -> &Arc<Session> {
+        &self.session
+    }
+
+    /// What a peer passes to [`Lane::peer`] to reach this lane: from any host if the engine listens
+    /// on the network, and else from this one.
+    pub fn address(&self) -> String {
+        self.session.hub.address(self.number).to_string()
+    }
+
+    /// The peer at `address`, which is `[namespace:]name[/lane][@host:port]`.
+    ///
+    /// Nothing is contacted until the peer is first used, and work for a peer that has not appeared
+    /// yet waits until its deadline. After a peer is lost and its last messages have been received,
+    /// this gives its successor.
+    pub fn peer(&self, address: &str) -> Result<Peer> {
+        self.check_process()?;
+        let parsed = Address::parse(address, self.session.hub.namespace()).map_err(|why| {
+            Error::new(
+                ErrorKind::InvalidInput,
+                format!("{address:?} is not an address: {why}"),
+            )
+        })?;
+        let mut state = self.lock();
+        state.read_mail();
+        Ok(state.book.peer_at(parsed))
+    }
+
+    #[inline(always)]
+    fn check_process(&self) -> Result<()> {
+        if self.birthplace.is_forked() {
+            return Err(ErrorKind::Forked.into());
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn check_peer(&self, peer: &Peer) -> Result<()> {
+        if peer.belongs_to(self.id) {
+            return Ok(());
+        }
+        let why = "the peer is another lane's; get one from this lane, by its address";
+        Err(Error::new(ErrorKind::InvalidInput, why))
+    }
+
+    #[inline]
+    fn timeout(&self) -> Duration {
+        self.session.options.timeout
+    }
+}
+
+impl<M: ThreadMode> Drop for Lane<M> {
+    fn drop(&mut self) {
+        if self.birthplace.is_forked() {
+            return self.state.leak();
+        }
+        self.session.hub.close_lane(self.number);
+        // Links that were never opened must be closed too.
+        while self.mailbox.take().is_some() {}
+    }
+}
+
+impl<M: ThreadMode> fmt::Debug for Lane<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Lane({}, {})", self.address(), M::LEVEL)
+    }
+}

@@ -1,0 +1,436 @@
+//! Posting operations and taking their completions.
+
+#![forbid(unsafe_code)]
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::task::Poll;
+use std::time::Duration;
+
+use super::link::Life;
+use super::pending::{Kind, Pending, Receipt};
+use super::transfers::{check_atomic, check_copy, right_for};
+use super::{Lane, State};
+use crate::abi::clock::Moment;
+use crate::abi::memory::{Ticket, copy_pieces};
+use crate::abi::piece::MAX_PIECES;
+use crate::abi::record::{self, MAX_EAGER};
+use crate::abi::ring::Class;
+use crate::op::What;
+use crate::{Completion, Error, ErrorKind, Op, OpId, Result, Rights, ThreadMode, WouldBlock};
+
+/// The most sends that may wait for one peer, so that a slow one cannot use up the lane's depth.
+const MOST_WAITING: u64 = 256;
+
+/// Bounds the operations that have been posted and whose completions have not been taken.
+pub(super) struct Admission {
+    posted: AtomicU64,
+    /// Changed only by the holder of the state.
+    taken: AtomicU64,
+    depth: u64,
+}
+
+impl Admission {
+    pub fn new(depth: usize) -> Self {
+        Self {
+            posted: 0.into(),
+            taken: 0.into(),
+            depth: depth as u64,
+        }
+    }
+
+    #[inline(always)]
+    fn admit<M: ThreadMode>(&self) -> Option<OpId> {
+        let limit = self.taken.load(Acquire) + self.depth;
+        let next = |posted: u64| (posted < limit).then_some(posted + 1);
+        if M::SHARED {
+            return self
+                .posted
+                .fetch_update(Relaxed, Relaxed, next)
+                .ok()
+                .map(|posted| OpId(posted + 1));
+        }
+        let id = next(self.posted.load(Relaxed))?;
+        self.posted.store(id, Relaxed);
+        Some(OpId(id))
+    }
+
+    #[inline(always)]
+    fn note_taken(&self, count: usize) {
+        self.taken
+            .store(self.taken.load(Relaxed) + count as u64, Release);
+    }
+}
+
+impl<M: ThreadMode> Lane<M> {
+    /// Posts an operation. Unless it would block, it completes exactly once, and any error in it
+    /// comes back in that completion.
+    ///
+    /// In a forked child it always would block; [`Lane::run`] and the other calls name the cause.
+    #[inline]
+    pub fn post(&self, op: Op<'_>) -> Result<OpId, WouldBlock> {
+        let Some(id) = self.admit(&op) else {
+            return Err(WouldBlock {
+                buffer: op.into_buffer(),
+            });
+        };
+        self.launch(op, id, false);
+        Ok(id)
+    }
+
+    /// Posts operations from the front of `ops` until one would block, removes those, and appends
+    /// their ids to `ids`. Returns how many there were.
+    pub fn post_burst(&self, ops: &mut Vec<Op<'_>>, ids: &mut Vec<OpId>) -> usize {
+        let first = ids.len();
+        ids.extend(ops.iter().map_while(|op| self.admit(op)));
+        let ids = &ids[first..];
+        let burst = ops.drain(..ids.len()).zip(ids);
+        match (!ids.is_empty()).then(|| self.state_for_post()).flatten() {
+            Some(mut state) => {
+                burst.for_each(|(op, &id)| self.launch_in(&mut state, op, id, false))
+            }
+            None => burst.for_each(|(op, &id)| self.launch(op, id, false)),
+        }
+        ids.len()
+    }
+
+    /// Posts an operation and waits for it. Other operations' completions stay for [`Lane::poll`].
+    pub fn run(&self, op: Op<'_>) -> Result<Completion> {
+        self.check_process()?;
+        let timeout = op.timeout.unwrap_or(self.timeout());
+        let id = self.admit(&op).or_else(|| {
+            self.wait_for(timeout, |state| {
+                state.turn(None);
+                self.admit(&op)
+            })
+        });
+        let id = id.ok_or_else(|| {
+            let why =
+                "the lane had no room for the operation before the deadline; take completions";
+            Error::new(ErrorKind::TimedOut, why)
+        })?;
+        self.launch(op, id, true);
+        let take = |state: &mut State| {
+            let position = state
+                .book
+                .private
+                .iter()
+                .position(|completion| completion.id == id)?;
+            self.admission.note_taken(1);
+            state.book.is_stirred = true;
+            Some(state.book.private.swap_remove(position))
+        };
+        // The operation's own deadline ends the wait.
+        let completion = self.wait_for(Duration::MAX, |state| {
+            take(state).or_else(|| {
+                state.turn(None);
+                take(state)
+            })
+        });
+        let completion = completion.expect("a wait without a deadline ends with a result");
+        completion.result.clone().map(|()| completion)
+    }
+
+    /// Makes progress, and takes a completion if there is one.
+    #[inline]
+    pub fn poll(&self) -> Option<Completion> {
+        self.check_process().ok()?;
+        self.take_completion(&mut self.lock())
+    }
+
+    /// Makes progress, and appends all the completions that there are. Returns how many.
+    pub fn poll_burst(&self, completions: &mut Vec<Completion>) -> usize {
+        if self.birthplace.is_forked() {
+            return 0;
+        }
+        let mut state = self.lock();
+        state.turn(None);
+        let count = state.book.completions.len();
+        completions.extend(state.book.completions.drain(..));
+        self.admission.note_taken(count);
+        count
+    }
+
+    /// Waits for a completion, for at most `timeout`.
+    pub fn wait(&self, timeout: Duration) -> Option<Completion> {
+        self.check_process().ok()?;
+        self.wait_for(timeout, |state| self.take_completion(state))
+    }
+
+    /// Stops an operation, and says whether it was still in flight. It completes as ever: with
+    /// [`ErrorKind::Cancelled`], or as it would have if that was too late. What a NIC already
+    /// holds is waited for.
+    pub fn cancel(&self, id: OpId) -> bool {
+        self.check_process().is_ok() && self.lock().book.cancel(id)
+    }
+
+    #[inline(always)]
+    fn take_completion(&self, state: &mut State) -> Option<Completion> {
+        if state.book.completions.is_empty() || state.credit == 0 {
+            state.turn(None);
+        }
+        let completion = state.book.completions.pop_front()?;
+        state.credit -= 1;
+        self.admission.note_taken(1);
+        Some(completion)
+    }
+
+    #[inline(always)]
+    fn admit(&self, op: &Op<'_>) -> Option<OpId> {
+        let is_backed_up = op
+            .recipient()
+            .is_some_and(|peer| peer.resolved().backlog() + 1 > MOST_WAITING);
+        if is_backed_up || self.birthplace.is_forked() {
+            return None;
+        }
+        self.admission.admit::<M>()
+    }
+
+    #[inline(always)]
+    fn state_for_post(&self) -> Option<super::guard::Guard<'_, M>> {
+        let mut state = if M::SHARED {
+            self.try_lock()?
+        } else {
+            self.lock()
+        };
+        state.read_mail();
+        Some(state)
+    }
+
+    #[inline(always)]
+    fn launch(&self, op: Op<'_>, id: OpId, is_private: bool) {
+        match self.state_for_post() {
+            Some(mut state) => self.launch_in(&mut state, op, id, is_private),
+            None => {
+                let receipt = Receipt {
+                    id,
+                    context: op.context,
+                    is_private,
+                };
+                let refusal = self.check(&op).err();
+                self.leave(self.own(op, receipt, refusal));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn launch_in(&self, state: &mut State, op: Op<'_>, id: OpId, is_private: bool) {
+        let receipt = Receipt {
+            id,
+            context: op.context,
+            is_private,
+        };
+        let Some(outcome) = self
+            .check(&op)
+            .err()
+            .map(Err)
+            .or_else(|| self.finish_at_once(state, &op))
+        else {
+            return state.book.begin(self.own(op, receipt, None));
+        };
+        let value = *outcome.as_ref().unwrap_or(&0);
+        let completion = Completion::new(id, op.context, outcome.map(drop));
+        state.book.report(
+            receipt,
+            Completion {
+                value,
+                buffer: op.into_buffer(),
+                ..completion
+            },
+        );
+    }
+
+    /// Finds what is wrong with an operation as far as this end can tell.
+    #[inline(always)]
+    fn check(&self, op: &Op<'_>) -> Result<()> {
+        let invalid = |why: &str| Err(Error::new(ErrorKind::InvalidInput, why));
+        match (&op.what, op.notice) {
+            (What::Copy { .. }, Some((_, data))) if data.len() > MAX_EAGER => {
+                return invalid(&format!(
+                    "a notification may have {MAX_EAGER} bytes, not {}",
+                    data.len()
+                ));
+            }
+            (What::Copy { .. }, _) | (_, None) => {}
+            _ => return invalid("only a read or a write can have a notification"),
+        }
+        match &op.what {
+            What::Send { peer, .. } | What::SendBuffer { peer, .. } | What::Flush { peer } => {
+                self.check_peer(peer)
+            }
+            What::Recv { filter, .. } => filter.peer.map_or(Ok(()), |peer| self.check_peer(peer)),
+            What::Copy {
+                peer,
+                direction,
+                local,
+                key,
+                pieces,
+            } => {
+                let pieces = pieces.as_slice();
+                if pieces.len() > MAX_PIECES {
+                    return invalid(&format!(
+                        "a page list may have {MAX_PIECES} pieces, not {}",
+                        pieces.len()
+                    ));
+                }
+                if !local.is_live_in(&self.session.hub) {
+                    return invalid("the local region is deregistered, or is another client's");
+                }
+                if let Some(piece) = pieces
+                    .iter()
+                    .find(|piece| !piece.fits(local.len() as u64, key.len))
+                {
+                    let (local, remote) = (local.len(), key.len);
+                    let why = format!(
+                        "{piece:?} does not fit regions of {local} bytes here and {remote} at the peer"
+                    );
+                    return Err(Error::new(ErrorKind::OutOfBounds, why));
+                }
+                if !key.rights.contains(right_for(*direction)) {
+                    return Err(ErrorKind::Denied.into());
+                }
+                self.check_peer(peer)
+            }
+            What::Atomic {
+                peer, key, offset, ..
+            } => match () {
+                () if key.len < 8 || *offset > key.len - 8 => Err(ErrorKind::OutOfBounds.into()),
+                () if offset % 8 != 0 => Err(ErrorKind::Misaligned.into()),
+                () if !key.rights.contains(Rights::ATOMIC) => Err(ErrorKind::Denied.into()),
+                () => self.check_peer(peer),
+            },
+            What::Nop => Ok(()),
+        }
+    }
+
+    /// The fast path: a small send with room, or work on a mapped region that nothing waits before.
+    #[inline(always)]
+    fn finish_at_once(&self, state: &mut State, op: &Op<'_>) -> Option<Result<u64>> {
+        let send = |peer: &crate::Peer, tag, data: crate::View<'_>| {
+            let way = peer.open_way(self.id).filter(|_| data.len() <= MAX_EAGER)?;
+            way.send(M::SHARED, Class::Message, record::MESSAGE, tag, data)
+                .then_some(Ok(0))
+        };
+        let mut mapped = |peer, id| {
+            let index = state.book.index_of(peer)?;
+            let link = state.book.link(index);
+            let Life::Direct(direct) = &link.life else {
+                return None;
+            };
+            direct
+                .known(id)
+                .filter(|grant| link.transfers.is_empty() && grant.memory.bytes().is_some())
+        };
+        match &op.what {
+            What::Send { peer, tag, data } => send(peer, *tag, *data),
+            What::SendBuffer { peer, tag, buffer } => send(peer, *tag, buffer.view()),
+            What::Copy {
+                peer,
+                direction,
+                local,
+                key,
+                pieces,
+            } if op.notice.is_none() => {
+                let (grant, pieces) = (mapped(peer, key.id)?, pieces.as_slice());
+                let memory = grant.memory.bytes()?;
+                let copy =
+                    || Ok(copy_pieces(*direction, memory, local.bytes(), pieces).map(|()| 0)?);
+                Some(check_copy(&grant, *direction, pieces).and_then(|()| copy()))
+            }
+            What::Atomic {
+                peer,
+                key,
+                offset,
+                atomic,
+            } => {
+                let grant = mapped(peer, key.id)?;
+                if let Err(error) = check_atomic(&grant) {
+                    return Some(Err(error));
+                }
+                match grant
+                    .memory
+                    .atomic(&mut Ticket::default(), *offset, *atomic)
+                {
+                    Poll::Ready(outcome) => Some(outcome.map_err(Error::from)),
+                    Poll::Pending => unreachable!("mapped memory needs no owner"),
+                }
+            }
+            _ => None,
+        }
+    }
+
+    /// Copies or holds all that an operation borrows.
+    fn own(&self, op: Op<'_>, receipt: Receipt, refusal: Option<Error>) -> Pending {
+        let deadline = Moment::after(op.timeout.unwrap_or(self.timeout()));
+        let new = |kind, peer| Pending::new(receipt, kind, deadline, peer);
+        if let Some(refusal) = refusal {
+            let mut load = self.loads.take();
+            load.refusal = Some(refusal);
+            return Pending {
+                load: Some(load),
+                buffer: op.into_buffer(),
+                ..new(Kind::Refused, None)
+            };
+        }
+        let recipient = op.recipient().map(|peer| peer.resolved());
+        recipient.inspect(|peer| peer.bar());
+        match op.what {
+            What::Send { tag, data, .. } => {
+                let mut load = self.loads.take();
+                data.append_to(&mut load.bytes);
+                Pending {
+                    tag,
+                    load: Some(load),
+                    ..new(Kind::Send, recipient)
+                }
+            }
+            What::SendBuffer { tag, buffer, .. } => Pending {
+                tag,
+                buffer: Some(buffer),
+                ..new(Kind::Send, recipient)
+            },
+            What::Recv { filter, buffer } => Pending {
+                tag: filter.tag,
+                word: filter.mask,
+                buffer: Some(buffer),
+                ..new(Kind::Recv, filter.peer)
+            },
+            What::Copy {
+                peer,
+                direction,
+                local,
+                key,
+                pieces,
+            } => {
+                let mut load = self.loads.take();
+                load.pieces.extend_from_slice(pieces.as_slice());
+                (load.remote, load.has_notice) = (key.id, op.notice.is_some());
+                let tag = op.notice.map_or(0, |(tag, data)| {
+                    data.append_to(&mut load.bytes);
+                    tag
+                });
+                Pending {
+                    tag,
+                    buffer: Some(local.into()),
+                    load: Some(load),
+                    ..new(Kind::Copy(direction), Some(peer))
+                }
+            }
+            What::Atomic {
+                peer,
+                key,
+                offset,
+                atomic,
+            } => {
+                let mut load = self.loads.take();
+                (load.remote, load.atomic) = (key.id, Some((offset, atomic)));
+                Pending {
+                    load: Some(load),
+                    ..new(Kind::Atomic, Some(peer))
+                }
+            }
+            What::Flush { peer } => new(Kind::Flush, Some(peer)),
+            What::Nop => new(Kind::Nop, None),
+        }
+    }
+}

@@ -1,0 +1,352 @@
+//! One-sided work: carried out here on a direct link, and handed to the core on a route.
+
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::task::{Poll, ready};
+
+use zerocopy::IntoBytes;
+
+use super::book::Book;
+use super::link::{Life, Link};
+use super::pending::{Kind, Stage, Token};
+use crate::abi::fault::Fault;
+use crate::abi::memory::{Atomic, Direction};
+use crate::abi::piece::MAX_PIECES;
+use crate::abi::record::{self, AtomicRequest, CopyHead, Outcome, PIECES_A_RECORD};
+use crate::abi::ring::{Class, Label, units_for};
+use crate::session::Grant;
+use crate::{Error, ErrorKind, Piece, Result, Rights, View};
+
+type Queue = fn(&mut Link) -> &mut VecDeque<Token>;
+
+#[inline]
+pub(super) fn right_for(direction: Direction) -> Rights {
+    match direction {
+        Direction::Read => Rights::READ,
+        Direction::Write => Rights::WRITE,
+    }
+}
+
+/// Checks a copy against the region as its owner describes it, whatever the key claimed.
+#[inline]
+pub(super) fn check_copy(grant: &Grant, direction: Direction, pieces: &[Piece]) -> Result<()> {
+    if !grant.rights.contains(right_for(direction)) {
+        return Err(ErrorKind::Denied.into());
+    }
+    if !pieces
+        .iter()
+        .all(|piece| piece.fits(u64::MAX, grant.memory.size()))
+    {
+        return Err(ErrorKind::OutOfBounds.into());
+    }
+    Ok(())
+}
+
+#[inline]
+pub(super) fn check_atomic(grant: &Grant) -> Result<()> {
+    if !grant.rights.contains(Rights::ATOMIC) {
+        return Err(ErrorKind::Denied.into());
+    }
+    if !grant.has_cpu_atomics {
+        let why = "the region's atomics are a NIC's, and this peer is not reached through that NIC";
+        return Err(Error::new(ErrorKind::Unsupported, why));
+    }
+    Ok(())
+}
+
+impl Book {
+    /// Starts the waiting transfers that can start, and says whether there were any.
+    pub fn start_transfers(&mut self, index: usize) -> bool {
+        self.start_queue(index, |link| &mut link.pulls)
+            | self.start_queue(index, |link| &mut link.transfers)
+    }
+
+    fn start_queue(&mut self, index: usize, queue: Queue) -> bool {
+        let mut moved = false;
+        while let Some(&token) = queue(self.link(index)).front() {
+            if self.table.get(token).kind == Kind::Flush && !self.may_flush(index, token) {
+                break;
+            }
+            if matches!(self.link(index).life, Life::Direct(_)) {
+                let Poll::Ready(outcome) = self.carry_out(index, token) else {
+                    break;
+                };
+                queue(self.link(index)).pop_front();
+                self.end_direct(index, token, outcome);
+            } else if self.hand_over(index, token) {
+                queue(self.link(index)).pop_front();
+            } else {
+                break;
+            }
+            moved = true;
+        }
+        moved
+    }
+
+    fn may_flush(&mut self, index: usize, flush: Token) -> bool {
+        let link = self.link(index);
+        // Tokens rise in the order of the posts.
+        link.with_core == 0 && link.sends.iter().all(|&send| send > flush)
+    }
+
+    fn carry_out(&mut self, index: usize, token: Token) -> Poll<Result<u64>> {
+        let pending = self.table.get(token);
+        let (Some(load), Some(Life::Direct(direct))) = (
+            &mut pending.load,
+            self.links[index].as_mut().map(|link| &mut link.life),
+        ) else {
+            return Poll::Ready(Ok(0));
+        };
+        let started = pending.stage == Stage::Staging;
+        let grant = ready!(direct.grant(load.remote)).map_err(|error| error.started(started))?;
+        let progress = match (pending.kind, load.atomic, &mut pending.buffer) {
+            (Kind::Atomic, Some((offset, atomic)), _) => {
+                check_atomic(&grant)?;
+                grant.memory.atomic(&mut load.ticket, offset, atomic)
+            }
+            (kind, _, Some(buffer)) => {
+                let direction = if let Kind::Copy(direction) = kind {
+                    direction
+                } else {
+                    Direction::Read
+                };
+                if !started {
+                    check_copy(&grant, direction, &load.pieces)?;
+                }
+                let progress =
+                    grant
+                        .memory
+                        .copy(&mut load.ticket, direction, buffer.view_mut(), &load.pieces);
+                progress.map_ok(|()| 0)
+            }
+            _ => unreachable!("a copy has a buffer"),
+        };
+        if progress.is_pending() {
+            (pending.stage, self.is_staging) = (Stage::Staging, true);
+        }
+        let is_atomic = pending.kind == Kind::Atomic;
+        progress.map_err(|fault| Error::from(fault).started(!is_atomic || fault == Fault::PeerLost))
+    }
+
+    fn end_direct(&mut self, index: usize, token: Token, outcome: Result<u64>) {
+        let pending = self.table.get(token);
+        match outcome {
+            _ if pending.kind == Kind::Recv => self.end_pull(token, index, outcome.map(drop)),
+            Ok(_) if pending.load.as_ref().is_some_and(|load| load.has_notice) => {
+                pending.stage = Stage::Notifying;
+                self.link(index).sends.push_back(token);
+                self.send_waiting(index);
+            }
+            Ok(value) => self.complete_with(token, Ok(()), value),
+            Err(error) => self.complete(token, Err(error)),
+        }
+    }
+
+    /// Gives the core as much of an operation as there is room for, and says whether that was all.
+    fn hand_over(&mut self, index: usize, token: Token) -> bool {
+        let link = self.links[index]
+            .as_ref()
+            .expect("an index in use names a link");
+        let way = link.peer.way().expect("a live link has a way");
+        let route = way.route();
+        let pending = self.table.get(token);
+        let kind = pending.kind;
+        let is_handed = match (kind, &mut pending.load) {
+            (Kind::Atomic, Some(load)) => {
+                let (offset, atomic) = load.atomic.expect("an atomic has operands");
+                let (kind, operands) = match atomic {
+                    Atomic::FetchAdd(addend) => (record::FETCH_ADD, [addend, 0]),
+                    Atomic::CompareSwap { expected, new } => {
+                        (record::COMPARE_SWAP, [expected, new])
+                    }
+                };
+                let request = AtomicRequest {
+                    remote: load.remote.into(),
+                    offset: offset.into(),
+                    operands: operands.map(Into::into),
+                };
+                self.submit(kind, route, token, request.as_bytes().into())
+            }
+            (_, None) => self.submit(record::FLUSH, route, token, (&[]).into()),
+            (_, Some(load)) => {
+                if pending.stage == Stage::Waiting {
+                    let has_room = self.submitting.is_none()
+                        && self.pieces_with_core + load.pieces.len() <= MAX_PIECES
+                        && (!load.has_notice
+                            || way
+                                .take_credit::<true>(Class::Message, units_for(load.bytes.len())));
+                    if !has_room {
+                        return false;
+                    }
+                    self.pieces_with_core += load.pieces.len();
+                    (pending.stage, self.submitting) = (Stage::WithCore, Some(token));
+                }
+                self.submit_copy(route, token)
+            }
+        };
+        if is_handed {
+            self.table.get(token).stage = Stage::WithCore;
+            self.link(index).with_core += usize::from(kind != Kind::Recv);
+        }
+        is_handed
+    }
+
+    fn submit_copy(&mut self, route: u32, token: Token) -> bool {
+        let pending = self.table.get(token);
+        let mut load = pending.load.take().expect("a copy has a load");
+        let (tag, mut done) = (pending.tag, pending.done);
+        let (local, _) = pending
+            .buffer
+            .as_ref()
+            .and_then(|it| it.region())
+            .expect("a core copies regions");
+        let head = CopyHead {
+            local: local.key().id.into(),
+            remote: load.remote.into(),
+        };
+        let kind = if pending.kind == Kind::Copy(Direction::Write) {
+            record::WRITE
+        } else {
+            record::READ
+        };
+        if load.has_notice && !load.notice_is_sent {
+            load.notice_is_sent = self.submit(record::NOTICE, route, tag, (&load.bytes).into());
+        }
+        let is_handed = load.has_notice == load.notice_is_sent
+            && loop {
+                let rest = &load.pieces[done..];
+                if rest.len() <= PIECES_A_RECORD {
+                    let label = Label {
+                        kind,
+                        route,
+                        word: token,
+                    };
+                    break self.submit_parts(label, head.as_bytes().into(), rest.as_bytes().into());
+                }
+                if !self.submit(
+                    record::PIECES,
+                    route,
+                    token,
+                    rest[..PIECES_A_RECORD].as_bytes().into(),
+                ) {
+                    break false;
+                }
+                done += PIECES_A_RECORD;
+            };
+        let pending = self.table.get(token);
+        (pending.load, pending.done) = (Some(load), done);
+        if is_handed {
+            self.submitting = None;
+            self.cancels.extend(pending.stopped.map(|_| token));
+        }
+        is_handed
+    }
+
+    /// For a page list whose route closed while the core had only a part of it: that part must
+    /// still be ended, and the core then fails the operation.
+    pub fn abandon_submission(&mut self, token: Token) {
+        self.nops.push_front(token);
+    }
+
+    /// Gives the core the records that belong to no link, and says whether there were any.
+    pub fn submit_loose(&mut self) -> bool {
+        let mut moved = false;
+        while let Some(&token) = self.cancels.front()
+            && self.submit(record::CANCEL, 0, token, (&[]).into())
+        {
+            self.cancels.pop_front();
+            moved = true;
+        }
+        while let Some(&token) = self.nops.front() {
+            if let Err(absence) = self.core.as_ref().map_err(Error::clone) {
+                self.complete(token, Err(absence));
+            } else if self.submitting == Some(token) {
+                if !self.submit_copy(0, token) {
+                    break;
+                }
+            } else if self.submit(record::NOP, 0, token, (&[]).into()) {
+                self.table.get(token).stage = Stage::WithCore;
+            } else {
+                break;
+            }
+            self.nops.pop_front();
+            moved = true;
+        }
+        moved
+    }
+
+    /// Ends an operation that the core held.
+    #[inline]
+    pub fn take_outcome(&mut self, token: Token, payload: View<'_>) {
+        let Some(pending) = self
+            .table
+            .find(token)
+            .filter(|it| it.stage == Stage::WithCore)
+        else {
+            return;
+        };
+        let Some(outcome) = payload.load::<Outcome>() else {
+            return self.complete(token, Ok(()));
+        };
+        let (kind, stopped, peer) = (pending.kind, pending.stopped, pending.peer.clone());
+        if let Some(load) = &pending.load {
+            self.pieces_with_core -= load.pieces.len();
+            if let Some(way) = peer.as_ref().and_then(|peer| peer.resolved().way())
+                && load.has_notice
+                && outcome.fault != 0
+            {
+                way.refund(units_for(load.bytes.len()));
+            }
+        }
+        let loss = peer.as_ref().and_then(|peer| peer.loss().cloned());
+        let result = match outcome.fault {
+            0 => Ok(()),
+            code => Err(
+                failure(Fault::from_code(code), stopped, loss.clone(), payload)
+                    .started(outcome.started != 0),
+            ),
+        };
+        let index = peer
+            .and_then(|peer| self.index_of(&peer))
+            .filter(|_| loss.is_none());
+        match (kind, index, stopped) {
+            (Kind::Recv, Some(index), None) => self.end_pull(token, index, result),
+            (Kind::Recv, Some(index), Some(why)) => {
+                let offer = self.table.get(token).word;
+                self.reply(index, record::DECLINE, offer, 0);
+                self.complete(token, Err(Error::from(why).started(true)));
+            }
+            (Kind::Recv, None, _) => {
+                self.complete(
+                    token,
+                    Err(loss.unwrap_or(ErrorKind::PeerLost.into()).started(true)),
+                );
+            }
+            _ => {
+                index
+                    .into_iter()
+                    .for_each(|index| self.link(index).with_core -= 1);
+                self.complete_with(token, result, outcome.value.get());
+            }
+        }
+    }
+}
+
+#[cold]
+fn failure(
+    fault: Fault,
+    stopped: Option<ErrorKind>,
+    loss: Option<Error>,
+    payload: View<'_>,
+) -> Error {
+    let error = match (fault, stopped, loss) {
+        (Fault::Cancelled, Some(why), _) => why.into(),
+        (Fault::PeerLost, _, Some(loss)) => loss,
+        _ => Error::from(fault),
+    };
+    match &payload.to_vec()[size_of::<Outcome>()..] {
+        [] => error,
+        detail => error.because(String::from_utf8_lossy(detail)),
+    }
+}

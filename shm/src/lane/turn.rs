@@ -1,0 +1,388 @@
+//! One turn of a lane: its mail, its rings, its waiting work and its alarm.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+use std::{io, mem};
+
+use zerocopy::IntoBytes;
+
+use super::book::{Book, CORE};
+use super::link::Life;
+use super::pending::{Loads, Stage};
+use super::store::Arrival;
+use super::waiting::Watch;
+use crate::abi::clock::Moment;
+use crate::abi::inline::InlineCore;
+use crate::abi::record::{self, Credit, MAX_DEPTH, WINDOW};
+use crate::abi::ring::{Record, units_for};
+use crate::abi::roster::Roster;
+use crate::session::{Mail, Mailbox, Neighbour, Session};
+use crate::{Error, ErrorKind, Filter, View};
+
+/// Records read from one ring in one turn.
+const BURST: usize = 64;
+/// Cold rings glanced at in one turn.
+const GLANCES: usize = 4;
+
+pub(super) struct State {
+    pub rings: Roster,
+    pub book: Book,
+    pub mailbox: Arc<Mailbox>,
+    pub inline_core: Option<Arc<dyn InlineCore>>,
+    /// The ring in which a turn last found a message for a caller that reads in place.
+    pub current: usize,
+    /// How many more results callers may take before a turn is due, for fairness.
+    pub credit: u32,
+    /// Whether a turn has found work since a waiter last looked.
+    pub has_worked: bool,
+    pub watch: Watch,
+    turns: usize,
+}
+
+/// Why a ring is not being read any further just now.
+#[derive(PartialEq)]
+enum Halt {
+    Done,
+    /// The next record is a message for the caller.
+    Wanted,
+    Corrupt,
+}
+
+impl State {
+    pub fn new(
+        session: &Session,
+        id: u32,
+        is_shared: bool,
+        mailbox: &Arc<Mailbox>,
+        loads: &Arc<Loads>,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            rings: Roster::new(Arc::clone(&mailbox.poller)),
+            book: Book::new(Arc::clone(&session.hub), id, is_shared, Arc::clone(loads)),
+            mailbox: Arc::clone(mailbox),
+            inline_core: session.core.clone(),
+            current: CORE,
+            credit: 0,
+            has_worked: false,
+            watch: Watch::new(&mailbox.poller, session.core.as_deref())?,
+            turns: 0,
+        })
+    }
+
+    /// Takes a turn, and says whether it found work. A small message that passes `wanted`, and that
+    /// no posted receive takes, is left at the head of the ring `self.current`.
+    pub fn turn(&mut self, wanted: Option<&Filter<'_>>) -> bool {
+        self.turns = self.turns.wrapping_add(1);
+        self.credit = BURST as u32;
+        let mut worked = self.read_mail();
+        if let Some(core) = &self.inline_core {
+            worked |= core.turn();
+        }
+        self.rings.begin_turn(GLANCES);
+        let mut found = false;
+        for _ in 0..self.rings.hot().len() {
+            let Some(index) = self.next_hot() else { break };
+            if !found && self.rings.is_ready(index) {
+                worked = true;
+                found = self.read_ring(index, wanted);
+            }
+        }
+        let book = &mut self.book;
+        if !book.cancels.is_empty() || !book.nops.is_empty() {
+            worked |= book.submit_loose();
+        }
+        if !book.busy.is_empty() {
+            worked |= self.advance_busy();
+        }
+        let book = &mut self.book;
+        if book.alarm != Moment::NEVER && Moment::now() >= book.alarm {
+            book.ring_alarm();
+        }
+        book.is_stirred |= worked;
+        self.has_worked |= worked;
+        worked
+    }
+
+    /// The hot rings in rotation, so that each turn starts one further on.
+    #[inline(always)]
+    fn next_hot(&mut self) -> Option<usize> {
+        match *self.rings.hot() {
+            [] => None,
+            [only] => Some(only),
+            ref hot => {
+                self.turns = self.turns.wrapping_add(1);
+                Some(hot[self.turns % hot.len()])
+            }
+        }
+    }
+
+    /// Says whether the ring's next record is a message for the caller.
+    fn read_ring(&mut self, index: usize, wanted: Option<&Filter<'_>>) -> bool {
+        match self.read_records(index, wanted, BURST) {
+            Halt::Done => return false,
+            Halt::Wanted => self.current = index,
+            Halt::Corrupt if index == CORE => {
+                self.rings.remove(CORE);
+                self.book.core = Err(Error::new(
+                    ErrorKind::EngineLost,
+                    "the engine's ring is corrupt",
+                ));
+            }
+            Halt::Corrupt => {
+                self.rings.remove(index);
+                self.book.expel(index);
+            }
+        }
+        self.current == index && wanted.is_some()
+    }
+
+    fn read_records(&mut self, index: usize, wanted: Option<&Filter<'_>>, most: usize) -> Halt {
+        let Some(inlet) = self.rings.get(index) else {
+            return Halt::Done;
+        };
+        let mut halt = Halt::Done;
+        for _ in 0..most {
+            halt = match inlet.ring().peek() {
+                Ok(Some(record)) => self.book.take_record(index, record, wanted),
+                Ok(None) => break,
+                Err(_) => Halt::Corrupt,
+            };
+            if halt != Halt::Done {
+                break;
+            }
+            inlet.ring().advance();
+        }
+        inlet.release();
+        halt
+    }
+
+    fn advance_busy(&mut self) -> bool {
+        let mut moved = false;
+        self.book.is_staging = false;
+        // Links that stay busy join the list again, behind those that have yet to be visited.
+        let visits = self.book.busy.len();
+        for position in 0..visits {
+            let index = self.book.busy[position];
+            self.book.link(index).is_busy = false;
+            moved |= self.book.advance(index) | self.pace_sender(index);
+        }
+        self.book.busy.drain(..visits);
+        moved
+    }
+
+    /// Holds a peer's messages back while its store is full, and sends the credit that is due.
+    fn pace_sender(&mut self, index: usize) -> bool {
+        let link = self.book.link(index);
+        let is_full = link.store.is_full();
+        let changed = mem::replace(&mut link.is_holding, is_full) != is_full;
+        if !matches!(link.life, Life::Routed) {
+            self.rings
+                .get(index)
+                .filter(|_| changed)
+                .into_iter()
+                .for_each(|inlet| inlet.hold(is_full));
+            return changed;
+        }
+        let (consumed, (head, messages)) = (link.inflow.consumed, link.inflow.credited);
+        let allowed = if is_full { messages } else { consumed };
+        if (consumed - head).max(allowed - messages) < WINDOW / 4 {
+            return false;
+        }
+        let route = link.peer.way().map_or(0, |way| way.route());
+        let credit = Credit {
+            head: consumed.into(),
+            messages: allowed.into(),
+        };
+        let is_sent = self
+            .book
+            .submit(record::CREDIT, route, 0, credit.as_bytes().into());
+        match is_sent {
+            true => self.book.link(index).inflow.credited = (consumed, allowed),
+            false => self.book.make_busy(index),
+        }
+        is_sent
+    }
+
+    #[inline(always)]
+    pub fn read_mail(&mut self) -> bool {
+        let has_mail = self.mailbox.has_mail();
+        if has_mail {
+            while let Some(mail) = self.mailbox.take() {
+                self.take_mail(mail);
+            }
+        }
+        has_mail
+    }
+
+    #[cold]
+    fn take_mail(&mut self, mail: Mail) {
+        self.book.is_stirred = true;
+        let unwatchable = |cause| Error::system("watch a ring", cause);
+        match mail {
+            Mail::Engine(outlet, inlet) => {
+                self.book.core = self
+                    .rings
+                    .insert(CORE, inlet)
+                    .map(|()| Arc::new(outlet))
+                    .map_err(unwatchable);
+            }
+            Mail::EngineLost(cause) => {
+                self.read_to_end(CORE);
+                self.book.lose_engine(cause);
+            }
+            Mail::Joined(peer, outlet, inlet, membership) => {
+                if let Some(index) = self.book.join(&peer, outlet, membership)
+                    && let Err(cause) = self.rings.insert(index, inlet)
+                {
+                    self.book.lose(index, unwatchable(cause));
+                }
+            }
+            Mail::Absent {
+                address,
+                reason,
+                retry,
+            } => self.book.note_absence(&address, reason, retry),
+            Mail::Parted(neighbour) => self.part(&neighbour),
+        }
+    }
+
+    fn part(&mut self, neighbour: &Arc<Neighbour>) {
+        let is_it = |life: &Life| matches!(life, Life::Direct(it) if Arc::ptr_eq(&it.membership.0, neighbour));
+        let Some(index) = self
+            .book
+            .links
+            .iter()
+            .position(|link| link.as_ref().is_some_and(|it| is_it(&it.life)))
+        else {
+            return;
+        };
+        self.read_to_end(index);
+        let how = if neighbour.said_goodbye() {
+            "has detached"
+        } else {
+            "has died"
+        };
+        let why = format!("{} {how}", self.book.link(index).peer.address());
+        self.book.lose(index, Error::new(ErrorKind::PeerLost, why));
+    }
+
+    /// Takes the last records of a ring whose writer is gone, and lets go of it.
+    fn read_to_end(&mut self, index: usize) {
+        for _ in 0..2 {
+            self.read_records(index, None, WINDOW as usize);
+        }
+        self.rings.remove(index);
+    }
+}
+
+impl Book {
+    /// The link that a record in the ring `ring` came by.
+    #[inline(always)]
+    pub fn sender(&self, ring: usize, route: u32) -> Option<usize> {
+        if ring == CORE {
+            self.by_route.get(&route).copied()
+        } else {
+            Some(ring)
+        }
+    }
+
+    /// Counts a packet that came along a route towards the sender's next credit.
+    #[inline(always)]
+    pub fn count_inflow(&mut self, index: usize, len: usize) {
+        let inflow = &mut self.link(index).inflow;
+        inflow.consumed += units_for(len);
+        if inflow.consumed - inflow.credited.0 >= WINDOW / 4 {
+            self.make_busy(index);
+        }
+    }
+
+    #[inline(always)]
+    fn take_record(
+        &mut self,
+        ring: usize,
+        Record { label, payload }: Record<'_>,
+        wanted: Option<&Filter<'_>>,
+    ) -> Halt {
+        if ring == CORE && label.kind >= record::CLOSE {
+            match label.kind {
+                record::DONE => self.take_outcome(label.word, payload),
+                kind => self.take_news(kind, label.route, payload),
+            }
+            return Halt::Done;
+        }
+        let Some(index) = self.sender(ring, label.route) else {
+            return Halt::Done;
+        };
+        if label.kind == record::MESSAGE
+            && let Some(wanted) = wanted
+            && wanted.takes_tag(label.word)
+            && wanted.takes_from(&self.link(index).peer)
+            && self.first_receive(index, label.word).is_none()
+        {
+            return Halt::Wanted;
+        }
+        if ring == CORE && label.kind != record::CREDIT {
+            self.count_inflow(index, payload.len());
+        }
+        let is_sound = self
+            .take_packet(index, label.kind, label.word, payload)
+            .is_some();
+        let link = self.link(index);
+        if is_sound && !link.store.is_overrun() && link.replies.len() <= 4 * MAX_DEPTH {
+            return Halt::Done;
+        }
+        if ring != CORE {
+            return Halt::Corrupt;
+        }
+        self.submit(record::CLOSE, label.route, 0, (&[]).into());
+        self.expel(index);
+        Halt::Done
+    }
+
+    /// `None` for a packet that no correct peer sends.
+    #[inline(always)]
+    fn take_packet(&mut self, index: usize, kind: u8, word: u64, payload: View<'_>) -> Option<()> {
+        let token = || payload.load().map(u64::from_le_bytes);
+        match kind {
+            record::MESSAGE => self.take_message(index, word, Arrival::Whole(payload)),
+            record::OFFER => self.take_message(index, word, Arrival::Offer(payload.load()?)),
+            record::ASK => self.take_answer(index, word, Stage::Streaming(token()?)),
+            record::TAKEN => self.take_answer(index, word, Stage::Confirming(token()?)),
+            record::FRAGMENT => self.take_fragment(index, word, payload).then_some(())?,
+            record::CONFIRM => self.take_confirmation(index, word),
+            record::WITHDRAW => self.take_withdrawal(index, word),
+            record::DECLINE => self.take_decline(index, word),
+            record::CREDIT => self.link(index).peer.way()?.open_window(payload.load()?),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    #[cold]
+    fn take_news(&mut self, kind: u8, route: u32, payload: View<'_>) {
+        let payload = payload.to_vec();
+        if kind == record::OPENED
+            && let Ok(peer) = serde_json::from_slice(&payload)
+        {
+            self.open_route(&peer, route);
+        }
+        if kind == record::CLOSE
+            && let Some(&index) = self.by_route.get(&route)
+        {
+            let cause = String::from_utf8_lossy(&payload).replace(char::is_control, " ");
+            let why = format!("{} {cause}", self.link(index).peer.address());
+            self.lose(index, Error::new(ErrorKind::PeerLost, why));
+        }
+    }
+
+    #[cold]
+    fn expel(&mut self, index: usize) {
+        let why = format!(
+            "{} broke the protocol, and is cut off",
+            self.link(index).peer.address()
+        );
+        tracing::warn!("{why}");
+        self.lose(index, Error::new(ErrorKind::PeerLost, why));
+    }
+}

@@ -1,0 +1,229 @@
+//! Waiting: spinning, sleeping, and the descriptor for an event loop.
+//!
+//! Of the threads that would sleep on one lane, the first watches its descriptors and the others
+//! sleep until that one wakes. Whoever changes the state meanwhile wakes the watcher.
+
+#![forbid(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+use super::guard::Guard;
+use super::{Lane, State};
+use crate::ThreadMode;
+use crate::abi::clock::Moment;
+use crate::abi::idle::Pacer;
+use crate::abi::inline::InlineCore;
+use crate::abi::poller::Poller;
+
+/// The poller's token for what needs no answer here.
+const OTHER: u64 = u64::MAX - 1;
+/// How long a thread sleeps while it waits for staged work, whose end wakes nobody.
+const NAP: Duration = Duration::from_millis(1);
+
+/// Who sleeps on a lane's poller.
+pub(super) struct Watch {
+    /// Whether a change to the state must wake the poller.
+    is_watched: bool,
+    has_watcher: bool,
+    /// Makes the poller readable when the alarm is due, for an event loop.
+    timer: OwnedFd,
+    timer_is_set: bool,
+    /// The alarm that the watcher knows of.
+    alarm: Moment,
+}
+
+impl Watch {
+    pub fn new(poller: &Poller, core: Option<&dyn InlineCore>) -> io::Result<Self> {
+        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        poller.add(&timer, OTHER)?;
+        core.into_iter()
+            .try_for_each(|core| poller.add(core.as_fd(), OTHER))?;
+        Ok(Self {
+            is_watched: false,
+            has_watcher: false,
+            timer,
+            timer_is_set: false,
+            alarm: Moment::NEVER,
+        })
+    }
+
+    fn clear_timer(&mut self) {
+        if self.timer_is_set {
+            self.set_timer(None);
+        }
+    }
+
+    fn set_timer(&mut self, after: Option<Duration>) {
+        self.timer_is_set = after.is_some();
+        let it_value = after
+            .and_then(|after| after.max(NAP).try_into().ok())
+            .unwrap_or_default();
+        let setting = Itimerspec {
+            it_interval: Timespec::default(),
+            it_value,
+        };
+        // Fails only for a malformed time.
+        let _ = rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting);
+    }
+}
+
+/// Where the threads sleep that do not watch.
+#[derive(Default)]
+pub(super) struct Bedroom {
+    /// How often a watcher has woken.
+    mornings: Mutex<u64>,
+    morning: Condvar,
+    is_crowded: AtomicBool,
+}
+
+impl State {
+    #[inline(always)]
+    pub fn rouse_watcher(&mut self) {
+        if self.watch.is_watched && (self.book.is_stirred || self.book.alarm < self.watch.alarm) {
+            self.watch.is_watched = false;
+            self.mailbox.poller.wake();
+        }
+    }
+
+    /// Asks to be woken by anything that arrives, and says how long a sleep may last if none has.
+    fn prepare_to_sleep(&mut self) -> Option<Option<Duration>> {
+        let rest = self.inline_core.as_ref().and_then(|core| core.rest());
+        (rest != Some(Duration::ZERO) && self.rings.prepare_to_sleep()).then_some(rest)
+    }
+
+    /// Starts a watch, and says when the lane next needs a turn by itself.
+    fn begin_watch(&mut self, rest: Option<Duration>) -> Option<Duration> {
+        (self.watch.is_watched, self.book.is_stirred) = (true, false);
+        self.watch.alarm = self.book.alarm;
+        let nap = self.book.is_staging.then_some(NAP);
+        [rest, nap, self.book.alarm.remaining()]
+            .into_iter()
+            .flatten()
+            .min()
+            .map(|it| it.max(NAP))
+    }
+}
+
+impl<M: ThreadMode> Lane<M> {
+    /// Calls `attempt`, which takes the turns, until it has a result or `timeout` has passed.
+    #[inline(always)]
+    pub(super) fn wait_for<R>(
+        &self,
+        timeout: Duration,
+        mut attempt: impl FnMut(&mut State) -> Option<R>,
+    ) -> Option<R> {
+        let mut pacer = Pacer::new(
+            self.session.options.idle,
+            self.bedroom.is_crowded.load(Relaxed),
+        );
+        let mut began = None;
+        let mut left = || timeout.saturating_sub(began.get_or_insert_with(Instant::now).elapsed());
+        let (mut attempts, mut is_sleepy) = (0u32, false);
+        let result = loop {
+            let mut state = self.lock();
+            // The last attempt before a sleep comes after the bells are armed.
+            let rest = if is_sleepy {
+                state.prepare_to_sleep()
+            } else {
+                None
+            };
+            if let Some(result) = attempt(&mut state) {
+                break Some(result);
+            }
+            let has_worked = std::mem::take(&mut state.has_worked);
+            attempts += 1;
+            if timeout.is_zero() || (is_sleepy || attempts.is_multiple_of(64)) && left().is_zero() {
+                break None;
+            }
+            match rest.filter(|_| !has_worked) {
+                Some(rest) => self.sleep(state, rest, left()),
+                None => drop(state),
+            }
+            if has_worked {
+                pacer.reset();
+            }
+            is_sleepy = !has_worked && (is_sleepy || pacer.should_sleep());
+        };
+        if pacer.is_crowded() != self.bedroom.is_crowded.load(Relaxed) {
+            self.bedroom.is_crowded.store(pacer.is_crowded(), Relaxed);
+        }
+        result
+    }
+
+    #[cold]
+    fn sleep(&self, mut state: Guard<'_, M>, rest: Option<Duration>, left: Duration) {
+        let Bedroom {
+            mornings, morning, ..
+        } = &self.bedroom;
+        let mornings = || mornings.lock().unwrap_or_else(PoisonError::into_inner);
+        if state.watch.has_watcher {
+            let evening = *mornings();
+            drop(state);
+            return drop(morning.wait_timeout_while(mornings(), left, |now| *now == evening));
+        }
+        let timeout = state.begin_watch(rest).map_or(left, |due| due.min(left));
+        state.watch.has_watcher = true;
+        drop(state);
+        self.take_wake_ups(timeout, |state| {
+            (state.watch.has_watcher, state.watch.is_watched) = (false, false);
+            if M::SHARED {
+                *mornings() += 1;
+                morning.notify_all();
+            }
+        });
+    }
+
+    fn take_wake_ups(&self, timeout: Duration, then: impl FnOnce(&mut State)) {
+        let (mut tokens, mut count) = ([0; 64], 0);
+        self.mailbox.poller.wait(Some(timeout), |token| {
+            tokens[count] = token;
+            count += 1;
+        });
+        let mut state = self.lock();
+        for &token in &tokens[..count] {
+            match token {
+                OTHER => state.watch.clear_timer(),
+                index => state.rings.answer(index as usize),
+            }
+        }
+        then(&mut state);
+    }
+
+    /// Makes the lane's descriptor ([`AsFd`]) become readable when there is next something to do,
+    /// for use with epoll, tokio or asyncio. Returns `false` if there is something now; poll, and
+    /// ask again.
+    ///
+    /// The request holds until the descriptor has been readable. Do not mix this with waits by
+    /// other threads on the same lane.
+    pub fn arm(&self) -> bool {
+        if self.birthplace.is_forked() {
+            return false;
+        }
+        let mut is_armed = false;
+        self.take_wake_ups(Duration::ZERO, |state| {
+            state.watch.is_watched = false;
+            let rest = state.prepare_to_sleep();
+            let is_idle = !state.turn(None) && state.book.completions.is_empty();
+            if let Some(rest) = rest.filter(|_| is_idle) {
+                let due = state.begin_watch(rest);
+                state.watch.set_timer(due);
+                is_armed = true;
+            }
+        });
+        is_armed
+    }
+}
+
+/// The descriptor that [`Lane::arm`] makes readable. It is never to be read.
+impl<M: ThreadMode> AsFd for Lane<M> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.mailbox.poller.as_fd()
+    }
+}

@@ -1,0 +1,190 @@
+//! The conversation with the engine: attaching, its answers, and its end.
+
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use super::{Hub, Mail, State};
+use crate::abi::VERSION;
+use crate::abi::channel::{Channel, Incoming};
+use crate::abi::control::{Reply, Request};
+use crate::abi::duplex::{self, Side};
+use crate::abi::socket::Socket;
+use crate::abi::stage::Stage;
+use crate::{Error, ErrorKind, Result};
+
+/// The longest wait for an engine that has closed its socket to finish exiting.
+const EXIT: Duration = Duration::from_millis(700);
+
+/// The connection to one life of the engine.
+pub(super) struct Attachment {
+    pub channel: Channel,
+    pub token: u64,
+    pub is_accepted: bool,
+    stage: Stage,
+    /// The engine's process, where it can be seen from here.
+    process: Option<OwnedFd>,
+    /// When its socket closed. Its NIC queues may outlive that, but not its process.
+    closed_at: Option<Instant>,
+}
+
+impl Attachment {
+    pub fn is_dying(&self) -> bool {
+        self.closed_at.is_some()
+    }
+
+    fn has_exited(&self) -> bool {
+        self.process.as_ref().is_none_or(|process| {
+            let mut watched = [PollFd::new(process, PollFlags::IN)];
+            rustix::event::poll(&mut watched, Some(&Timespec::default())) == Ok(1)
+        })
+    }
+}
+
+pub(super) fn out_of_descriptors() -> std::io::Error {
+    rustix::io::Errno::MFILE.into()
+}
+
+impl Hub {
+    /// Introduces the client, with all that it already has, without waiting for answers.
+    pub(super) fn greet(&self, state: &mut State, socket: Socket) -> Result<()> {
+        let failed = |cause| Error::system("attach", cause);
+        let (stage, stage_fd) = Stage::create().map_err(failed)?;
+        let pid = socket.peer_credentials().map_err(failed)?.1;
+        let pid = pid
+            .filter(|&pid| pid != std::process::id() as i32)
+            .and_then(Pid::from_raw);
+        let token = state.new_token();
+        let channel = Channel::new(socket, &self.poller, token).map_err(failed)?;
+        channel.send(&Request::Hello { version: VERSION }, Vec::new());
+        channel.send(&Request::Attach(self.identity.clone()), vec![stage_fd]);
+        // Regions go first, so that a peer that finds a lane also finds its keys working.
+        state.regions.present_all(&channel);
+        for (&lane, entry) in &state.lanes {
+            channel.send(&Request::OpenLane { lane, id: entry.id }, Vec::new());
+        }
+        for contact in state.contacts.values() {
+            channel.send(&contact.announcement(), Vec::new());
+        }
+        state.engine = Some(Attachment {
+            channel,
+            token,
+            is_accepted: false,
+            stage,
+            process: pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()),
+            closed_at: None,
+        });
+        Ok(())
+    }
+
+    pub(super) fn hear_engine(&self, state: &mut State, token: u64) {
+        while let Some(engine) = state
+            .engine
+            .as_mut()
+            .filter(|it| it.token == token && !it.is_dying())
+        {
+            engine.channel.flush();
+            match engine.channel.receive() {
+                Incoming::Message(reply, fds) => self.take_reply(state, reply, fds),
+                Incoming::Nudge => engine.stage.serve(|id| state.regions.bytes_for_engine(id)),
+                Incoming::Nothing => return,
+                Incoming::Closed | Incoming::Garbage => {
+                    engine.channel.close();
+                    engine.closed_at = Some(Instant::now());
+                    if let Some(process) = &engine.process {
+                        // Without it, the exit is noticed at the next retry.
+                        let _ = self.poller.add(process, token);
+                    }
+                }
+            }
+        }
+    }
+
+    fn take_reply(&self, state: &mut State, reply: Reply, fds: Vec<OwnedFd>) {
+        let refused = |why| Error::new(ErrorKind::Refused, why);
+        match reply {
+            Reply::Attached { host } => {
+                (state.host, state.absence) = (host, None);
+                state
+                    .engine
+                    .iter_mut()
+                    .for_each(|engine| engine.is_accepted = true);
+            }
+            Reply::Refused { reason } => {
+                let was_accepted = state.engine.as_ref().is_some_and(|it| it.is_accepted);
+                let kind = if was_accepted {
+                    ErrorKind::EngineLost
+                } else {
+                    ErrorKind::Refused
+                };
+                state.lose_engine(Error::new(kind, reason));
+            }
+            Reply::Lane { lane, refusal } => {
+                let Some(entry) = state.lanes.get_mut(&lane) else {
+                    return;
+                };
+                let open = || {
+                    let fds = fds.try_into().map_err(|_| out_of_descriptors());
+                    fds.and_then(|fds| duplex::open(fds, Side::Near))
+                        .map_err(|cause| Error::system("open a lane", cause))
+                };
+                let rings = refusal.map_or_else(open, |why| Err(refused(why)));
+                entry.verdict = Some(rings.as_ref().map(drop).map_err(Error::clone));
+                entry
+                    .mailbox
+                    .post(rings.map_or_else(Mail::EngineLost, |(outlet, inlet)| {
+                        Mail::Engine(outlet, inlet)
+                    }));
+            }
+            Reply::Joined { lane, side, peer } => self.meet(state, lane, side, peer, fds),
+            Reply::Absent {
+                lane,
+                address,
+                reason,
+                retry,
+            } => {
+                if let Some(entry) = state.lanes.get(&lane) {
+                    entry.mailbox.post(Mail::Absent {
+                        address,
+                        reason,
+                        retry,
+                    });
+                }
+            }
+            Reply::Registered { id, refusal } => state.regions.judge(id, refusal.map(refused)),
+            Reply::Released { id } => state.regions.release_by_engine(id),
+            Reply::Stat => {}
+        }
+    }
+}
+
+impl State {
+    /// Gives up a dead engine, once its process is gone too.
+    pub(super) fn outwait_engine(&mut self) {
+        if let Some(engine) = &self.engine
+            && engine
+                .closed_at
+                .is_some_and(|at| engine.has_exited() || at.elapsed() >= EXIT)
+        {
+            let why = "the engine died; this client attaches again when one is running";
+            self.lose_engine(Error::new(ErrorKind::EngineLost, why));
+        }
+    }
+
+    fn lose_engine(&mut self, cause: Error) {
+        if let Some(engine) = self.engine.take() {
+            engine.channel.close();
+            if engine.is_accepted {
+                tracing::warn!("{cause}");
+            }
+        }
+        self.regions.forget_engine();
+        for entry in self.lanes.values_mut() {
+            entry.verdict.get_or_insert(Ok(()));
+            entry.mailbox.post(Mail::EngineLost(cause.clone()));
+        }
+        self.absence = Some(cause);
+    }
+}

@@ -1,0 +1,315 @@
+//! A client's attachment: all that its lanes and regions share, and none of the data path.
+//!
+//! A service thread reads the control sockets of the engine and of direct peers. It hands out and
+//! recalls regions, stages foreign memory, notices deaths and attaches again, so that none of this
+//! waits for the application to call.
+
+#![forbid(unsafe_code)]
+
+mod attachment;
+mod mailbox;
+mod neighbour;
+mod regions;
+mod service;
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{env, fmt, mem, process};
+
+pub(crate) use mailbox::{Mail, Mailbox};
+pub(crate) use neighbour::{Grant, Membership, Neighbour};
+
+use crate::abi::address::{Address, LaneName};
+use crate::abi::control::{Attach, Cookie, Request};
+use crate::abi::folder;
+use crate::abi::fork::Birthplace;
+use crate::abi::inline::InlineCore;
+use crate::abi::poller::Poller;
+use crate::{Error, ErrorKind, Options, Result, ThreadLevel};
+use attachment::Attachment;
+use neighbour::Contact;
+use regions::Regions;
+
+/// The least time that the engine gets to answer, however short the client's deadlines are.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// How long detaching waits for others to let go of foreign memory, before it leaks that instead.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+/// Where the engine is.
+pub(crate) enum Origin {
+    Daemon(Option<PathBuf>),
+    Embedded(OwnedFd, Option<Arc<dyn InlineCore>>),
+}
+
+pub(crate) fn random() -> Result<u128> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(|cause| {
+        Error::new(
+            ErrorKind::System,
+            format!("cannot get random bytes: {cause}"),
+        )
+    })?;
+    Ok(u128::from_ne_bytes(bytes))
+}
+
+/// Keeps a client attached. Each lane holds it.
+pub(crate) struct Session {
+    pub hub: Arc<Hub>,
+    pub options: Options,
+    pub core: Option<Arc<dyn InlineCore>>,
+    service: Option<JoinHandle<()>>,
+}
+
+/// What the application's threads and the service thread share.
+pub(crate) struct Hub {
+    state: Mutex<State>,
+    /// Signalled whenever the service thread has changed the state.
+    changed: Condvar,
+    poller: Arc<Poller>,
+    identity: Attach,
+    /// What `identity.cookie` points at.
+    _cookie: Box<u128>,
+    patience: Duration,
+    pub birthplace: Birthplace,
+}
+
+#[derive(Default)]
+struct State {
+    engine: Option<Attachment>,
+    /// Why there is no engine, when there is none.
+    absence: Option<Error>,
+    /// The address that the engine last published.
+    host: Option<String>,
+    lanes: BTreeMap<u32, LaneEntry>,
+    lanes_opened: u32,
+    regions: Regions,
+    contacts: BTreeMap<u64, Contact>,
+    tokens_used: u64,
+    is_stopping: bool,
+}
+
+struct LaneEntry {
+    id: u64,
+    mailbox: Arc<Mailbox>,
+    verdict: Option<Result<()>>,
+}
+
+impl State {
+    fn tell_engine(&self, request: &Request) {
+        if let Some(engine) = &self.engine {
+            engine.channel.send(request, Vec::new());
+        }
+    }
+
+    fn new_token(&mut self) -> u64 {
+        self.tokens_used += 1;
+        self.tokens_used
+    }
+}
+
+impl Session {
+    pub fn start(options: &Options, level: ThreadLevel, origin: Origin) -> Result<Arc<Self>> {
+        let hub = Arc::new(Hub::new(options, level)?);
+        let (socket, core, daemon) = match origin {
+            Origin::Embedded(socket, core) => (socket.into(), core, None),
+            Origin::Daemon(path) => {
+                let socket = folder::connect(path.as_deref());
+                (
+                    socket.map_err(|why| Error::new(ErrorKind::NoEngine, why))?,
+                    None,
+                    Some(path),
+                )
+            }
+        };
+        hub.greet(&mut hub.lock(), socket)?;
+        let served = Arc::clone(&hub);
+        let service = thread::Builder::new()
+            .name("corelane-serve".into())
+            .spawn(move || served.serve(daemon))
+            .map_err(|cause| Error::system("start the service thread", cause))?;
+        let session = Self {
+            hub,
+            options: options.clone(),
+            core,
+            service: Some(service),
+        };
+        session.hub.await_answer(|state| match &state.engine {
+            Some(engine) if engine.is_accepted => Some(Ok(())),
+            _ => state.absence.clone().map(Err),
+        })?;
+        Ok(Arc::new(session))
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let (hub, service) = (&self.hub, self.service.take());
+        if hub.birthplace.is_forked() {
+            // The thread does not exist here, and may have held the lock at the fork.
+            return mem::forget(service);
+        }
+        let retired = hub.lock().retire_all();
+        drop(retired);
+        hub.wait(FAREWELL, |state| {
+            (!state.regions.has_foreign()).then_some(())
+        });
+        hub.lock().is_stopping = true;
+        hub.poller.wake();
+        // Dropping a region's owner on the service thread may be what dropped the last lane.
+        if let Some(service) = service.filter(|it| it.thread().id() != thread::current().id()) {
+            let _ = service.join();
+        }
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Session").field(&self.hub.name()).finish()
+    }
+}
+
+impl Hub {
+    fn new(options: &Options, level: ThreadLevel) -> Result<Self> {
+        let namespace = options
+            .namespace
+            .clone()
+            .or_else(|| env::var("CORELANE_NAMESPACE").ok());
+        let made_up = format!("client-{}-{:08x}", process::id(), random()? as u32);
+        let name = LaneName {
+            namespace: namespace.unwrap_or_default(),
+            name: options.name.clone().unwrap_or(made_up),
+            lane: 0,
+        };
+        name.check()
+            .map_err(|why| Error::new(ErrorKind::InvalidInput, why))?;
+        let cookie = Box::new(random()?);
+        Ok(Self {
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            poller: Arc::new(Poller::new().map_err(|cause| Error::system("attach", cause))?),
+            identity: Attach {
+                namespace: name.namespace,
+                name: name.name,
+                level,
+                allows_direct: options.allows_direct,
+                gpu: options.gpu.clone(),
+                visible_devices: env::var("CUDA_VISIBLE_DEVICES").ok(),
+                cookie: Cookie {
+                    address: (&raw const *cookie).expose_provenance() as u64,
+                    value: *cookie,
+                },
+            },
+            _cookie: cookie,
+            patience: options.timeout.max(PATIENCE),
+            birthplace: Birthplace::here(),
+        })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The state, unless this is a forked child.
+    fn enter(&self) -> Result<MutexGuard<'_, State>> {
+        if self.birthplace.is_forked() {
+            return Err(ErrorKind::Forked.into());
+        }
+        Ok(self.lock())
+    }
+
+    fn wait<T>(&self, timeout: Duration, mut find: impl FnMut(&State) -> Option<T>) -> Option<T> {
+        let mut found = None;
+        drop(
+            self.changed
+                .wait_timeout_while(self.lock(), timeout, |state| {
+                    found = find(state);
+                    found.is_none()
+                }),
+        );
+        found
+    }
+
+    fn await_answer(&self, find: impl FnMut(&State) -> Option<Result<()>>) -> Result<()> {
+        self.wait(self.patience, find).unwrap_or_else(|| {
+            let why = format!(
+                "the engine did not answer within {:?}; is it paused?",
+                self.patience
+            );
+            Err(Error::new(ErrorKind::TimedOut, why))
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.identity.name
+    }
+
+    pub fn namespace(&self) -> &str {
+        &self.identity.namespace
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.enter()
+            .is_ok_and(|state| state.engine.as_ref().is_some_and(|it| it.is_accepted))
+    }
+
+    pub fn address(&self, lane: u32) -> Address {
+        Address {
+            lane: LaneName {
+                namespace: self.namespace().into(),
+                name: self.name().into(),
+                lane,
+            },
+            host: self.enter().ok().and_then(|state| state.host.clone()),
+        }
+    }
+
+    /// Numbers a new lane. Its rings come by mail, now or when there is an engine again.
+    pub fn open_lane(&self, mailbox: Arc<Mailbox>) -> Result<u32> {
+        let id = random()? as u64;
+        let mut state = self.enter()?;
+        let lane = state.lanes_opened;
+        state.lanes_opened += 1;
+        if let Some(absence) = &state.absence {
+            mailbox.post(Mail::EngineLost(absence.clone()));
+        }
+        let verdict = state.engine.is_none().then_some(Ok(()));
+        state.lanes.insert(
+            lane,
+            LaneEntry {
+                id,
+                mailbox,
+                verdict,
+            },
+        );
+        state.tell_engine(&Request::OpenLane { lane, id });
+        drop(state);
+        let answer = self.await_answer(|state| state.lanes[&lane].verdict.clone());
+        answer.map(|()| lane).inspect_err(|_| self.close_lane(lane))
+    }
+
+    pub fn close_lane(&self, lane: u32) {
+        if let Ok(mut state) = self.enter() {
+            state.lanes.remove(&lane);
+            state.tell_engine(&Request::CloseLane { lane });
+        }
+    }
+
+    pub fn dial(&self, lane: u32, address: &Address) {
+        let state = self.lock();
+        // Dials are repeated, so they need not pile up before a paused engine.
+        if state
+            .engine
+            .as_ref()
+            .is_some_and(|engine| engine.channel.backlog() == 0)
+        {
+            state.tell_engine(&Request::Dial {
+                lane,
+                address: address.clone(),
+            });
+        }
+    }
+}
