@@ -4,6 +4,7 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
@@ -37,12 +38,14 @@ pub struct PathCounters {
     pub(super) bytes_staged: Count,
     pub(super) leases_granted: Count,
     pub(super) leases_recalled: Count,
-    pub(super) rails: Vec<RailCounters>,
+    pub(super) resumptions: Count,
+    /// One for each local port that the path has ever used. The core does not take the lock.
+    rails: Mutex<Vec<Arc<RailCounters>>>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct RailCounters {
-    pub name: String,
+    name: String,
     pub bytes_written: Count,
     pub bytes_read: Count,
     pub requests: Count,
@@ -75,7 +78,9 @@ pub struct PathStats {
     pub leases_granted: u64,
     /// Leases recalled from it.
     pub leases_recalled: u64,
-    /// What this end posted on each rail.
+    /// How often the path has carried on over new links.
+    pub resumptions: u64,
+    /// What this end posted on each of its ports.
     pub rails: Vec<RailStats>,
 }
 
@@ -96,9 +101,24 @@ pub struct RailStats {
 }
 
 impl PathCounters {
+    /// The counters of the local port `name`.
+    pub(super) fn rail(&self, name: &str) -> Arc<RailCounters> {
+        let mut rails = self.rails.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = rails.iter().find(|rail| rail.name == name) {
+            return known.clone();
+        }
+        let new = Arc::new(RailCounters {
+            name: name.into(),
+            ..Default::default()
+        });
+        rails.push(new.clone());
+        new
+    }
+
     /// Reads the counters, without slowing the core.
     pub fn snapshot(&self) -> PathStats {
-        let rail = |rail: &RailCounters| RailStats {
+        let rails = self.rails.lock().unwrap_or_else(PoisonError::into_inner);
+        let rail = |rail: &Arc<RailCounters>| RailStats {
             name: rail.name.clone(),
             bytes_written: rail.bytes_written.get(),
             bytes_read: rail.bytes_read.get(),
@@ -117,7 +137,8 @@ impl PathCounters {
             bytes_staged: self.bytes_staged.get(),
             leases_granted: self.leases_granted.get(),
             leases_recalled: self.leases_recalled.get(),
-            rails: self.rails.iter().map(rail).collect(),
+            resumptions: self.resumptions.get(),
+            rails: rails.iter().map(rail).collect(),
         }
     }
 }

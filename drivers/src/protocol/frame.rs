@@ -7,7 +7,7 @@ use zerocopy::little_endian::{U16, U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::LinkError;
-use crate::transport::{Fault, MAX_PAYLOAD};
+use crate::transport::MAX_PAYLOAD;
 
 /// The most rails that a path has.
 pub const MAX_RAILS: usize = 8;
@@ -21,7 +21,7 @@ pub(super) const MAX_EXTENTS: usize = 256;
 pub(super) const MAX_FRAME: usize = size_of::<Header>() + MAX_PAYLOAD;
 /// Where every 32-bit count on a path starts: so near the wrap that all use crosses it early.
 pub(super) const FIRST_COUNT: u32 = u32::MAX - 40;
-/// The epoch of a path's first wires.
+/// The epoch of a path's first links.
 pub(super) const FIRST_EPOCH: u16 = 1;
 
 /// The `code` of an answer to an atomic that the region's NIC has to carry out.
@@ -36,7 +36,7 @@ pub(super) fn has_reached(count: u32, goal: u32) -> bool {
 #[cold]
 pub(super) fn violation(rule: &'static str) -> LinkError {
     LinkError::from(format!("the remote engine broke the protocol: {rule}"))
-        .explained(Fault::Transport, "the peer's engine broke the protocol")
+        .fatal("the peer's engine broke the protocol")
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +55,8 @@ pub(super) enum Kind {
     Grant = 11,
     Recall = 12,
     Return = 13,
+    Fetched = 14,
+    Resume = 15,
 }
 
 /// The start of every frame. What the last three fields and `code` hold depends on the kind.
@@ -106,14 +108,28 @@ impl Header {
 
     pub fn kind(&self) -> Result<Kind, LinkError> {
         use Kind::*;
-        const KINDS: [Kind; 13] = [
+        const KINDS: [Kind; 15] = [
             Packet, Fence, Ack, Write, Read, Atomic, Data, Answer, Abandon, Ask, Grant, Recall,
-            Return,
+            Return, Fetched, Resume,
         ];
         let found = KINDS.get(usize::from(self.kind).wrapping_sub(1));
         found
             .copied()
             .ok_or_else(|| violation("unknown kind of frame"))
+    }
+
+    /// Whether the frame's `id` is a sequence number, and it outlives its epoch.
+    pub fn is_numbered(&self) -> bool {
+        use Kind::*;
+        matches!(self.kind(), Ok(Packet | Fence | Atomic | Fetched))
+    }
+
+    /// How many bytes of data follow the body.
+    pub fn data_len(&self) -> usize {
+        match self.kind() {
+            Ok(Kind::Write | Kind::Data) => self.word.get() as usize,
+            _ => 0,
+        }
     }
 }
 
@@ -150,6 +166,9 @@ pub(super) const COMPARE_SWAP: u8 = 2;
 
 /// A `Fence`'s body: for each rail, the count of marks that must have arrived.
 pub(super) type Marks = [U32; MAX_RAILS];
+
+/// The marks of a fence that waits for nothing.
+pub(super) const NO_MARKS: Marks = [U32::new(FIRST_COUNT); MAX_RAILS];
 
 /// A `Grant`'s body.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]

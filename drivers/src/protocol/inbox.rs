@@ -191,6 +191,11 @@ impl<L> Inbox<L> {
         }
     }
 
+    /// The landing whose data was cut short.
+    pub fn into_landing(self) -> Option<L> {
+        self.landing
+    }
+
     pub fn trim(&mut self) {
         self.carried.shrink_to_fit();
     }

@@ -25,6 +25,8 @@ pub(super) enum Way {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
+    /// For the path to be resumed.
+    AwaitsLinks,
     /// For the local region to be registered.
     AwaitsKeys,
     AwaitsLease(LeaseId),
@@ -70,6 +72,10 @@ pub(super) struct Job {
     pub stopped: Option<Fault>,
     pub failure: Option<Failure>,
     pub value: u64,
+    /// How often in a row links failed with its requests posted, and none finished.
+    pub setbacks: u8,
+    /// The caller's pieces, while the transfer holds what is left of them.
+    original_pieces: Option<Vec<Piece>>,
 }
 
 impl Job {
@@ -98,7 +104,29 @@ impl Job {
             stopped: None,
             failure: None,
             value: 0,
+            setbacks: 0,
+            original_pieces: None,
         }
+    }
+
+    /// Has a copy start over with the runs that were `lost` and those that were never posted.
+    pub fn narrow(&mut self, mut lost: Vec<Piece>) {
+        let Work::Copy(copy) = &mut self.transfer.work else {
+            return;
+        };
+        let mut cursor = std::mem::take(&mut self.cursor);
+        lost.extend(std::iter::from_fn(|| cursor.take(&copy.pieces, u64::MAX)));
+        self.total = (lost.iter()).fold(0, |total, run| total.saturating_add(run.len));
+        let before = std::mem::replace(&mut copy.pieces, lost);
+        self.original_pieces.get_or_insert(before);
+    }
+
+    /// The transfer as it was handed over.
+    pub fn into_transfer(mut self) -> Transfer {
+        if let (Some(pieces), Work::Copy(copy)) = (self.original_pieces, &mut self.transfer.work) {
+            copy.pieces = pieces;
+        }
+        self.transfer
     }
 
     pub fn copy(&self) -> Option<&CopyWork> {

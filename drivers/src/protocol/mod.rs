@@ -2,6 +2,7 @@
 //!
 //! Each polling core has a [`Network`] of *paths*, each to one core of a remote engine. A path
 //! sends frames over two [`Wire`]s, and has the NICs copy registered memory over its [`Rail`]s.
+//! Those are its *links*; it outlives them, and resumes on the next ones that it is given.
 //! docs/wire-protocol.md describes the frames.
 
 mod chores;

@@ -76,6 +76,8 @@ pub struct Network {
     /// stays awake needs no system call for them.
     glanced: Vec<usize>,
     next_glance: usize,
+    /// The paths whose old links are being destroyed.
+    mending: Vec<usize>,
     ending: Vec<EndingPath>,
     /// Transfers for paths that were gone.
     refused: Vec<Transfer>,
@@ -99,6 +101,7 @@ impl Network {
             unarmed: Vec::new(),
             glanced: Vec::new(),
             next_glance: 0,
+            mending: Vec::new(),
             ending: Vec::new(),
             refused: Vec::new(),
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
@@ -111,9 +114,12 @@ impl Network {
         })
     }
 
-    /// Starts driving a path.
+    /// Starts driving a path, or moves one to new links.
     pub fn install(&mut self, path: NewPath) {
         let id = path.id;
+        if path.resumes_in.is_some() {
+            return self.relink(path);
+        }
         self.close(id, Fault::PeerLost);
         self.scratch.resize(SCRATCH_BYTES, 0);
         let path = Box::new(Path::new(path, self.chores.queue()));
@@ -125,17 +131,6 @@ impl Network {
                 self.slots.push(None);
                 self.slots.len() - 1
             });
-        let watched = path
-            .descriptors()
-            .zip(0..)
-            .try_for_each(|(descriptor, number)| {
-                let data = EventData::new_u64((index as u64) << DESCRIPTOR_BITS | number);
-                let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
-                epoll::add(&self.epoll, descriptor, data, flags)
-            });
-        if path.polls_memory() {
-            self.glanced.push(index);
-        }
         self.index_of.insert(id, index);
         self.slots[index] = Some(Slot {
             id,
@@ -144,9 +139,15 @@ impl Network {
             is_unarmed: false,
             age: Age::Trimmed,
         });
-        self.touch(index);
-        if let Err(error) = watched {
-            self.break_path(index, format!("cannot watch a connection: {error}").into());
+        self.watch(index);
+    }
+
+    fn relink(&mut self, links: NewPath) {
+        let Some(&index) = self.index_of.get(&links.id) else {
+            return (self.chores.queue()).push(move |_| links.discard(PathEnd::Closed));
+        };
+        if let Some(path) = self.unlink(index, PathEnd::Replaced) {
+            path.offer(links);
         }
     }
 
@@ -229,7 +230,8 @@ impl Network {
     /// was anything.
     #[inline]
     pub fn flush(&mut self, host: &mut dyn Host) -> bool {
-        let mut worked = self.visit(host, Path::transmit);
+        let mut worked = !self.mending.is_empty() && self.mend();
+        worked |= self.visit(host, Path::transmit);
         if !self.ending.is_empty() || !self.refused.is_empty() {
             worked |= self.wind_up(host);
         }
@@ -271,7 +273,7 @@ impl Network {
                 .as_ref()
                 .is_some_and(|slot| slot.path.session.awaits_other_threads())
         };
-        if !self.ending.is_empty() || self.active.iter().any(naps) {
+        if !self.mending.is_empty() || !self.ending.is_empty() || self.active.iter().any(naps) {
             return Rest::For(NAP);
         }
         self.trim_at
@@ -412,29 +414,83 @@ impl Network {
         }
     }
 
-    #[cold]
-    fn break_path(&mut self, index: usize, error: LinkError) {
-        let failure = Failure {
-            detail: error.detail,
-            ..error.fault.not_started()
-        };
-        self.end(index, PathEnd::Broke(error), failure);
-    }
-
-    fn end(&mut self, index: usize, end: PathEnd, failure: Failure) {
-        let Some(Slot { id, path, .. }) = self.slots[index].take() else {
+    /// Starts listening to a path's links.
+    fn watch(&mut self, index: usize) {
+        let Some(Slot { path, .. }) = &self.slots[index] else {
             return;
         };
-        self.index_of.remove(&id);
-        for list in [&mut self.active, &mut self.unarmed, &mut self.glanced] {
+        let watched = (path.descriptors().zip(0..)).try_for_each(|(descriptor, number)| {
+            let data = EventData::new_u64((index as u64) << DESCRIPTOR_BITS | number);
+            let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
+            epoll::add(&self.epoll, descriptor, data, flags)
+        });
+        if path.polls_memory() {
+            self.glanced.push(index);
+        }
+        self.touch(index);
+        if let Err(error) = watched {
+            let error = LinkError::from(format!("cannot watch a connection: {error}"));
+            self.break_path(index, error.fatal("the engine cannot watch the connection"));
+        }
+    }
+
+    /// Takes a path's links away, and leaves it out of turns until it is touched.
+    fn unlink(&mut self, index: usize, why: PathEnd) -> Option<&mut Path> {
+        let slot = self.slots[index].as_mut()?;
+        (slot.is_active, slot.is_unarmed) = (false, false);
+        let lists = [
+            &mut self.active,
+            &mut self.unarmed,
+            &mut self.glanced,
+            &mut self.mending,
+        ];
+        for list in lists {
             list.retain(|&other| other != index);
         }
-        for descriptor in path.descriptors() {
+        self.mending.push(index);
+        for descriptor in slot.path.descriptors() {
             // Fails only for one that could not be added.
             let _ = epoll::delete(&self.epoll, descriptor);
         }
-        self.ending
-            .push(path.end(end, failure, self.chores.queue()));
+        slot.path.unlink(why, self.chores.queue());
+        Some(&mut slot.path)
+    }
+
+    #[cold]
+    fn mend(&mut self) -> bool {
+        let mut worked = false;
+        for index in mem::take(&mut self.mending) {
+            if (self.slots[index].as_mut()).is_some_and(|slot| slot.path.mend()) {
+                self.watch(index);
+                worked = true;
+            } else {
+                self.mending.push(index);
+            }
+        }
+        worked
+    }
+
+    #[cold]
+    fn break_path(&mut self, index: usize, error: LinkError) {
+        match error.fatal {
+            Some(detail) => {
+                let failure = Failure {
+                    detail,
+                    ..Fault::Transport.not_started()
+                };
+                self.end(index, PathEnd::Broke(error), failure);
+            }
+            None => _ = self.unlink(index, PathEnd::Interrupted(error)),
+        }
+    }
+
+    fn end(&mut self, index: usize, why: PathEnd, failure: Failure) {
+        self.unlink(index, why);
+        self.mending.retain(|&other| other != index);
+        if let Some(Slot { id, path, .. }) = self.slots[index].take() {
+            self.index_of.remove(&id);
+            self.ending.push(path.end(failure));
+        }
     }
 }
 
@@ -446,6 +502,9 @@ impl AsFd for Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
+        for index in self.mending.clone() {
+            self.end(index, PathEnd::Closed, Fault::PeerLost.not_started());
+        }
         self.ending
             .drain(..)
             .for_each(|path| path.abandon(self.chores.queue()));

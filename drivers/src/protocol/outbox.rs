@@ -1,11 +1,11 @@
-//! Frames on their way out. The small wire's are copied, and its packets kept until they are
+//! Frames on their way out. The small wire's are copied, and the numbered ones kept until they are
 //! acknowledged; the bulk wire's data is sent from where it lies.
 
 use std::collections::VecDeque;
 
 use zerocopy::IntoBytes;
 
-use super::frame::{FIRST_COUNT, Header, has_reached, violation};
+use super::frame::{self, FIRST_COUNT, Header, Kind, NO_MARKS, has_reached, violation};
 use super::{LinkError, Span, Wire};
 use crate::transport::View;
 
@@ -73,7 +73,7 @@ pub(super) struct SmallOutbox {
     next_sequence: u32,
     acknowledged: u32,
     /// For each transmission with unacknowledged frames: its first sequence number, and where that
-    /// frame starts. A replay on a new wire would start from the front one.
+    /// frame starts. A replay on a new wire starts from the front one.
     kept: VecDeque<(u32, u64)>,
 }
 
@@ -93,6 +93,11 @@ impl SmallOutbox {
 
     pub fn is_acknowledged(&self) -> bool {
         self.acknowledged == self.next_sequence
+    }
+
+    /// The number of the oldest frame that is kept.
+    pub fn acknowledged(&self) -> u32 {
+        self.acknowledged
     }
 
     pub fn push(&mut self, header: Header, body: &[View<'_>]) {
@@ -139,6 +144,25 @@ impl SmallOutbox {
         }
         self.forget();
         Ok(())
+    }
+
+    /// Starts over for a new wire, with the numbered frames that are not acknowledged and nothing
+    /// else.
+    pub fn replay(&mut self, epoch: u16) {
+        let old = std::mem::replace(&mut self.log, Log::new(epoch));
+        let start = self.kept.front().map_or(old.end(), |&(_, start)| start);
+        let mut rest = &old.bytes[(start - old.base) as usize..];
+        self.kept.clear();
+        self.next_sequence = self.acknowledged;
+        while let Ok(Some((header, body))) = frame::split(rest) {
+            rest = &rest[size_of::<Header>() + body.len() + header.data_len()..];
+            if header.is_numbered() && header.id.get() == self.next_sequence {
+                // The other end's old rails are gone, so their writes have landed.
+                let is_fence = matches!(header.kind(), Ok(Kind::Fence));
+                let body = if is_fence { NO_MARKS.as_bytes() } else { body };
+                self.push_sequenced(*header, body.into());
+            }
+        }
     }
 
     fn forget(&mut self) {

@@ -1,11 +1,10 @@
-//! Joins a session to its wires, and decides which wires are worth reading in a turn.
+//! Joins a session to its present wires, and decides which are worth reading in a turn.
 //!
 //! A wire is *hot* for some turns after it was last used, and is then read directly, which saves a
 //! ping-pong the call to epoll. A cold wire waits for a wake-up.
 
 #![forbid(unsafe_code)]
 
-use std::mem;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -16,7 +15,7 @@ use super::inbox::Inbox;
 use super::outbox::Sent;
 use super::pinning::Port;
 use super::rails::Rails;
-use super::session::{Landing, Reception, Session};
+use super::session::{Landing, Reception, Session, Wreckage};
 use super::setup::{NewPath, OnEnd, PathEnd, RailPlan};
 use super::{LinkError, Wire};
 use crate::transport::{Failure, Host};
@@ -66,31 +65,98 @@ impl Channel {
     }
 }
 
+/// Links that are being destroyed off the core.
+struct Dismantling {
+    /// Whether the rails are gone.
+    is_safe: Arc<AtomicBool>,
+    wreckage: Wreckage,
+}
+
 pub(super) struct Path {
+    /// The small and the bulk wire, or none while the path waits for links.
     // Declared first: nothing may be left that could use the session's memory when it is dropped.
-    channels: [Channel; 2],
+    channels: Vec<Channel>,
     pub session: Session,
-    on_end: OnEnd,
+    on_end: Option<OnEnd>,
+    dismantling: Option<Dismantling>,
+    /// Links that wait for the old ones to be gone.
+    next: Option<NewPath>,
 }
 
 impl Path {
-    pub fn new(path: NewPath, chores: &ChoreQueue) -> Self {
-        let split = |plan: RailPlan| {
-            (
-                plan.rail,
-                Port {
-                    nic: plan.nic,
-                    location: plan.location,
-                },
-            )
+    pub fn new(links: NewPath, chores: &ChoreQueue) -> Self {
+        let mut path = Self {
+            channels: Vec::new(),
+            session: Session::new(links.counters.clone(), chores.clone()),
+            on_end: None,
+            dismantling: None,
+            next: None,
         };
-        let (rails, ports): (Vec<_>, Vec<_>) = path.rails.into_iter().map(split).unzip();
-        let rails = Rails::new(rails, path.counters.clone());
-        Self {
-            channels: [path.wires.small, path.wires.bulk].map(Channel::new),
-            session: Session::new(rails, ports.into(), path.counters, chores.clone()),
-            on_end: path.on_end,
+        path.link(links);
+        path
+    }
+
+    fn link(&mut self, links: NewPath) {
+        let split = |(plan, counters): (RailPlan, _)| {
+            let (nic, location) = (plan.nic, plan.location);
+            ((plan.rail, counters), Port { nic, location })
+        };
+        let (rails, ports): (Vec<_>, Vec<_>) = links.rails.into_iter().map(split).unzip();
+        (self.session).link(Rails::new(rails), ports.into(), links.resumes_in);
+        self.channels = [links.wires.small, links.wires.bulk]
+            .map(Channel::new)
+            .into();
+        self.on_end = Some(links.on_end);
+    }
+
+    /// Has the present links destroyed off the core, and those that wait too.
+    pub fn unlink(&mut self, why: PathEnd, chores: &ChoreQueue) {
+        if let Some(unused) = self.next.take() {
+            return chores.push(move |_| unused.discard(why));
         }
+        let Some(on_end) = self.on_end.take() else {
+            return;
+        };
+        let rails = self.session.unlink();
+        let split = |channel: Channel| (channel.wire, channel.inbox.into_landing());
+        let (wires, landings): (Vec<_>, Vec<_>) = self.channels.drain(..).map(split).unzip();
+        let is_safe = Arc::new(AtomicBool::new(rails.is_empty()));
+        self.dismantling = Some(Dismantling {
+            is_safe: is_safe.clone(),
+            wreckage: Wreckage {
+                landings: landings.into_iter().flatten().collect(),
+                requests: rails.unfinished().collect(),
+            },
+        });
+        chores.push(move |_| {
+            drop((rails, wires));
+            is_safe.store(true, Release);
+            on_end(why);
+        });
+    }
+
+    /// Gives an unlinked path the links that [`mend`](Self::mend) will take.
+    pub fn offer(&mut self, links: NewPath) {
+        self.next = Some(links);
+    }
+
+    /// Whether no NIC can touch memory through links that were given up.
+    fn is_safe(&self) -> bool {
+        (self.dismantling.as_ref()).is_none_or(|old| old.is_safe.load(Acquire))
+    }
+
+    /// Moves on from the old links, to new ones if there are any. Returns whether it could.
+    pub fn mend(&mut self) -> bool {
+        if !self.is_safe() {
+            return false;
+        }
+        if let Some(old) = self.dismantling.take() {
+            self.session.reset(old.wreckage);
+        }
+        if let Some(links) = self.next.take() {
+            self.link(links);
+        }
+        true
     }
 
     /// The descriptors of the two wires, then those of the rails.
@@ -104,12 +170,12 @@ impl Path {
     }
 
     pub fn polls_memory(&self) -> bool {
-        self.channels.iter().all(|channel| channel.polls_memory)
+        self.channels.iter().any(|channel| channel.polls_memory)
     }
 
     /// Whether a wake-up has to be asked for, as from a completion queue.
     pub fn needs_arming(&self) -> bool {
-        self.channels.iter().any(|channel| channel.polls_memory) || !self.session.rails.is_empty()
+        self.polls_memory() || !self.session.rails.is_empty()
     }
 
     /// Notes a wake-up from the descriptor at `index`. A socket that has `hung_up` gives no other,
@@ -143,7 +209,9 @@ impl Path {
 
     /// Whether the next turn may have something to do without a wake-up.
     pub fn is_active(&self) -> bool {
-        let [small, bulk] = &self.channels;
+        let [small, bulk] = &self.channels[..] else {
+            return self.session.awaits_other_threads();
+        };
         small.heat > 0
             || bulk.heat > 0
             || self.session.has_work()
@@ -159,6 +227,10 @@ impl Path {
             .enumerate()
             .filter(|(_, channel)| channel.heat > 0)
         {
+            // The other end may write here as soon as it has sent `Resume` on the small wire.
+            if index == BULK && !session.is_running() {
+                continue;
+            }
             let mut reader = Reception {
                 session,
                 host: turn.host,
@@ -190,6 +262,11 @@ impl Path {
     }
 
     pub fn transmit(&mut self, turn: &mut Turn<'_>) -> Result<(), LinkError> {
+        if self.channels.is_empty() {
+            turn.worked |= self.dismantling.is_none() && self.session.post()?;
+            turn.worked |= self.session.report(turn.host);
+            return Ok(());
+        }
         turn.worked |= self.session.post()?;
         if !self.channels[SMALL].is_blocked && self.session.has_small_output() {
             let sent = self
@@ -229,41 +306,31 @@ impl Path {
         self.session.trim();
     }
 
-    /// Has the wires and rails destroyed off the core.
-    pub fn end(mut self, end: PathEnd, failure: Failure, chores: &ChoreQueue) -> EndingPath {
-        let rails = mem::take(&mut self.session.rails);
-        let wires = self.channels.map(|channel| channel.wire);
-        let is_safe = Arc::new(AtomicBool::new(rails.is_empty()));
-        let (flag, on_end) = (is_safe.clone(), self.on_end);
-        chores.push(move |_| {
-            drop((rails, wires));
-            flag.store(true, Release);
-            on_end(end);
-        });
+    /// Ends a path that has been unlinked.
+    pub fn end(self: Box<Self>, failure: Failure) -> EndingPath {
         EndingPath {
-            session: self.session,
+            path: self,
             failure,
-            is_safe,
         }
     }
 }
 
 /// A path whose transfers cannot fail yet, because something may still touch their memory.
 pub(super) struct EndingPath {
-    session: Session,
+    path: Box<Path>,
     failure: Failure,
-    /// Whether the rails are gone.
-    is_safe: Arc<AtomicBool>,
 }
 
 impl EndingPath {
     /// Fails the transfers that can be, and returns whether that was all.
     pub fn wind_up(&mut self) -> bool {
-        self.is_safe.load(Acquire) && self.session.wind_up(self.failure)
+        let is_safe = self.path.is_safe();
+        self.path.dismantling.take_if(|_| is_safe);
+        is_safe && self.path.session.wind_up(self.failure)
     }
 
     pub fn report(&mut self, host: &mut dyn Host) -> bool {
-        self.session.report(host)
+        self.path.session.report(host)
     }
 
     /// Keeps the transfers' memory until the rails are gone, and completes nothing.

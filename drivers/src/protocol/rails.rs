@@ -4,10 +4,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::counters::PathCounters;
+use super::counters::RailCounters;
 use super::frame::{FIRST_COUNT, MAX_RAILS, Marks, has_reached};
 use super::{LinkError, MAX_MARKS, Rail, Work};
-use crate::transport::Token;
+use crate::transport::{Piece, Token};
 
 /// The bytes that may be unfinished on one rail. A rail gets more only as it finishes these, so
 /// each gets work at the pace that it has shown.
@@ -50,7 +50,8 @@ enum Effect {
 
 struct Posted {
     token: Token,
-    len: u32,
+    /// The part of its transfer that it moves.
+    run: Piece,
     effect: Effect,
 }
 
@@ -66,6 +67,7 @@ struct MarkCounts {
 
 struct Track {
     rail: Box<dyn Rail>,
+    counters: Arc<RailCounters>,
     posted: VecDeque<Posted>,
     unfinished_bytes: usize,
     unrung: usize,
@@ -78,15 +80,15 @@ struct Track {
 #[derive(Default)]
 pub(super) struct Rails {
     tracks: Vec<Track>,
-    counters: Arc<PathCounters>,
     /// Whether a fence waits for the other end's marks.
     expects_marks: bool,
 }
 
 impl Rails {
-    pub fn new(rails: Vec<Box<dyn Rail>>, counters: Arc<PathCounters>) -> Self {
-        let track = |rail| Track {
+    pub fn new(rails: Vec<(Box<dyn Rail>, Arc<RailCounters>)>) -> Self {
+        let track = |(rail, counters)| Track {
             rail,
+            counters,
             posted: VecDeque::new(),
             unfinished_bytes: 0,
             unrung: 0,
@@ -101,7 +103,6 @@ impl Rails {
         };
         Self {
             tracks: rails.into_iter().map(track).collect(),
-            counters,
             expects_marks: false,
         }
     }
@@ -112,6 +113,14 @@ impl Rails {
 
     pub fn is_empty(&self) -> bool {
         self.tracks.is_empty()
+    }
+
+    /// The copies and atomics that are not known to have finished.
+    pub fn unfinished(&self) -> impl Iterator<Item = (Token, Piece)> {
+        let posted = self.tracks.iter().flat_map(|track| &track.posted);
+        posted
+            .filter(|posted| posted.effect != Effect::Mark)
+            .map(|posted| (posted.token, posted.run))
     }
 
     pub fn rail(&self, rail: usize) -> &dyn Rail {
@@ -145,30 +154,26 @@ impl Rails {
     /// # Safety
     /// As for [`Rail::post`]; `poll` reports `token` when the request has finished.
     #[inline]
-    pub unsafe fn post(&mut self, rail: usize, token: Token, work: Work) {
-        let (track, counters) = (&mut self.tracks[rail], &self.counters.rails[rail]);
-        let (len, effect) = match work {
+    pub unsafe fn post(&mut self, rail: usize, token: Token, run: Piece, work: Work) {
+        let track = &mut self.tracks[rail];
+        let effect = match work {
             Work::Write(stretch) => {
                 track.covering_mark = track.marks.posted.wrapping_add(1);
-                counters.bytes_written.add(stretch.local.len);
-                (stretch.local.len, Effect::Copy)
+                track.counters.bytes_written.add(stretch.local.len);
+                Effect::Copy
             }
             Work::Read(stretch) => {
-                counters.bytes_read.add(stretch.local.len);
-                (stretch.local.len, Effect::Copy)
+                track.counters.bytes_read.add(stretch.local.len);
+                Effect::Copy
             }
-            Work::FetchAdd { .. } | Work::CompareSwap { .. } => (8, Effect::Fetch),
+            Work::FetchAdd { .. } | Work::CompareSwap { .. } => Effect::Fetch,
             Work::Mark => {
                 track.marks.posted = track.marks.posted.wrapping_add(1);
-                (0, Effect::Mark)
+                Effect::Mark
             }
         };
-        track.posted.push_back(Posted {
-            token,
-            len: len as u32,
-            effect,
-        });
-        track.unfinished_bytes += len;
+        track.posted.push_back(Posted { token, run, effect });
+        track.unfinished_bytes += run.len as usize;
         track.unrung += 1;
         // SAFETY: the caller's promise.
         unsafe { track.rail.post(work) }
@@ -182,7 +187,7 @@ impl Rails {
         let can = queue.room() > 0 && marks.posted.wrapping_sub(marks.confirmed) < MAX_MARKS;
         if can {
             // SAFETY: a mark touches no memory.
-            unsafe { self.post(rail, token, Work::Mark) }
+            unsafe { self.post(rail, token, Piece::default(), Work::Mark) }
         }
         can
     }
@@ -190,10 +195,13 @@ impl Rails {
     /// Rings each rail with new work. Returns whether there was any.
     pub fn ring(&mut self) -> Result<bool, LinkError> {
         let mut rang = false;
-        for (track, counters) in self.tracks.iter_mut().zip(&self.counters.rails) {
+        for track in &mut self.tracks {
             if track.unrung > 0 {
-                counters.requests.add(std::mem::take(&mut track.unrung));
-                counters.doorbells.add(1);
+                track
+                    .counters
+                    .requests
+                    .add(std::mem::take(&mut track.unrung));
+                track.counters.doorbells.add(1);
                 track.rail.ring()?;
                 rang = true;
             }
@@ -210,7 +218,7 @@ impl Rails {
             let progress = track.rail.poll()?;
             track.marks_arrived = track.marks_arrived.wrapping_add(progress.marks);
             for posted in track.posted.drain(..progress.finished as usize) {
-                track.unfinished_bytes -= posted.len as usize;
+                track.unfinished_bytes -= posted.run.len as usize;
                 let is_mark = posted.effect == Effect::Mark;
                 track.marks.finished = track.marks.finished.wrapping_add(is_mark.into());
                 let value = if posted.effect == Effect::Fetch {

@@ -1,4 +1,4 @@
-//! A path on its way from the thread that connected it to the core that will drive it.
+//! A path's links on their way from the thread that connected them to the core that will drive them.
 
 #![forbid(unsafe_code)]
 
@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::counters::{PathCounters, RailCounters};
-use super::frame::MAX_RAILS;
+use super::frame::{FIRST_EPOCH, MAX_RAILS};
 use super::{LinkError, Nic, Rail, Wires};
 use crate::topology::Location;
 
@@ -26,38 +26,45 @@ pub struct RailPlan {
     pub location: Location,
 }
 
-/// Why a path ended.
+/// Why a path stopped using a set of links.
 #[derive(Debug)]
 pub enum PathEnd {
-    /// The engine closed it.
+    /// The engine closed the path.
     Closed,
-    /// A wire or a rail failed, or the other end broke the protocol.
+    /// The path has ended, because the other end broke the protocol or no links carry anything.
     Broke(LinkError),
+    /// A wire or a rail failed. The path keeps its work until it gets new links or is closed.
+    Interrupted(LinkError),
+    /// The path got new links.
+    Replaced,
 }
 
 impl fmt::Display for PathEnd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Closed => f.write_str("the connection was closed"),
-            Self::Broke(error) => error.fmt(f),
+            Self::Broke(error) | Self::Interrupted(error) => error.fmt(f),
+            Self::Replaced => f.write_str("the links were replaced"),
         }
     }
 }
 
 pub(super) type OnEnd = Box<dyn FnOnce(PathEnd) + Send>;
 
-/// A path that is ready for [`Network::install`](super::Network::install).
+/// A path, or new links for one, ready for [`Network::install`](super::Network::install).
 pub struct NewPath {
     pub(super) id: PathId,
+    /// The links' epoch, unless they are the path's first.
+    pub(super) resumes_in: Option<u16>,
     pub(super) wires: Wires,
-    pub(super) rails: Vec<RailPlan>,
+    pub(super) rails: Vec<(RailPlan, Arc<RailCounters>)>,
     pub(super) counters: Arc<PathCounters>,
     pub(super) on_end: OnEnd,
 }
 
 impl NewPath {
     /// Both ends must list their rails in the same order. `on_end` is called off the core, once the
-    /// installed path has ended and its queues are gone; not if the whole network is dropped.
+    /// installed links are gone; not if the whole network is dropped.
     ///
     /// # Panics
     /// With more than [`MAX_RAILS`] rails.
@@ -67,22 +74,41 @@ impl NewPath {
         rails: Vec<RailPlan>,
         on_end: impl FnOnce(PathEnd) + Send + 'static,
     ) -> Self {
+        Self {
+            resumes_in: None,
+            ..Self::resuming(id, Arc::default(), 0, wires, rails, on_end)
+        }
+    }
+
+    /// Like [`new`](Self::new), for links that replace those of the installed path `id`, whose
+    /// `counters` these are. Both ends give the same `round`, a higher one each time.
+    pub fn resuming(
+        id: PathId,
+        counters: Arc<PathCounters>,
+        round: u32,
+        wires: Wires,
+        rails: Vec<RailPlan>,
+        on_end: impl FnOnce(PathEnd) + Send + 'static,
+    ) -> Self {
         assert!(rails.len() <= MAX_RAILS);
-        let named = |plan: &RailPlan| RailCounters {
-            name: plan.name.clone(),
-            ..Default::default()
-        };
-        let counters = PathCounters {
-            rails: rails.iter().map(named).collect(),
-            ..Default::default()
+        let counted = |plan: RailPlan| {
+            let counts = counters.rail(&plan.name);
+            (plan, counts)
         };
         Self {
             id,
+            resumes_in: Some(FIRST_EPOCH.wrapping_add(round as u16)),
             wires,
-            rails,
-            counters: Arc::new(counters),
+            rails: rails.into_iter().map(counted).collect(),
+            counters,
             on_end: Box::new(on_end),
         }
+    }
+
+    /// Destroys links that will not be used. Slow.
+    pub(super) fn discard(self, why: PathEnd) {
+        drop((self.rails, self.wires));
+        (self.on_end)(why);
     }
 
     /// The id that the path was given.

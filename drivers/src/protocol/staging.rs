@@ -88,6 +88,8 @@ pub(super) struct Staged<P> {
     pub purpose: P,
     region: Arc<Region>,
     ticket: Ticket,
+    /// Whether the region's later accesses wait for this one.
+    pub is_barrier: bool,
 }
 
 impl<P> Staged<P> {
@@ -141,6 +143,10 @@ impl<P> Staging<P> {
         self.queues.iter().flatten()
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Staged<P>> {
+        self.queues.iter_mut().flatten()
+    }
+
     pub fn push(&mut self, region: Arc<Region>, access: Access, purpose: P) {
         let is_its = |queue: &VecDeque<Staged<P>>| {
             queue
@@ -160,6 +166,7 @@ impl<P> Staging<P> {
             purpose,
             region,
             ticket,
+            is_barrier: false,
         });
     }
 
@@ -168,6 +175,7 @@ impl<P> Staging<P> {
             let (mut pending, mut copied) = (0, 0);
             while pending < OVERLAP.min(queue.len()) && copied < TURN_BYTES {
                 match queue[pending].poll() {
+                    Poll::Pending if queue[pending].is_barrier => break,
                     Poll::Pending => pending += 1,
                     Poll::Ready(outcome) => {
                         copied += queue[pending].access.cost();

@@ -9,23 +9,21 @@ use std::fmt;
 use std::os::fd::BorrowedFd;
 
 use super::Span;
-use crate::transport::{DmaBuf, Fault};
+use crate::transport::DmaBuf;
 
 /// Why a wire or rail stopped working. It is not used again afterwards.
 #[derive(Debug)]
 pub struct LinkError {
     cause: Box<dyn Error + Send + Sync>,
-    pub(super) fault: Fault,
-    pub(super) detail: &'static str,
+    /// If new links would not help: what the path's transfers report.
+    pub(super) fatal: Option<&'static str>,
 }
 
 impl LinkError {
-    /// Sets what the operations that fail with the link report, in place of a bare
-    /// [`Fault::Transport`].
-    pub fn explained(self, fault: Fault, detail: &'static str) -> Self {
+    /// Has this error end the path for good.
+    pub(super) fn fatal(self, detail: &'static str) -> Self {
         Self {
-            fault,
-            detail,
+            fatal: Some(detail),
             ..self
         }
     }
@@ -35,8 +33,7 @@ impl<E: Into<Box<dyn Error + Send + Sync>>> From<E> for LinkError {
     fn from(cause: E) -> Self {
         Self {
             cause: cause.into(),
-            fault: Fault::Transport,
-            detail: "",
+            fatal: None,
         }
     }
 }
@@ -150,7 +147,7 @@ pub struct Progress {
 }
 
 /// One-sided work through one NIC port towards one remote port. Dropping a rail returns only once
-/// neither NIC can touch local memory through it.
+/// neither NIC can touch local memory through it, and every write that it acknowledged has landed.
 pub trait Rail: Wakes + Send {
     /// How many more work requests can be posted now; at least 8 when none is unfinished.
     fn room(&self) -> usize;

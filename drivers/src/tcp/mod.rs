@@ -9,7 +9,6 @@ use std::time::Duration;
 use rustix::net::sockopt;
 
 use crate::protocol::{LinkError, Span, Wakes, Wire, Wires};
-use crate::transport::Fault;
 
 /// How many connections a path needs.
 pub const STREAMS: usize = 2;
@@ -18,7 +17,8 @@ pub const STREAMS: usize = 2;
 const MAX_SPANS: usize = 1024;
 
 /// Makes a path's wires of connected streams, given in the same order at both ends. The kernel
-/// probes a wire that has been idle for `silence`, which also keeps firewalls from forgetting it.
+/// probes a wire that has been idle for `silence`, which also keeps firewalls from forgetting it,
+/// and fails one on which nothing sent has been taken for that long.
 pub fn wires(streams: [TcpStream; STREAMS], silence: Duration) -> io::Result<Wires> {
     let [small, bulk] = streams;
     Ok(Wires {
@@ -33,11 +33,10 @@ impl Socket {
     fn new(stream: TcpStream, silence: Duration) -> io::Result<Socket> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
-        // No user timeout: it would also end a connection whose inline engine is merely not being
-        // turned, and so keeps its window shut.
         let period = silence.clamp(Duration::from_secs(1), Duration::from_secs(600));
         sockopt::set_tcp_keepidle(&stream, period)?;
         sockopt::set_tcp_keepintvl(&stream, period)?;
+        sockopt::set_tcp_user_timeout(&stream, period.as_millis() as u32)?;
         sockopt::set_socket_keepalive(&stream, true)?;
         Ok(Socket(stream))
     }
@@ -60,14 +59,8 @@ fn moved(result: isize) -> Result<Option<usize>, LinkError> {
     let error = io::Error::last_os_error();
     match error.kind() {
         io::ErrorKind::WouldBlock => Ok(None),
-        _ => Err(lost(error)),
+        _ => Err(error.into()),
     }
-}
-
-fn lost(cause: impl Into<LinkError>) -> LinkError {
-    cause
-        .into()
-        .explained(Fault::PeerLost, "the connection to the peer's engine ended")
 }
 
 impl Wakes for Socket {
@@ -110,7 +103,7 @@ impl Wire for Socket {
         };
         match moved(result)? {
             Some(0) if into.iter().any(|span| span.len > 0) => {
-                Err(lost("the remote engine closed the connection"))
+                Err("a data connection was closed".into())
             }
             count => Ok(count.unwrap_or(0)),
         }

@@ -46,6 +46,8 @@ pub struct Pipe {
     capacity: usize,
     /// While set, nothing arrives.
     is_stalled: AtomicBool,
+    /// For each side, whether its calls fail.
+    is_cut: [AtomicBool; 2],
 }
 
 impl Pipe {
@@ -55,6 +57,7 @@ impl Pipe {
             bells: [Bell::new(), Bell::new()],
             capacity,
             is_stalled: false.into(),
+            is_cut: Default::default(),
         })
     }
 
@@ -65,6 +68,12 @@ impl Pipe {
     pub fn stall(&self, is_stalled: bool) {
         self.is_stalled.store(is_stalled, SeqCst);
         self.bells.iter().for_each(Bell::ring);
+    }
+
+    /// Loses whatever is on its way, in either direction. Only `side` notices.
+    pub fn cut(&self, side: usize) {
+        self.is_cut[side].store(true, SeqCst);
+        self.stall(true);
     }
 
     /// The bytes on their way to `side`, which is woken to look at them.
@@ -108,6 +117,9 @@ impl Wire for PipeEnd {
 
     unsafe fn receive(&mut self, into: &[Span]) -> Result<usize, LinkError> {
         let pipe = &self.0;
+        if pipe.is_cut[self.1].load(SeqCst) {
+            return Err("cut".into());
+        }
         let mut queue = pipe.towards[self.1].lock().unwrap();
         let before = queue.len();
         for span in into.iter().filter(|_| !pipe.is_stalled.load(SeqCst)) {
@@ -202,6 +214,7 @@ struct Queue {
     unlanded: VecDeque<Option<(Remote, Vec<u8>)>>,
     progress: Progress,
     fetched: VecDeque<u64>,
+    is_gone: bool,
 }
 
 #[derive(Default)]
@@ -210,6 +223,7 @@ pub struct Conditions {
     pub pace: Option<usize>,
     /// Writes and marks finish at the sender, and do not reach the remote memory.
     pub lands_late: bool,
+    /// Requests are still carried out, and polling fails.
     pub is_broken: bool,
 }
 
@@ -247,6 +261,9 @@ impl Track {
         let mut queues = self.queues.lock().unwrap();
         let mut worked = false;
         for (side, other) in [(0, 1), (1, 0)] {
+            if queues[other].is_gone {
+                continue;
+            }
             for _ in 0..conditions.pace.unwrap_or(DEPTH) {
                 let Some(work) = queues[side].rung.pop_front() else {
                     break;
@@ -277,7 +294,7 @@ impl Track {
     }
 
     fn remote(&self, side: usize, at: Remote, len: usize) -> corelane::ViewMut<'_> {
-        // SAFETY: the range is registered, and only the thread that steps can retire it.
+        // SAFETY: the range is registered, and stays so while both ends of the rail exist.
         unsafe {
             self.nics[1 - side]
                 .resolve(at.rkey, at.address, len)
@@ -369,7 +386,12 @@ impl Rail for TrackEnd {
 impl Drop for TrackEnd {
     fn drop(&mut self) {
         if let Ok(mut queues) = self.0.queues.lock() {
-            queues[self.1] = Queue::default();
+            let (side, other) = (self.1, 1 - self.1);
+            for (at, bytes) in queues[other].unlanded.drain(..).flatten() {
+                self.0.remote(other, at, bytes.len()).write(0, &bytes);
+            }
+            queues[side].rung.clear();
+            queues[side].is_gone = true;
         }
     }
 }

@@ -66,7 +66,9 @@ fn malformed_frame_ends_the_path_and_names_the_rule() {
             frame(5, 0, 1 << 30, &request(id, 1 << 30, 0, 1 << 30)),
             "extents",
         ),
-        (0, frame(6, 0, 0, &[0; 48]), "unknown atomic"),
+        (0, frame(6, FIRST, 0, &[0; 48]), "unknown atomic"),
+        (0, frame(14, FIRST, 0, &[0; 4]), "no request"),
+        (0, frame(15, FIRST, 0, &[]), "was running"),
         (1, frame(7, 0, 8, &[]), "no request"),
         (0, frame(8, 0, 0, &[]), "no request"),
         (0, frame(10, 0, 0, &id.0.to_le_bytes()), "lease"),
@@ -76,8 +78,8 @@ fn malformed_frame_ends_the_path_and_names_the_rule() {
         pair.pipes[wire]
             .towards(1)
             .extend(bytes.into_iter().chain([0xee; 16]));
-        pair.run_until(|pair| pair.b.ended.lock().unwrap().is_some());
-        let cause = pair.b.ended.lock().unwrap().take().unwrap();
+        pair.run_until(|pair| pair.b.broke().is_some());
+        let cause = pair.b.broke().unwrap();
         assert!(cause.contains(rule), "{cause}, not {rule}");
         assert!(region.contents() == [0; 64] && pair.b.clients.delivered.is_empty());
     }

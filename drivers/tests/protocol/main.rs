@@ -2,8 +2,10 @@
 //! wires and rails in memory.
 
 mod fabric;
+mod failover;
 mod garbage;
 mod pair;
 mod rails;
+mod simulation;
 mod steady;
 mod transfers;

@@ -1,5 +1,6 @@
 //! Two cores joined by a path, with the clients that a test needs behind each.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
@@ -10,7 +11,7 @@ use corelane::abi::segment::Segment;
 use corelane::abi::socket::Socket;
 use corelane::abi::stage::{Port, Stage};
 use corelane_drivers::protocol::{
-    Chores, Network, NewPath, PathCounters, PathId, PathStats, RailPlan, Rest, Wires,
+    Chores, Network, NewPath, PathCounters, PathEnd, PathId, PathStats, RailPlan, Rest, Wires,
 };
 use corelane_drivers::tcp;
 use corelane_drivers::topology::Location;
@@ -33,7 +34,12 @@ pub enum Link {
     Pipes(usize),
     /// Wires in memory, and two rails, on NUMA nodes 0 and 1.
     Rails,
+    /// The same, with only the second rail.
+    OneRail,
 }
+
+/// One end's wires and rails.
+pub type Links = (Wires, Vec<RailPlan>);
 
 /// The odd capacity cuts frames and data at every kind of place.
 pub const LINKS: [Link; 3] = [Link::Tcp, Link::Pipes(1021), Link::Rails];
@@ -97,6 +103,8 @@ pub struct Clients {
     pub outcomes: HashMap<Token, Outcome>,
     pub order: Vec<Token>,
     pub watched: Option<Owned>,
+    pub keeps_transfers: bool,
+    pub returned: Vec<Transfer>,
 }
 
 impl Host for Clients {
@@ -136,13 +144,17 @@ impl Host for Clients {
             "completed twice"
         );
         self.order.push(transfer.token);
+        if self.keeps_transfers {
+            self.returned.push(transfer);
+        }
     }
 }
 
 pub struct End {
     network: Network,
     pub clients: Clients,
-    pub ended: Arc<Mutex<Option<String>>>,
+    /// Why each set of links was given up.
+    pub ends: Arc<Mutex<Vec<PathEnd>>>,
     /// Whether the owner of the staged regions leaves its requests unserved.
     pub is_paused: bool,
     counters: Arc<PathCounters>,
@@ -154,11 +166,11 @@ pub struct End {
 }
 
 impl End {
-    fn new(wires: Wires, rails: Vec<RailPlan>) -> Self {
-        let ended = Arc::new(Mutex::new(None));
-        let report = ended.clone();
+    fn new((wires, rails): Links) -> Self {
+        let ends = Arc::new(Mutex::new(Vec::new()));
+        let report = ends.clone();
         let path = NewPath::new(PATH, wires, rails, move |end| {
-            *report.lock().unwrap() = Some(end.to_string());
+            report.lock().unwrap().push(end)
         });
         let counters = path.counters();
         let mut network = Network::new(Chores::start().unwrap()).unwrap();
@@ -168,7 +180,7 @@ impl End {
         Self {
             network,
             clients: Clients::default(),
-            ended,
+            ends,
             is_paused: false,
             counters,
             rest: Rest::Busy,
@@ -183,6 +195,29 @@ impl End {
     pub fn network(&mut self) -> &mut Network {
         self.rest = Rest::Busy;
         &mut self.network
+    }
+
+    pub fn install(&mut self, round: u32, (wires, rails): Links) {
+        let (report, counters) = (self.ends.clone(), self.counters.clone());
+        let on_end = move |end| report.lock().unwrap().push(end);
+        let links = NewPath::resuming(PATH, counters, round, wires, rails, on_end);
+        self.network().install(links);
+    }
+
+    /// Why the path ended for good, if it has.
+    pub fn broke(&self) -> Option<String> {
+        let ends = self.ends.lock().unwrap();
+        let broke = ends.iter().find(|end| matches!(end, PathEnd::Broke(_)));
+        broke.map(PathEnd::to_string)
+    }
+
+    /// Why links failed, if any did.
+    pub fn interruption(&self) -> Option<String> {
+        let ends = self.ends.lock().unwrap();
+        let failed = ends
+            .iter()
+            .find(|end| matches!(end, PathEnd::Interrupted(_)));
+        failed.map(PathEnd::to_string)
     }
 
     pub fn stats(&self) -> PathStats {
@@ -225,11 +260,20 @@ impl End {
         self.network().recall(owned.id());
     }
 
+    /// Has the owner of the staged regions serve its requests, and returns how many there were.
+    pub fn serve_staged(&self) -> usize {
+        let served = Cell::new(0);
+        self.stage.serve(|id| {
+            served.set(served.get() + 1);
+            self.staged.get(&id).map(|segment| segment.bytes())
+        });
+        served.get()
+    }
+
     /// One turn of a core that sleeps whenever it may, so that a lost wake-up stops the test.
     pub fn turn(&mut self) -> bool {
         if !self.is_paused {
-            self.stage
-                .serve(|id| self.staged.get(&id).map(|segment| segment.bytes()));
+            self.serve_staged();
         }
         let naps = matches!(self.rest, Rest::For(time) if time <= Duration::from_millis(1));
         let mut fds = [PollFd::new(&self.network, PollFlags::IN)];
@@ -253,6 +297,11 @@ pub struct Pair {
     /// The small and the bulk wire, if they are in memory.
     pub pipes: Vec<Arc<Pipe>>,
     pub tracks: Vec<Arc<Track>>,
+    /// Each rail's NICs at the two ends.
+    nics: [[Arc<FakeNic>; 2]; 2],
+    /// Rails that have been replaced, and whose NICs work until they are dropped.
+    old_tracks: Vec<Arc<Track>>,
+    round: u32,
     next_token: u64,
 }
 
@@ -268,44 +317,81 @@ fn tcp_wires() -> [Wires; 2] {
     [[a0, a1], [b0, b1]].map(|streams| tcp::wires(streams, Duration::from_secs(5)).unwrap())
 }
 
+fn connect(
+    link: Link,
+    nics: &[[Arc<FakeNic>; 2]; 2],
+) -> (Vec<Arc<Pipe>>, Vec<Arc<Track>>, [Links; 2]) {
+    let (capacity, rails) = match link {
+        Link::Tcp => return (vec![], vec![], tcp_wires().map(|wires| (wires, vec![]))),
+        Link::Pipes(capacity) => (capacity, 0..0),
+        Link::Rails => (64 * KIB, 0..2),
+        Link::OneRail => (64 * KIB, 1..2),
+    };
+    let pipes = vec![Pipe::new(capacity), Pipe::new(capacity)];
+    let tracks: Vec<_> = (rails.clone())
+        .map(|rail| Track::new(nics[rail].clone()))
+        .collect();
+    let links = [0, 1].map(|side| {
+        let plan = |(track, node): (&Arc<Track>, usize)| RailPlan {
+            rail: track.end(side),
+            nic: track.nics[side].clone(),
+            name: format!("nic{node}:1"),
+            location: Location::of_numa_node(node as u32),
+        };
+        let wires = Wires {
+            small: pipes[0].end(side),
+            bulk: pipes[1].end(side),
+        };
+        (wires, tracks.iter().zip(rails.clone()).map(plan).collect())
+    });
+    (pipes, tracks, links)
+}
+
 impl Pair {
     pub fn new(link: Link) -> Self {
-        let (pipes, rails) = match link {
-            Link::Tcp => (vec![], 0),
-            Link::Pipes(capacity) => (vec![Pipe::new(capacity), Pipe::new(capacity)], 0),
-            Link::Rails => (vec![Pipe::new(64 * KIB), Pipe::new(64 * KIB)], 2),
-        };
-        let [a, b] = match &pipes[..] {
-            [small, bulk] => [0, 1].map(|side| Wires {
-                small: small.end(side),
-                bulk: bulk.end(side),
-            }),
-            _ => tcp_wires(),
-        };
-        let track = |rail| Track::new([0, 1].map(|_| FakeNic::new(format!("nic{rail}"))));
-        let tracks: Vec<_> = (0..rails).map(track).collect();
-        let plans = |side: usize| {
-            let plan = |(track, node): (&Arc<Track>, u32)| RailPlan {
-                rail: track.end(side),
-                nic: track.nics[side].clone(),
-                name: format!("nic{node}:1"),
-                location: Location::of_numa_node(node),
-            };
-            tracks.iter().zip(0..).map(plan).collect()
-        };
+        let nics = [0, 1].map(|rail| [0, 1].map(|_| FakeNic::new(format!("nic{rail}"))));
+        let (pipes, tracks, [a, b]) = connect(link, &nics);
         Self {
-            a: End::new(a, plans(0)),
-            b: End::new(b, plans(1)),
+            a: End::new(a),
+            b: End::new(b),
             pipes,
             tracks,
+            nics,
+            old_tracks: Vec::new(),
+            round: 0,
             next_token: 0,
         }
     }
 
+    pub fn end(&mut self, side: usize) -> &mut End {
+        if side == 0 { &mut self.a } else { &mut self.b }
+    }
+
+    /// Makes the next round's links, which each end has yet to install.
+    pub fn next_links(&mut self, link: Link) -> (u32, [Links; 2]) {
+        let (pipes, tracks, links) = connect(link, &self.nics);
+        self.old_tracks.retain(|track| Arc::strong_count(track) > 1);
+        self.old_tracks.append(&mut self.tracks);
+        (self.pipes, self.tracks) = (pipes, tracks);
+        self.round += 1;
+        (self.round, links)
+    }
+
+    pub fn relink(&mut self, link: Link) {
+        let (round, [a, b]) = self.next_links(link);
+        self.a.install(round, a);
+        self.b.install(round, b);
+    }
+
+    /// Lets the NICs work. Returns whether they had anything to do.
+    pub fn step(&self) -> bool {
+        let tracks = self.tracks.iter().chain(&self.old_tracks);
+        tracks.filter(|track| track.step()).count() > 0
+    }
+
     /// Returns whether anything happened.
     pub fn turn(&mut self) -> bool {
-        let stepped = self.tracks.iter().filter(|track| track.step()).count() > 0;
-        stepped | self.a.turn() | self.b.turn()
+        self.step() | self.a.turn() | self.b.turn()
     }
 
     #[track_caller]
@@ -390,6 +476,20 @@ pub fn write(local: &Owned, remote: &Owned, len: usize) -> Work {
 
 pub fn read(local: &Owned, remote: &Owned, len: usize) -> Work {
     copy(Direction::Read, local, remote.id(), whole(len))
+}
+
+/// Regions of `len` bytes on two rails, whose registrations and lease are in place.
+pub fn leased(len: usize) -> (Pair, Owned, Owned) {
+    let mut pair = Pair::new(Link::Rails);
+    let (local, remote) = (pair.a.region(&vec![0; len]), pair.b.region(&vec![0; len]));
+    assert_eq!(pair.run(read(&local, &remote, 1)), Ok(0));
+    local.bytes().write(0, &pattern(1, len));
+    (pair, local, remote)
+}
+
+/// The bytes that `a` has written on each of two rails.
+pub fn written(pair: &Pair) -> [usize; 2] {
+    [0, 1].map(|rail| pair.a.stats().rails[rail].bytes_written as usize)
 }
 
 pub fn notifying(mut work: Work, word: u64) -> Work {

@@ -7,19 +7,6 @@ use corelane_drivers::transport::*;
 
 use crate::pair::*;
 
-/// Regions of `len` bytes whose registrations and lease are in place.
-fn leased(len: usize) -> (Pair, Owned, Owned) {
-    let mut pair = Pair::new(Link::Rails);
-    let (local, remote) = (pair.a.region(&vec![0; len]), pair.b.region(&vec![0; len]));
-    assert_eq!(pair.run(read(&local, &remote, 1)), Ok(0));
-    local.bytes().write(0, &pattern(1, len));
-    (pair, local, remote)
-}
-
-fn written(pair: &Pair) -> [usize; 2] {
-    [0, 1].map(|rail| pair.a.stats().rails[rail].bytes_written as usize)
-}
-
 #[test]
 fn large_write_uses_both_rails_and_not_the_remote_core() {
     let (mut pair, local, remote) = leased(8 * MIB);
@@ -264,23 +251,4 @@ fn cancel_waits_for_what_a_nic_holds() {
     assert!(!pair.is_complete(token));
     pair.tracks[1].conditions().pace = None;
     assert_eq!(failure(pair.finish(token)), (Fault::Cancelled, true));
-}
-
-#[test]
-fn broken_rail_ends_the_path_with_its_cause() {
-    let (mut pair, local, remote) = leased(8 * MIB);
-    pair.tracks
-        .iter()
-        .for_each(|track| track.conditions().pace = Some(0));
-    let [posted, queued] = [0, 1].map(|_| pair.start(write(&local, &remote, 8 * MIB)));
-    pair.settle();
-    pair.tracks[1].conditions().is_broken = true;
-    assert_eq!(failure(pair.finish(posted)), (Fault::Transport, true));
-    assert_eq!(failure(pair.finish(queued)), (Fault::Transport, false));
-    pair.tracks
-        .iter()
-        .for_each(|track| track.conditions().pace = None);
-    pair.run_until(|pair| pair.a.ended.lock().unwrap().as_deref() == Some("retries spent"));
-    pair.settle();
-    assert!(remote.contents() == vec![0; 8 * MIB]);
 }

@@ -316,10 +316,11 @@ fn closed_connection_fails_pending_work_and_frees_regions() {
     let [posted, queued] = [0, 1].map(|_| pair.start(write(&local, &remote, 8 * MIB)));
     pair.run_until(|pair| pair.b.stats().requests_served > 0);
     pair.b.network().close(PATH, Fault::PeerLost);
+    pair.run_until(|pair| pair.a.interruption().is_some());
+    pair.a.network().close(PATH, Fault::PeerLost);
     assert_eq!(failure(pair.finish(posted)), (Fault::PeerLost, true));
     assert_eq!(failure(pair.finish(queued)), (Fault::PeerLost, false));
     assert_eq!(failure(pair.run(Work::Flush)), (Fault::PeerLost, false));
-    pair.run_until(|pair| pair.a.ended.lock().unwrap().is_some());
     pair.a.deregister(&local);
     pair.b.deregister(&remote);
     assert_eq!(

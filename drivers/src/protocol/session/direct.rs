@@ -8,12 +8,14 @@ use crate::protocol::job::{Job, Permit, Stage, Way, runs};
 use crate::protocol::lease::{LeaseId, Want};
 use crate::protocol::rails::RailSet;
 use crate::protocol::{self, LinkError, Remote, Stretch};
-use crate::transport::{Atomic, Direction, Failure, Fault, Token, Work};
+use crate::transport::{Atomic, Direction, Failure, Fault, Piece, Token, Work};
 
 pub(super) const SLICE_BYTES: usize = 64 << 10;
 const SLICE_RUNS: usize = 32;
 /// What a work request costs in the schedule beside its bytes.
 const REQUEST_OVERHEAD: u64 = 256;
+/// A copy is served after this many setbacks, in case it is what makes its queue pairs fail.
+const MOST_SETBACKS: u8 = 3;
 
 pub(super) const WRONG_NIC: Failure = Failure {
     fault: Fault::Unsupported,
@@ -25,10 +27,16 @@ impl Session {
     /// Queues a copy or an atomic for the way that it can take, or sets it aside until that is
     /// known. `nic_atomic` says that the other end has declined to serve it.
     pub(super) fn place(&mut self, token: Token, nic_atomic: bool) {
-        let job = &self.jobs[&token];
+        let is_running = self.is_running();
+        let job = self.jobs.get_mut(&token).expect("the job was just seen");
+        if !is_running {
+            job.stage = Stage::AwaitsLinks;
+            return;
+        }
         let (route, served) = (job.transfer.to, job.served_way());
         let (want, local) = match &job.transfer.work {
             _ if self.rails.is_empty() || job.total == 0 => return self.enqueue(token, served),
+            Work::Copy(_) if job.setbacks >= MOST_SETBACKS => return self.enqueue(token, served),
             Work::Copy(copy) if copy.local.nic_span().is_some() && !copy.local.is_retired() => {
                 let (region, local) = (copy.remote, copy.local.clone());
                 let pinning = self.pin(&local, self.rails.all());
@@ -173,12 +181,12 @@ impl Session {
         };
         let room = self.rails.rail(rail).room().min(SLICE_RUNS);
         let mut cost = 0;
-        let mut post = |work, len| {
+        let mut post = |work, run: Piece| {
             // SAFETY: the job holds the local region and its registration, and stays until this
             // request is counted as finished or the rail has been dropped.
-            unsafe { self.rails.post(rail, token, work) };
+            unsafe { self.rails.post(rail, token, run, work) };
             job.unfinished += 1;
-            cost += len + REQUEST_OVERHEAD;
+            cost += run.len + REQUEST_OVERHEAD;
         };
         let is_last = match &job.transfer.work {
             Work::Copy(copy) => {
@@ -204,7 +212,7 @@ impl Session {
                         } else {
                             protocol::Work::Read(stretch)
                         },
-                        run.len,
+                        run,
                     );
                 }
                 if writes && copy.notice.is_some() {
@@ -220,7 +228,14 @@ impl Session {
                         protocol::Work::CompareSwap { at, expected, new }
                     }
                 };
-                post(work, 8);
+                post(
+                    work,
+                    Piece {
+                        local: 0,
+                        remote: *offset,
+                        len: 8,
+                    },
+                );
                 true
             }
             Work::Flush => unreachable!("a flush has no slices"),

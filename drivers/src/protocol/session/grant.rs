@@ -25,6 +25,13 @@ enum State {
     Recalled,
 }
 
+/// A registration that was made for some rails of one epoch.
+pub(super) struct Pinned {
+    epoch: u16,
+    allowed: RailSet,
+    pinning: Arc<Pinning>,
+}
+
 /// A lease that the other end has asked for. It holds the region until it is returned.
 pub(super) struct Grant {
     pinning: Arc<Pinning>,
@@ -66,14 +73,22 @@ impl Session {
     /// The registration of a region that has not been retired, started now if it is the first use.
     pub(super) fn pin(&mut self, region: &Arc<Region>, allowed: RailSet) -> Arc<Pinning> {
         let pinnings = self.pinnings.entry(region.id).or_default();
-        let is_it = |(rails, pinning): &&(RailSet, Arc<Pinning>)| {
-            *rails == allowed && Arc::ptr_eq(&pinning.region, region)
+        let epoch = self.epoch;
+        let is_it = |pinned: &&Pinned| {
+            (pinned.epoch, pinned.allowed) == (epoch, allowed)
+                && Arc::ptr_eq(&pinned.pinning.region, region)
         };
-        if let Some((_, pinning)) = pinnings.iter().find(is_it) {
-            return pinning.clone();
+        if let Some(pinned) = pinnings.iter().find(is_it) {
+            return pinned.pinning.clone();
         }
         let pinning = Pinning::start(region, &self.ports, allowed, &self.chores);
-        pinnings.push((allowed, pinning.clone()));
+        // Dropped only now, so that the new one finds their NICs' registrations still there.
+        pinnings.retain(|pinned| pinned.epoch == epoch);
+        pinnings.push(Pinned {
+            epoch,
+            allowed,
+            pinning: pinning.clone(),
+        });
         self.unready.push(pinning.clone());
         pinning
     }

@@ -5,6 +5,7 @@ mod direct;
 mod grant;
 mod packets;
 mod request;
+mod resume;
 mod serve;
 mod transfers;
 
@@ -14,9 +15,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use self::grant::Grant;
+use self::grant::{Grant, Pinned};
 use self::packets::{Fence, Inbound};
 use self::request::Slice;
+pub(super) use self::resume::Wreckage;
+use self::resume::{Phase, Stall};
 use self::serve::Reply;
 use super::chores::ChoreQueue;
 use super::counters::PathCounters;
@@ -28,7 +31,7 @@ use super::job::Job;
 use super::lease::{LeaseId, Leases};
 use super::outbox::{BulkOutbox, Sent, SmallOutbox};
 use super::pinning::{Pinning, Port};
-use super::rails::{RailSet, Rails};
+use super::rails::Rails;
 use super::schedule::Schedule;
 use super::staging::{Access, Buffer, Finished, Spares, Staging};
 use super::{LinkError, Span, Wire};
@@ -55,6 +58,8 @@ pub(super) enum Purpose {
     Keep(Slice),
     /// To answer the other end.
     Reply(Reply),
+    /// It is a write of an earlier epoch that could not be recalled from the region's owner.
+    Stale,
 }
 
 /// Where data is arriving, and what to do when it has.
@@ -83,6 +88,10 @@ struct Lists {
 
 pub(super) struct Session {
     epoch: u16,
+    phase: Phase,
+    stall: Stall,
+    /// The `Resume` frame, which goes before everything in `small`.
+    greeting: SmallOutbox,
     small: SmallOutbox,
     bulk: BulkOutbox<Keeper>,
     /// Declared before the jobs and grants, so that the NICs stop before memory is let go.
@@ -105,8 +114,7 @@ pub(super) struct Session {
 
     leases: Leases,
     grants: FxHashMap<LeaseId, Grant>,
-    /// Each region's registrations, with the rails that were allowed for each.
-    pinnings: FxHashMap<RegionId, Vec<(RailSet, Arc<Pinning>)>>,
+    pinnings: FxHashMap<RegionId, Vec<Pinned>>,
     unready: Vec<Arc<Pinning>>,
     /// Whether keys or a lease have come since the waiting jobs were last tried.
     has_news: bool,
@@ -120,17 +128,15 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn new(
-        rails: Rails,
-        ports: Arc<[Port]>,
-        counters: Arc<PathCounters>,
-        chores: ChoreQueue,
-    ) -> Self {
+    pub fn new(counters: Arc<PathCounters>, chores: ChoreQueue) -> Self {
         Self {
             epoch: FIRST_EPOCH,
+            phase: Phase::Unlinked,
+            stall: Stall::default(),
+            greeting: SmallOutbox::new(FIRST_EPOCH),
             small: SmallOutbox::new(FIRST_EPOCH),
             bulk: BulkOutbox::new(FIRST_EPOCH),
-            rails,
+            rails: Rails::default(),
             inbound: Inbound::new(),
             fences: VecDeque::new(),
             jobs: FxHashMap::default(),
@@ -151,7 +157,7 @@ impl Session {
             pinnings: FxHashMap::default(),
             unready: Vec::new(),
             has_news: false,
-            ports,
+            ports: Arc::default(),
             chores,
             staging: Staging::new(),
             spares: Spares::default(),
@@ -217,6 +223,7 @@ impl Session {
         match purpose {
             Purpose::Send(slice) | Purpose::Keep(slice) => self.finish_slice(slice, outcome),
             Purpose::Reply(reply) => self.answer(reply, outcome),
+            Purpose::Stale => {}
         }
     }
 
@@ -235,7 +242,8 @@ impl Session {
     }
 
     pub fn has_small_output(&self) -> bool {
-        self.small.has_unsent() || self.inbound.must_acknowledge()
+        self.greeting.has_unsent()
+            || self.is_running() && (self.small.has_unsent() || self.inbound.must_acknowledge())
     }
 
     pub fn has_bulk_output(&self) -> bool {
@@ -243,6 +251,9 @@ impl Session {
     }
 
     pub fn transmit_small(&mut self, wire: &mut dyn Wire) -> Result<Sent, LinkError> {
+        if self.greeting.has_unsent() {
+            return self.greeting.transmit(wire);
+        }
         self.inbound.acknowledge(&mut self.small);
         self.small.transmit(wire)
     }
@@ -303,6 +314,8 @@ unsafe impl Reader for Reception<'_> {
             return Err(violation("a frame is from another epoch"));
         }
         match header.kind()? {
+            Kind::Resume => session.on_resume(header)?,
+            _ if !session.is_running() => return Err(violation("a frame came before `Resume`")),
             Kind::Write => return session.on_write(header, body, host, into),
             Kind::Data => return session.on_data(header, into),
             Kind::Abandon => session.on_abandon(header),
@@ -312,7 +325,8 @@ unsafe impl Reader for Reception<'_> {
             Kind::Ack => session.on_ack(header)?,
             Kind::Read => session.on_read(header, body, host)?,
             Kind::Atomic => session.on_atomic(header, body, host)?,
-            Kind::Answer => session.on_answer(header)?,
+            Kind::Answer => session.on_answer(header, header.id.get())?,
+            Kind::Fetched => session.on_fetched(header, body)?,
             Kind::Ask => session.on_ask(header, body, host)?,
             Kind::Grant => session.on_grant(header, body)?,
             Kind::Recall => session.on_recall(header),

@@ -1,4 +1,4 @@
-//! The numbered frames: packets, and the fences that order them after writes on rails.
+//! The numbering of frames; packets; and the fences that order them after writes on rails.
 
 #![forbid(unsafe_code)]
 
@@ -31,7 +31,7 @@ impl Inbound {
     }
 
     #[inline]
-    fn accept(&mut self, header: &Header, bytes: usize) -> Result<(), LinkError> {
+    pub fn accept(&mut self, header: &Header, bytes: usize) -> Result<(), LinkError> {
         if header.id.get() != self.next_sequence {
             return Err(violation("a frame is out of sequence"));
         }
@@ -45,9 +45,15 @@ impl Inbound {
     }
 
     pub fn acknowledge(&mut self, outbox: &mut SmallOutbox) {
-        if std::mem::take(&mut self.unacknowledged_bytes) > 0 {
-            outbox.push(Header::new(Kind::Ack, self.next_sequence), &[]);
+        if self.unacknowledged_bytes > 0 {
+            self.tell(Kind::Ack, outbox);
         }
+    }
+
+    /// Tells the other end which frame is expected next.
+    pub fn tell(&mut self, kind: Kind, outbox: &mut SmallOutbox) {
+        self.unacknowledged_bytes = 0;
+        outbox.push(Header::new(kind, self.next_sequence), &[]);
     }
 }
 
@@ -55,7 +61,7 @@ impl Inbound {
 pub(super) struct Fence {
     /// The sequence number after its own.
     end: u32,
-    marks: Marks,
+    pub marks: Marks,
     /// The token and serial of the flush that it completes.
     flush: Option<(Token, u64)>,
 }

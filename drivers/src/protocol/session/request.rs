@@ -4,11 +4,13 @@ use std::collections::hash_map::Entry;
 use std::mem;
 
 use zerocopy::IntoBytes;
+use zerocopy::little_endian::U32;
 
 use super::direct::WRONG_NIC;
 use super::{Keeper, Landing, Purpose, Session};
 use crate::protocol::frame::{
-    AtomicRequest, COMPARE_SWAP, Extent, FETCH_ADD, Header, Kind, Request, USE_NIC, violation,
+    AtomicRequest, COMPARE_SWAP, Extent, FETCH_ADD, Header, Kind, Request, USE_NIC, body_as,
+    violation,
 };
 use crate::protocol::inbox::Next;
 use crate::protocol::job::{Job, Stage, Way, served_runs};
@@ -35,6 +37,11 @@ pub(in crate::protocol) struct Slice {
 }
 
 impl Slice {
+    /// Its runs, given its transfer's pieces.
+    pub fn runs(mut self, pieces: &[Piece]) -> Vec<Piece> {
+        served_runs(&mut self.start, pieces).collect()
+    }
+
     fn cost(&self) -> u64 {
         match self.way {
             Way::Small => 1,
@@ -166,10 +173,12 @@ impl Session {
                     offset: (*offset).into(),
                     operands: operands.map(Into::into),
                 };
-                let header = Header::new(Kind::Atomic, tag)
+                let header = Header::new(Kind::Atomic, 0)
+                    .word(tag.into())
                     .route(slice.route.0)
                     .code(code);
-                return self.small.push(header, &[request.as_bytes().into()]);
+                self.small.push_sequenced(header, request.as_bytes().into());
+                return;
             }
             Work::Flush => unreachable!("a flush has no slices"),
         };
@@ -235,9 +244,9 @@ impl Session {
         }
     }
 
-    fn answered(&mut self, header: &Header) -> Result<Slice, LinkError> {
+    fn answered(&mut self, tag: u32) -> Result<Slice, LinkError> {
         self.slices
-            .remove(&header.id.get())
+            .remove(&tag)
             .ok_or_else(|| violation("an answer has no request"))
     }
 
@@ -246,7 +255,7 @@ impl Session {
         header: &Header,
         into: &mut Vec<Span>,
     ) -> Result<Next<Landing>, LinkError> {
-        let slice = self.answered(header)?;
+        let slice = self.answered(header.id.get())?;
         if !slice.reads || header.word.get() != slice.len as u64 {
             return Err(violation("data does not match its request"));
         }
@@ -272,8 +281,14 @@ impl Session {
         Ok(Next::Data(slice.len, landing))
     }
 
-    pub(super) fn on_answer(&mut self, header: &Header) -> Result<(), LinkError> {
-        let slice = self.answered(header)?;
+    pub(super) fn on_fetched(&mut self, header: &Header, body: &[u8]) -> Result<(), LinkError> {
+        self.inbound
+            .accept(header, size_of::<Header>() + body.len())?;
+        self.on_answer(header, body_as::<U32>(body)?.get())
+    }
+
+    pub(super) fn on_answer(&mut self, header: &Header, tag: u32) -> Result<(), LinkError> {
+        let slice = self.answered(tag)?;
         let job = self
             .jobs
             .get_mut(&slice.token)
@@ -283,7 +298,7 @@ impl Session {
             (0, _) => Ok(header.word.get()),
             (USE_NIC, None) if job.copy().is_none() && !self.rails.is_empty() => {
                 (job.unfinished, job.has_sent) = (0, false);
-                self.schedules[slice.way as usize].refund(slice.route, slice.cost());
+                self.refund(slice);
                 self.place(slice.token, true);
                 return Ok(());
             }
@@ -304,8 +319,12 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn finish_slice(&mut self, slice: Slice, outcome: Result<u64, Failure>) {
+    pub(super) fn refund(&mut self, slice: Slice) {
         self.schedules[slice.way as usize].refund(slice.route, slice.cost());
+    }
+
+    pub(super) fn finish_slice(&mut self, slice: Slice, outcome: Result<u64, Failure>) {
+        self.refund(slice);
         self.finish_part(slice.token, Some(outcome));
     }
 }

@@ -26,6 +26,8 @@ const STAGING_LIMIT: usize = 1 << 30;
 pub(in crate::protocol) struct Reply {
     tag: u32,
     transfer: u64,
+    /// An atomic and its answer are numbered, so that it is carried out once whatever breaks.
+    pub is_atomic: bool,
 }
 
 impl Reply {
@@ -75,14 +77,26 @@ impl Session {
     }
 
     pub(super) fn answer(&mut self, reply: Reply, outcome: Result<u64, Failure>) {
-        let header = Header::new(Kind::Answer, reply.tag);
-        let header = match outcome {
-            Ok(value) => header.word(value),
-            Err(failure) => header
-                .code(failure.fault as u8)
-                .route(failure.started.into()),
+        match outcome {
+            Ok(value) => self.send_answer(reply, 0, false, value),
+            Err(failure) => self.send_answer(reply, failure.fault as u8, failure.started, 0),
+        }
+    }
+
+    fn send_answer(&mut self, reply: Reply, code: u8, started: bool, value: u64) {
+        let header = |kind| {
+            Header::new(kind, reply.tag)
+                .code(code)
+                .route(started.into())
+                .word(value)
         };
-        self.small.push(header, &[]);
+        if reply.is_atomic {
+            let tag = reply.tag.to_le_bytes();
+            self.small
+                .push_sequenced(header(Kind::Fetched), tag[..].into());
+        } else {
+            self.small.push(header(Kind::Answer), &[]);
+        }
     }
 
     pub(super) fn on_write(
@@ -96,6 +110,7 @@ impl Session {
         let reply = Reply {
             tag: header.id.get(),
             transfer: request.transfer.get(),
+            is_atomic: false,
         };
         let access = (request.region.get(), Rights::WRITE, request.reach.get());
         let landing =
@@ -122,6 +137,7 @@ impl Session {
         let reply = Reply {
             tag: header.id.get(),
             transfer: request.transfer.get(),
+            is_atomic: false,
         };
         let access = (request.region.get(), Rights::READ, request.reach.get());
         let Some(region) = self.admit(host, header, reply, access) else {
@@ -156,6 +172,8 @@ impl Session {
         body: &[u8],
         host: &mut dyn Host,
     ) -> Result<(), LinkError> {
+        self.inbound
+            .accept(header, size_of::<Header>() + body.len())?;
         let request: AtomicRequest = body_as(body)?;
         let atomic = match (header.code, request.operands.map(u64::from)) {
             (FETCH_ADD, [add, _]) => Atomic::FetchAdd(add),
@@ -163,8 +181,9 @@ impl Session {
             _ => return Err(violation("unknown atomic operation")),
         };
         let reply = Reply {
-            tag: header.id.get(),
+            tag: header.word.get() as u32,
             transfer: request.transfer.get(),
+            is_atomic: true,
         };
         let offset = request.offset.get();
         let access = (
@@ -189,9 +208,7 @@ impl Session {
                     Purpose::Reply(reply),
                 );
             }
-            _ => self
-                .small
-                .push(Header::new(Kind::Answer, reply.tag).code(USE_NIC), &[]),
+            _ => self.send_answer(reply, USE_NIC, false, 0),
         }
         Ok(())
     }

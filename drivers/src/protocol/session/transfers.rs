@@ -10,10 +10,10 @@ use crate::protocol::staging::Staged;
 use crate::transport::{Failure, Fault, Host, Packet, RouteId, Token, Transfer, Work};
 
 /// The transfer that a staged access is a part of, if it is one of this end's.
-fn owner(staged: &Staged<Purpose>) -> Option<Token> {
+pub(super) fn owner(staged: &Staged<Purpose>) -> Option<Token> {
     match &staged.purpose {
         Purpose::Send(slice) | Purpose::Keep(slice) => Some(slice.token),
-        Purpose::Reply(_) => None,
+        Purpose::Reply(_) | Purpose::Stale => None,
     }
 }
 
@@ -98,14 +98,22 @@ impl Session {
             return;
         };
         job.fail(failure);
+        self.dequeue(token);
+        self.settle(token);
+    }
+
+    /// Takes a job out of the line that it stands in.
+    pub(super) fn dequeue(&mut self, token: Token) {
+        let Some(job) = self.jobs.get_mut(&token) else {
+            return;
+        };
         match std::mem::replace(&mut job.stage, Stage::Posted) {
             Stage::AwaitsKeys | Stage::AwaitsLease(_) => {
                 self.waiting.retain(|&other| other != token)
             }
             Stage::Queued(way) => self.schedules[way as usize].withdraw(job.transfer.to, token),
-            Stage::Posted | Stage::Fenced => {}
+            Stage::AwaitsLinks | Stage::Posted | Stage::Fenced => {}
         }
-        self.settle(token);
     }
 
     /// Counts one of a job's unfinished parts as done, with its outcome if it has one.
@@ -116,7 +124,10 @@ impl Session {
         job.unfinished -= 1;
         match outcome {
             Some(Err(failure)) => return self.fail(token, failure),
-            Some(Ok(value)) => (job.value, job.has_effect) = (value, true),
+            Some(Ok(value)) => {
+                (job.value, job.has_effect, job.setbacks) = (value, true, 0);
+                self.stall.note_progress();
+            }
             None => {}
         }
         if job.unfinished == 0 {
@@ -164,7 +175,7 @@ impl Session {
             self.leases.leave(permit.lease, &mut self.small);
         }
         self.counters.transfers_failed.add(outcome.is_err().into());
-        self.completed.push((job.transfer, outcome));
+        self.completed.push((job.into_transfer(), outcome));
     }
 
     /// Hands the completions to the host. Returns whether there were any.

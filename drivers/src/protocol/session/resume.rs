@@ -1,0 +1,210 @@
+//! Carries a session from links that have failed, or been replaced, over to new ones.
+//!
+//! Numbered frames survive: each end says which it expects next, and the other replays from there.
+//! Everything else belongs to an epoch and is forgotten with it. The copies that lose slices that
+//! way post them again, which is safe because a notification is queued only after the last.
+
+#![forbid(unsafe_code)]
+
+use std::mem;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::transfers::owner;
+use super::{Landing, Purpose, Session};
+use crate::protocol::LinkError;
+use crate::protocol::frame::{Header, Kind, NO_MARKS, violation};
+use crate::protocol::job::Stage;
+use crate::protocol::lease::Leases;
+use crate::protocol::outbox::{BulkOutbox, SmallOutbox};
+use crate::protocol::pinning::Port;
+use crate::protocol::rails::{RailSet, Rails};
+use crate::protocol::staging::Staged;
+use crate::transport::{Failure, Fault, Piece, Token, Work};
+
+/// A path ends when this many sets of links in a row have finished none of its work.
+const MOST_FRUITLESS_EPOCHS: u32 = 16;
+
+const LOST_ATOMIC: Failure = Failure {
+    fault: Fault::Transport,
+    started: true,
+    detail: "a link failed or was replaced while a NIC held the atomic, which is never sent twice",
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    Running,
+    Unlinked,
+    /// There are new links, and the other end's `Resume` has yet to come over them.
+    Resuming,
+}
+
+/// Notices links that connect and then carry nothing, as when a switch drops only large packets.
+#[derive(Default)]
+pub(super) struct Stall {
+    fruitless_epochs: u32,
+    acknowledged: u32,
+}
+
+impl Stall {
+    #[inline]
+    pub fn note_progress(&mut self) {
+        self.fruitless_epochs = 0;
+    }
+}
+
+/// What was under way on links when they were taken away.
+pub(in crate::protocol) struct Wreckage {
+    pub landings: Vec<Landing>,
+    pub requests: Vec<(Token, Piece)>,
+}
+
+impl Session {
+    #[inline]
+    pub fn is_running(&self) -> bool {
+        self.phase == Phase::Running
+    }
+
+    /// Starts to use links: a path's first, or those of the epoch that it `resumes_in`.
+    pub fn link(&mut self, rails: Rails, ports: Arc<[Port]>, resumes_in: Option<u16>) {
+        (self.rails, self.ports, self.phase) = (rails, ports, Phase::Running);
+        if let Some(epoch) = resumes_in {
+            (self.epoch, self.phase) = (epoch, Phase::Resuming);
+            self.bulk = BulkOutbox::new(epoch);
+            self.greeting = SmallOutbox::new(epoch);
+            self.inbound.tell(Kind::Resume, &mut self.greeting);
+        }
+    }
+
+    /// Gives up the rails. Whatever is posted on them stays unfinished until [`Self::reset`].
+    pub fn unlink(&mut self) -> Rails {
+        self.phase = Phase::Unlinked;
+        self.greeting = SmallOutbox::new(self.epoch);
+        mem::take(&mut self.rails)
+    }
+
+    /// Forgets an epoch whose rails are gone, and has each transfer wait for the next or end.
+    pub fn reset(&mut self, wreckage: Wreckage) {
+        self.bulk = BulkOutbox::new(self.epoch);
+        self.leases = Leases::new();
+        self.grants.clear();
+        self.unready.clear();
+        self.marking.clear();
+        self.waiting.clear();
+        let mut lost = self.lost_runs(wreckage);
+        let mut landing = FxHashMap::<Token, u32>::default();
+        for token in self.staging.iter().filter_map(owner) {
+            *landing.entry(token).or_default() += 1;
+        }
+        for token in self.tokens(|job| job.stage != Stage::Fenced) {
+            let still_landing = landing.get(&token).copied().unwrap_or(0);
+            self.rewind(token, lost.remove(&token), still_landing);
+        }
+    }
+
+    /// Takes back every slice that will get no answer, and returns each transfer's runs.
+    fn lost_runs(&mut self, wreckage: Wreckage) -> FxHashMap<Token, Vec<Piece>> {
+        let of_copy = |token| self.jobs[&token].copy().is_some();
+        let unanswered = self.slices.extract_if(|_, slice| of_copy(slice.token));
+        let mut slices: Vec<_> = unanswered.map(|(_, slice)| slice).collect();
+        for landing in wreckage.landings {
+            if let Landing::Read(slice) | Landing::Staged(_, _, Purpose::Keep(slice)) = landing {
+                slices.push(slice);
+            }
+        }
+        let is_void = |staged: &Staged<Purpose>| match staged.purpose {
+            Purpose::Send(_) => true,
+            Purpose::Reply(reply) => !reply.is_atomic && !staged.may_still_write(),
+            Purpose::Keep(_) | Purpose::Stale => false,
+        };
+        for staged in self.staging.withdraw(is_void) {
+            if let Purpose::Send(slice) = staged.purpose {
+                slices.push(slice);
+            }
+        }
+        // Such a write must not land after its own repetition has been reported complete.
+        for staged in self.staging.iter_mut() {
+            if matches!(staged.purpose, Purpose::Reply(reply) if !reply.is_atomic) {
+                (staged.purpose, staged.is_barrier) = (Purpose::Stale, true);
+            }
+        }
+
+        let mut lost = FxHashMap::<Token, Vec<Piece>>::default();
+        for (token, run) in wreckage.requests {
+            lost.entry(token).or_default().push(run);
+        }
+        for slice in slices {
+            self.refund(slice);
+            let copy = self.jobs[&slice.token].copy().expect("these are copies");
+            let runs = lost.entry(slice.token).or_default();
+            runs.extend(slice.runs(&copy.pieces));
+        }
+        lost
+    }
+
+    /// `still_landing` counts the slices that have arrived and are with the local region's owner.
+    fn rewind(&mut self, token: Token, lost: Option<Vec<Piece>>, still_landing: u32) {
+        let job = self.jobs.get_mut(&token).expect("the job was just seen");
+        let was_on_rails = job.permit.take().is_some();
+        let is_atomic = matches!(job.transfer.work, Work::Atomic { .. });
+        if is_atomic && !was_on_rails && job.unfinished > 0 {
+            return;
+        }
+        (job.unfinished, job.to_mark) = (still_landing, RailSet::default());
+        if lost.is_some() {
+            job.has_effect |= job.has_sent;
+            job.setbacks += u8::from(was_on_rails);
+        }
+        match job.stopped {
+            _ if job.failure.is_some() || job.stage == Stage::Posted && lost.is_none() => {
+                self.settle(token);
+            }
+            _ if is_atomic && lost.is_some() => self.fail(token, LOST_ATOMIC),
+            Some(fault) => self.fail(token, fault.not_started()),
+            None => {
+                if lost.is_some() || !job.cursor.at_start() {
+                    job.narrow(lost.unwrap_or_default());
+                }
+                self.dequeue(token);
+                self.place(token, false);
+            }
+        }
+    }
+
+    /// The other end sends this once its old rails are gone.
+    pub(super) fn on_resume(&mut self, header: &Header) -> Result<(), LinkError> {
+        if self.phase != Phase::Resuming {
+            return Err(violation("it resumed a path that was running"));
+        }
+        (self.fences.iter_mut()).for_each(|fence| fence.marks = NO_MARKS);
+        self.on_ack(header)?;
+        self.check_for_stall()?;
+        self.small.replay(self.epoch);
+        self.phase = Phase::Running;
+        self.counters.resumptions.add(1);
+        for token in self.tokens(|job| job.stopped.is_some()) {
+            let abandon = Header::new(Kind::Abandon, 0).word(self.jobs[&token].serial);
+            self.small.push(abandon, &[]);
+        }
+        for token in self.tokens(|job| job.stage == Stage::AwaitsLinks) {
+            self.place(token, false);
+        }
+        Ok(())
+    }
+
+    fn check_for_stall(&mut self) -> Result<(), LinkError> {
+        let (stall, acknowledged) = (&mut self.stall, self.small.acknowledged());
+        let is_idle = self.jobs.is_empty() && self.small.is_acknowledged();
+        if mem::replace(&mut stall.acknowledged, acknowledged) != acknowledged || is_idle {
+            stall.note_progress();
+            return Ok(());
+        }
+        stall.fruitless_epochs += 1;
+        if stall.fruitless_epochs < MOST_FRUITLESS_EPOCHS {
+            return Ok(());
+        }
+        let detail = "its links keep failing before they carry anything; check the switches' MTU";
+        Err(LinkError::from(detail).fatal(detail))
+    }
+}
