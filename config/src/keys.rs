@@ -78,6 +78,8 @@ pub(crate) const KEYS: &[Key] = keys! {
         example = r#""/etc/corelane/network.key""#;
     network.handshake_timeout = timeout,
         "How long connecting to another engine may take.";
+    network.link_timeout = timeout,
+        "How long a NIC retries a request before its work moves to another link.";
     network.peer_timeout = timeout,
         "How long another engine may stay silent before work that waits on it fails.";
 

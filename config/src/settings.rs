@@ -93,6 +93,8 @@ pub struct Network {
     pub key_file: Option<PathBuf>,
     /// How long connecting to another engine may take.
     pub handshake_timeout: Duration,
+    /// How long a NIC retries a request before its work moves to another link.
+    pub link_timeout: Duration,
     /// How long another engine may stay silent before it counts as dead.
     pub peer_timeout: Duration,
 }
@@ -104,6 +106,7 @@ impl Default for Network {
             advertise: None,
             key_file: None,
             handshake_timeout: Duration::from_secs(10),
+            link_timeout: Duration::from_secs(1),
             peer_timeout: Duration::from_secs(5),
         }
     }

@@ -27,6 +27,7 @@ listen = "[::]:7471-7480"
 advertise = "node7"
 key_file = "/etc/corelane/key"
 handshake_timeout = "2min"
+link_timeout = "40ms"
 peer_timeout = "300ms"
 
 [select]
@@ -92,7 +93,7 @@ fn every_key_is_read_and_shown() {
         "core": [{"gpu": "GPU-5f1c9a02"}, {"cpu": 5}, {}],
         "network": {"listen": "[::]:7471-7480", "advertise": "node7",
                     "key_file": "/etc/corelane/key", "handshake_timeout": "2min",
-                    "peer_timeout": "300ms"},
+                    "link_timeout": "40ms", "peer_timeout": "300ms"},
         "select": {"transports": "rc_mlx5,shm", "drivers": "any", "nics": "^mlx5_1:2",
                    "require_rdma": true},
         "rdma": {"gid_index": 3, "traffic_class": 106, "service_level": 15, "mtu": 1024},

@@ -109,7 +109,7 @@ impl Network {
             has_rested: false,
             turns: 0,
             trim_at: Moment::NEVER,
-            scratch: Vec::new(),
+            scratch: vec![0; SCRATCH_BYTES],
             chores,
         })
     }
@@ -121,7 +121,6 @@ impl Network {
             return self.relink(path);
         }
         self.close(id, Fault::PeerLost);
-        self.scratch.resize(SCRATCH_BYTES, 0);
         let path = Box::new(Path::new(path, self.chores.queue()));
         let index = self
             .slots

@@ -32,7 +32,7 @@ impl Nics {
     pub fn new(config: &Config) -> Self {
         Self {
             options: (&config.rdma).into(),
-            patience: config.network.peer_timeout,
+            patience: config.network.link_timeout,
             open: Mutex::default(),
             direct: Mutex::default(),
         }

@@ -12,29 +12,47 @@ use super::framed::{Framed, LONGEST_FRAME, frame};
 pub(super) const TAG: usize = 16;
 
 /// The first byte of a message; JSON follows. Kinds and fields that a receiver does not know are
-/// skipped, so a later release can add its own, such as an offer to replace a broken rail, without
-/// a new wire version.
+/// skipped, so a later release can add its own without a new wire version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
+    Unknown = 0,
     /// The dialler's [`Hello`](super::handshake::Hello).
     Hello = 1,
     /// From the engine with the lower id: `true` if this is the pair's one connection.
     Keep = 2,
-    /// One value swapped while paths are set up.
+    /// A round of set-up, and one value that is swapped in it.
     SetUp = 3,
     /// From one control thread to the other.
     Letter = 4,
+    /// How many numbered messages have arrived.
     Heartbeat = 5,
     /// The last message, with the [`Failure`] that is its cause.
     Goodbye = 6,
+    /// The same count, first thing on a socket that replaces another.
+    Resume = 7,
+    /// To the engine with the lower id: a round's links have failed, or could not be made.
+    Broken = 8,
+    /// From that engine: a new round of set-up starts.
+    Relink = 9,
 }
 
 impl Kind {
-    fn from_byte(byte: u8) -> Option<Self> {
-        use Kind::{Goodbye, Heartbeat, Hello, Keep, Letter, SetUp};
-        [Hello, Keep, SetUp, Letter, Heartbeat, Goodbye]
-            .into_iter()
-            .find(|&kind| kind as u8 == byte)
+    fn from_byte(byte: u8) -> Self {
+        use Kind::*;
+        [
+            Hello, Keep, SetUp, Letter, Heartbeat, Goodbye, Resume, Broken, Relink,
+        ]
+        .into_iter()
+        .find(|&kind| kind as u8 == byte)
+        .unwrap_or(Unknown)
+    }
+
+    /// Whether it belongs to the connection and not to one socket, and so is replayed if need be.
+    pub fn is_numbered(self) -> bool {
+        !matches!(
+            self,
+            Self::Hello | Self::Heartbeat | Self::Goodbye | Self::Resume
+        )
     }
 }
 
@@ -75,7 +93,7 @@ impl Channel {
         Ok(())
     }
 
-    /// The next message, if it has arrived. One of an unknown kind is only a sign of life.
+    /// The next message, if it has arrived.
     pub fn receive(&mut self) -> Result<Option<(Kind, Letter)>, Failure> {
         let Some(sealed) = self.framed.receive(LONGEST_FRAME)? else {
             return Ok(None);
@@ -86,7 +104,7 @@ impl Channel {
                 "its message does not belong to this connection: it was replayed or altered",
             ));
         };
-        let kind = Kind::from_byte(plain[0]).unwrap_or(Kind::Heartbeat);
+        let kind = Kind::from_byte(plain[0]);
         Ok(Some((kind, Letter(plain[1..len].to_vec()))))
     }
 }

@@ -82,6 +82,11 @@ impl Failure {
             ..Self::passing(reason)
         }
     }
+
+    /// Whether the other host answered that nothing listens.
+    pub fn is_refusal(&self) -> bool {
+        *self == io::Error::from(io::ErrorKind::ConnectionRefused).into()
+    }
 }
 
 impl From<io::Error> for Failure {

@@ -72,6 +72,11 @@ pub enum Event {
         connection: ConnectionId,
         message: Letter,
     },
+    /// The connection's paths have been given new links, on `transport`. Their work carries on.
+    Moved {
+        connection: ConnectionId,
+        transport: Transport,
+    },
     /// The connection is over, and each of `paths` must be closed on the core given with it.
     Lost {
         connection: ConnectionId,

@@ -12,7 +12,6 @@ use super::error::Failure;
 use super::preamble::Preamble;
 
 pub(super) const LONGEST_FRAME: usize = u16::MAX as usize;
-const MOST_UNSENT: usize = 16 << 20;
 const INTEREST: Interest = Interest::READABLE.add(Interest::WRITABLE);
 
 pub(super) struct Framed {
@@ -33,7 +32,7 @@ impl Framed {
         })
     }
 
-    /// Asks for another event if input is waiting, after leaving some unread.
+    /// Has events come under `token`, starting with one if input is waiting.
     pub fn remind(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
         registry.reregister(&mut self.socket, token, INTEREST)
     }
@@ -83,8 +82,7 @@ impl Framed {
                 Ok(sent) => drop(self.unsent.drain(..sent)),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error.into()),
-                Err(_) if self.unsent.len() <= MOST_UNSENT => return Ok(()),
-                Err(_) => return Err(Failure::passing("it has stopped reading")),
+                Err(_) => return Ok(()),
             }
         }
         self.unsent.shrink_to(256);

@@ -41,6 +41,10 @@ pub(super) struct Hello {
     pub neighbourhood: Option<String>,
     /// How long a silence this engine bears.
     pub peer_timeout: Duration,
+    /// From a dialler: its own number for the connection.
+    pub serial: usize,
+    /// From a dialler: whether that connection is open already, and this socket takes it over.
+    pub resumes: bool,
 }
 
 /// What this engine brings to every handshake.
@@ -95,6 +99,7 @@ pub(super) enum Handshake {
 /// How far a handshake has come.
 pub(super) enum Progress {
     Waiting(Handshake),
+    /// A dialler has yet to send its `Hello`.
     Proved(Box<Channel>, Hello),
     Joining(Framed, Ticket),
 }
@@ -126,9 +131,10 @@ impl Handshake {
                 };
                 let theirs = read_noise(&mut noise, &message)?.expect()?;
                 let cipher = noise.into_transport_mode()?;
-                let mut channel = Box::new(Channel { framed, cipher });
-                channel.queue(Kind::Hello, &Letter::new(&ours.hello))?;
-                Ok(Progress::Proved(channel, theirs))
+                Ok(Progress::Proved(
+                    Box::new(Channel { framed, cipher }),
+                    theirs,
+                ))
             }
             Self::Opening(mut framed) => {
                 let Some(preamble) = framed.receive_preamble()? else {

@@ -33,6 +33,10 @@ pub struct Counters {
     pub control_exchanges: u64,
     /// Incoming connections that were turned away.
     pub refused: u64,
+    /// Times that a connection's links were replaced, because one failed or better ones came back.
+    pub relinks: u64,
+    /// Times that a control connection was resumed on a new socket.
+    pub reconnects: u64,
     /// Connections that have ended.
     pub lost: u64,
 }

@@ -1,12 +1,13 @@
 //! The network's control plane: it listens, dials on first use, authenticates, chooses a transport,
 //! builds paths and hands them to the polling cores. It then carries letters between the two
-//! control threads and notices when the other engine is gone.
+//! control threads, replaces links that fail, and notices when the other engine is gone.
 //!
 //! One thread, the switchboard, owns every control connection and never blocks. Whatever can
 //! block, which is name resolution and the set-up of paths, gets a short-lived thread of its own.
 
 #![forbid(unsafe_code)]
 
+mod backlog;
 mod channel;
 mod error;
 mod event;
@@ -67,8 +68,8 @@ pub struct Net {
 impl Net {
     /// Binds `network.listen`, if it is set. No NIC is opened and no peer contacted.
     ///
-    /// `install` hands a path to the core with the given index. It and `report` are called on the
-    /// network thread, and must not block.
+    /// `install` hands a path, or later new links for it, to the core with the given index. It and
+    /// `report` are called on the network thread, and must not block.
     pub fn start(
         config: &Config,
         identity: Identity,
@@ -87,6 +88,8 @@ impl Net {
             advertised: advertised.clone(),
             neighbourhood: folder.and_then(neighbourhood),
             peer_timeout: network.peer_timeout,
+            serial: 0,
+            resumes: false,
         };
         let switchboard = Switchboard::new(
             Credentials { secret, hello },

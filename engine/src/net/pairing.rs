@@ -30,6 +30,17 @@ fn in_use(rails: &[Pair], pair: Pair, end: usize) -> bool {
     rails.iter().any(|rail| rail[end] == pair[end])
 }
 
+/// How many ports `rails` use, at both ends together.
+pub(super) fn ports_in_use(rails: &[Pair]) -> usize {
+    let is_first_use = |index: usize, end| !in_use(&rails[..index], rails[index], end);
+    let at = |end| {
+        (0..rails.len())
+            .filter(|&index| is_first_use(index, end))
+            .count()
+    };
+    at(0) + at(1)
+}
+
 /// Whether `pair` would bring a port into use that none of `rails` has.
 pub(super) fn adds_a_port(rails: &[Pair], pair: Pair) -> bool {
     !in_use(rails, pair, 0) || !in_use(rails, pair, 1)
@@ -118,7 +129,7 @@ mod tests {
     #[test]
     fn the_host_with_more_ports_spreads_them_evenly() {
         let (found, _) = rails([2, 8], |_| true);
-        assert_eq!(found.len(), 8);
+        assert_eq!((found.len(), ports_in_use(&found)), (8, 10));
         assert_eq!(found.iter().filter(|rail| rail[0] == 0).count(), 4);
     }
 

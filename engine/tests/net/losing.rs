@@ -41,7 +41,7 @@ fn an_idle_connection_lasts_and_a_silent_one_is_lost() {
     assert!(dialler.is_quiet_for(Duration::from_secs(3)));
     assert_eq!(dialler.counters().control_exchanges, 0);
 
-    relay.silent.store(true, Ordering::SeqCst);
+    relay.silent_below.store(usize::MAX, Ordering::SeqCst);
     let cause = dialler.lost();
     assert!(cause.contains("network.peer_timeout"), "{cause}");
 }
@@ -54,7 +54,7 @@ fn an_engine_comes_back_to_one_that_has_not_missed_it() {
         let dialler = Node::with_id(&[IMPATIENT, brief], id ^ 1);
         let relay = Relay::to(listener.address());
         dialler.connect(&listener, &relay.address);
-        relay.silent.store(true, Ordering::SeqCst);
+        relay.silent_below.store(usize::MAX, Ordering::SeqCst);
         dialler.lost();
         let connection = loop {
             dialler.net.reach(listener.address());

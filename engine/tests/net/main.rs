@@ -1,7 +1,10 @@
-//! The network control plane by itself, on loopback, with no polling cores behind it.
+//! The network control plane on loopback, with no clients behind it.
 
 mod connecting;
+mod core;
+mod crowd;
 mod losing;
 mod node;
 mod refusing;
 mod relay;
+mod resuming;

@@ -20,7 +20,7 @@ pub struct Node {
     pub net: Net,
     pub id: EngineId,
     pub installed: Receiver<(usize, NewPath)>,
-    events: Receiver<Event>,
+    pub events: Receiver<Event>,
 }
 
 impl Node {

@@ -1,17 +1,24 @@
-//! A TCP relay that records what diallers send, and can fall silent as a dead switch does.
+//! A TCP relay that records what diallers send, and fails as networks do.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::ops::RangeBounds;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+/// Connections are numbered in the order of their arrival.
 #[derive(Default)]
 pub struct Relay {
     pub address: String,
-    /// What the dialler sent on each connection, in the order of their arrival.
+    /// What the dialler sent on each connection.
     pub recorded: Mutex<Vec<Vec<u8>>>,
-    pub silent: AtomicBool,
+    /// Connections with a lower number carry nothing more, as behind a dead switch.
+    pub silent_below: AtomicUsize,
+    /// While set, new connections are closed at once.
+    pub turns_away: AtomicBool,
+    sockets: Mutex<Vec<[TcpStream; 2]>>,
 }
 
 impl Relay {
@@ -23,27 +30,46 @@ impl Relay {
         });
         let (shared, target) = (Arc::clone(&relay), target.to_owned());
         thread::spawn(move || {
-            for (number, near) in listener.incoming().flatten().enumerate() {
-                let far = TcpStream::connect(&target).unwrap();
-                shared.recorded.lock().unwrap().push(Vec::new());
-                shared.copy(&near, &far, Some(number));
-                shared.copy(&far, &near, None);
+            for near in listener.incoming().flatten() {
+                if !shared.turns_away.load(SeqCst)
+                    && let Ok(far) = TcpStream::connect(&target)
+                {
+                    let mut sockets = shared.sockets.lock().unwrap();
+                    shared.recorded.lock().unwrap().push(Vec::new());
+                    shared.copy(&near, &far, sockets.len(), true);
+                    shared.copy(&far, &near, sockets.len(), false);
+                    sockets.push([near, far]);
+                }
             }
         });
         relay
     }
 
-    fn copy(self: &Arc<Self>, from: &TcpStream, to: &TcpStream, record_as: Option<usize>) {
+    pub fn connections(&self) -> usize {
+        self.sockets.lock().unwrap().len()
+    }
+
+    /// Closes these connections at both ends, and loses what the relay holds of them.
+    pub fn cut(&self, numbers: impl RangeBounds<usize>) {
+        for (number, pair) in self.sockets.lock().unwrap().iter().enumerate() {
+            for socket in pair.iter().filter(|_| numbers.contains(&number)) {
+                let _ = socket.shutdown(Shutdown::Both);
+            }
+        }
+    }
+
+    fn copy(self: &Arc<Self>, from: &TcpStream, to: &TcpStream, number: usize, records: bool) {
         let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
         let relay = Arc::clone(self);
+        to.set_nodelay(true).unwrap();
         thread::spawn(move || {
             let mut bytes = [0; 4096];
             loop {
                 let len = from.read(&mut bytes).unwrap_or(0);
-                while relay.silent.load(Ordering::SeqCst) {
-                    thread::park();
+                if number < relay.silent_below.load(SeqCst) {
+                    return;
                 }
-                if let Some(number) = record_as {
+                if records {
                     relay.recorded.lock().unwrap()[number].extend(&bytes[..len]);
                 }
                 if len == 0 || to.write_all(&bytes[..len]).is_err() {

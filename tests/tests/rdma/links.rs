@@ -21,7 +21,7 @@ pub const PAIRINGS: [[Transport; 2]; 3] = [
 
 fn nics() -> Nics {
     let mut config = Config::default();
-    config.network.peer_timeout = Duration::from_millis(500);
+    config.network.link_timeout = Duration::from_millis(500);
     Nics::new(&config)
 }
 

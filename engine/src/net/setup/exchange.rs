@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::net::ConnectionId;
+use super::Round;
 use crate::net::channel::Letter;
 use crate::net::error::Failure;
 use crate::net::switchboard::{Command, Mailbox};
@@ -21,7 +21,7 @@ pub(in crate::net) struct Feed {
 
 /// The set-up thread's end.
 pub(super) struct Exchange {
-    pub connection: ConnectionId,
+    pub round: Round,
     pub mailbox: Mailbox,
     /// How long one step may take.
     pub patience: Duration,
@@ -30,10 +30,10 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(connection: ConnectionId, mailbox: Mailbox, patience: Duration) -> (Self, Feed) {
+    pub fn new(round: Round, mailbox: Mailbox, patience: Duration) -> (Self, Feed) {
         let (letters, sockets) = (mpsc::channel(), mpsc::channel());
         let exchange = Self {
-            connection,
+            round,
             mailbox,
             patience,
             letters: letters.1,
@@ -47,12 +47,13 @@ impl Exchange {
     }
 
     pub fn send(&self, value: &impl Serialize) {
-        self.mailbox
-            .post(Command::Swap(self.connection, Letter::new(value)));
+        let letter = Letter::new(&(self.round.number, value));
+        self.mailbox.post(Command::Swap(self.round, letter));
     }
 
     pub fn receive<T: DeserializeOwned>(&self) -> Result<T, Failure> {
-        self.wait(&self.letters)?.expect()
+        let (_, value): (u32, T) = self.wait(&self.letters)?.expect()?;
+        Ok(value)
     }
 
     pub fn receive_socket(&self) -> Result<(usize, TcpStream), Failure> {

@@ -1,7 +1,8 @@
-//! The second half of the handshake: choosing a transport and building a connection's paths.
+//! A round of set-up: choosing a transport and building links for a connection's paths. The first
+//! round is the second half of the handshake, and later ones replace its links.
 //!
-//! Opening queues and sockets blocks, so each new connection has a thread for it. The threads at
-//! the two ends run the same steps, swap what they learn, and so take the same decisions.
+//! Opening queues and sockets blocks, so each round has a thread for it. The threads at the two ends
+//! run the same steps, swap what they learn, and so take the same decisions.
 
 mod exchange;
 mod rails;
@@ -9,13 +10,12 @@ mod sockets;
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use corelane_config::{Config, Transport};
-use corelane_drivers::protocol::{NewPath, PathId, RailPlan, Wires};
+use corelane_drivers::protocol::{RailPlan, Wires};
 use corelane_drivers::rc::Nics;
 use corelane_drivers::rdma;
 use corelane_drivers::select::{Cuda, Offer, Selection, choose, select};
@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ConnectionId;
 use super::error::{Failure, one_line};
-use super::pairing::{Pair, core_pairs};
+use super::pairing::core_pairs;
 use super::switchboard::{Command, Mailbox};
 use exchange::Exchange;
 pub(super) use exchange::Feed;
@@ -40,7 +40,6 @@ pub(super) struct Workshop {
     pub cores: Vec<Location>,
     nics: Nics,
     selection: Mutex<Option<(Instant, Selection)>>,
-    paths_made: AtomicU64,
 }
 
 impl Workshop {
@@ -50,24 +49,43 @@ impl Workshop {
             config,
             cores,
             selection: Mutex::default(),
-            paths_made: AtomicU64::default(),
         }
     }
 
-    fn selection(&self) -> Selection {
+    /// The verdicts, from a look at the NICs that is at most `age` older than this call.
+    fn selection(&self, age: Duration) -> Selection {
+        let now = Instant::now();
         let mut cached = (self.selection.lock()).unwrap_or_else(PoisonError::into_inner);
-        cached.take_if(|(made, _)| made.elapsed() > SELECTION_LIFE);
+        cached.take_if(|(made, _)| *made + age < now);
         let (_, selection) = cached.get_or_insert_with(|| {
-            let selection = select(&self.config, &rdma::ports(), Cuda::PerClient);
-            (Instant::now(), selection)
+            (
+                Instant::now(),
+                select(&self.config, &rdma::ports(), Cuda::PerClient),
+            )
         });
         selection.clone()
     }
 }
 
-/// What the first half of the handshake found out.
-pub(super) struct Meeting {
+/// One of a connection's rounds, which are numbered from 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Round {
     pub connection: ConnectionId,
+    pub number: u32,
+}
+
+/// How good a connection's links are; the same at both ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Rank {
+    priority: u8,
+    ports: usize,
+}
+
+/// What a round starts from.
+pub(super) struct Meeting {
+    pub round: Round,
+    /// The rank of working links, which only better ones may replace.
+    pub to_beat: Option<Rank>,
     /// What the other engine is called in logs.
     pub name: String,
     /// Whether this engine has the lower id.
@@ -78,12 +96,12 @@ pub(super) struct Meeting {
 }
 
 impl Meeting {
-    /// This engine's place in a [`Pair`].
+    /// This engine's place in a [`Pair`](super::pairing::Pair).
     fn end(&self) -> usize {
         usize::from(!self.leads)
     }
 
-    /// Puts two things in the order of a [`Pair`].
+    /// Puts two things in the order of a [`Pair`](super::pairing::Pair).
     fn order<T>(&self, ours: T, theirs: T) -> [T; 2] {
         if self.leads {
             [ours, theirs]
@@ -93,24 +111,21 @@ impl Meeting {
     }
 }
 
-/// A connection's paths, which both ends are ready to use.
+/// Links that both ends are ready to use.
 pub(super) struct Built {
     pub transport: Transport,
+    pub rank: Rank,
     pub rails: Vec<String>,
-    /// The first of them are those of cores 0, 1, 2 and so on.
-    pub paths: Vec<BuiltPath>,
-}
-
-pub(super) struct BuiltPath {
-    pub core: usize,
-    pub id: PathId,
-    pub parts: NewPath,
+    /// Each path's core and links. The first paths are those of cores 0, 1, 2 and so on.
+    pub paths: Vec<(usize, (Wires, Vec<RailPlan>))>,
 }
 
 /// What one transport made: the wires and rails of each path, and the rails' names.
 struct Links {
     paths: Vec<(Wires, Vec<RailPlan>)>,
     rails: Vec<String>,
+    /// How many RDMA ports they use, at both ends together.
+    ports: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -119,14 +134,14 @@ struct Profile {
     cores: usize,
 }
 
-/// Starts a set-up, which ends by posting [`Command::Built`].
+/// Starts a round, which ends by posting [`Command::Built`].
 pub(super) fn start(
     workshop: Arc<Workshop>,
     meeting: Meeting,
     mailbox: &Mailbox,
 ) -> io::Result<(Feed, JoinHandle<()>)> {
     let patience = workshop.config.network.handshake_timeout;
-    let (exchange, feed) = Exchange::new(meeting.connection, mailbox.clone(), patience);
+    let (exchange, feed) = Exchange::new(meeting.round, mailbox.clone(), patience);
     let thread = thread::Builder::new().name("corelane-setup".into());
     let thread = thread.spawn(move || {
         let set_up = SetUp {
@@ -134,7 +149,7 @@ pub(super) fn start(
             meeting: &meeting,
             exchange: &exchange,
         };
-        let built = Command::Built(meeting.connection, set_up.run());
+        let built = Command::Built(meeting.round, set_up.run());
         exchange.mailbox.post(built);
     })?;
     Ok((feed, thread))
@@ -148,8 +163,15 @@ struct SetUp<'a> {
 }
 
 impl SetUp<'_> {
-    fn run(self) -> Result<Built, Failure> {
-        let selection = self.workshop.selection();
+    /// Builds nothing if there is a rank to beat, and it cannot be.
+    fn run(self) -> Result<Option<Built>, Failure> {
+        let is_first = self.meeting.round.number == 0;
+        let age = if is_first {
+            SELECTION_LIFE
+        } else {
+            Duration::ZERO
+        };
+        let selection = self.workshop.selection(age);
         let ours = Profile {
             offer: selection.offer(),
             cores: self.workshop.cores.len(),
@@ -162,15 +184,24 @@ impl SetUp<'_> {
             )));
         }
         let cores = core_pairs(self.meeting.order(ours.cores, theirs.cores));
-        let choices = choose(&ours.offer, &theirs.offer, false)
-            .map_err(|nothing| self.fail_together(Failure::lasting(nothing)))?;
+        let choices = match choose(&ours.offer, &theirs.offer, false) {
+            Ok(choices) => choices,
+            Err(nothing) => return self.give_up(Failure::lasting(nothing)),
+        };
 
         let mut setback = None;
         for choice in choices {
-            let links = if choice.is_rc() {
-                self.rc_links(selection.verdict(choice.local), &cores)?
-            } else {
-                Ok(self.tcp_links(cores.len())?)
+            let rank = |ports| Rank {
+                priority: choice.priority,
+                ports,
+            };
+            let is_wanted = |ports| Some(rank(ports)) > self.meeting.to_beat;
+            let links = match choice.is_rc() {
+                true if is_wanted(usize::MAX) => {
+                    self.rc_links(selection.verdict(choice.local), &cores, is_wanted)?
+                }
+                false if is_wanted(0) => Ok(self.tcp_links(cores.len())?),
+                _ => continue,
             };
             match links {
                 Err(reason) => setback = Some(one_line(&reason)),
@@ -178,46 +209,37 @@ impl SetUp<'_> {
                     if !choice.is_rc() {
                         self.note_fallback(&selection, &theirs.offer, setback);
                     }
-                    return Ok(self.assemble(choice.local, links, &cores));
+                    let ours = cores.iter().map(|pair| pair[self.meeting.end()]);
+                    return Ok(Some(Built {
+                        transport: choice.local,
+                        rank: rank(links.ports),
+                        rails: links.rails,
+                        paths: ours.zip(links.paths).collect(),
+                    }));
                 }
             }
         }
-        Err(self.fail_together(Failure::lasting(format!(
+        self.give_up(Failure::lasting(format!(
             "RDMA between the engines does not work, and they do not both allow tcp: {}",
             setback.unwrap_or_default()
-        ))))
+        )))
     }
 
-    /// For a failure that both ends come to. Each records its own account before either hangs up.
-    fn fail_together(self, failure: Failure) -> Failure {
-        let doomed = Command::Doomed(self.meeting.connection, failure.clone());
+    /// For a dead end that both ends come to. Each records its own account before either hangs up.
+    fn give_up(self, failure: Failure) -> Result<Option<Built>, Failure> {
+        if self.meeting.to_beat.is_some() {
+            return Ok(None);
+        }
+        let doomed = Command::Doomed(self.meeting.round.connection, failure.clone());
         self.exchange.mailbox.post(doomed);
         let _ = self.exchange.swap(&());
-        failure
+        Err(failure)
     }
 
     fn note_fallback(self, selection: &Selection, theirs: &Offer, setback: Option<String>) {
         if let Some(notice) = selection.tcp_fallback_notice(theirs) {
             let detail = setback.map(|why| format!(" ({why})")).unwrap_or_default();
             tracing::warn!("towards {}, {notice}{detail}", self.meeting.name);
-        }
-    }
-
-    fn assemble(self, transport: Transport, links: Links, cores: &[Pair]) -> Built {
-        let path = |((wires, rails), cores): (_, &Pair)| {
-            let id = PathId(self.workshop.paths_made.fetch_add(1, Ordering::Relaxed));
-            let (mailbox, connection) = (self.exchange.mailbox.clone(), self.meeting.connection);
-            let on_end = move |end| mailbox.post(Command::Broke(connection, Failure::passing(end)));
-            BuiltPath {
-                core: cores[self.meeting.end()],
-                id,
-                parts: NewPath::new(id, wires, rails, on_end),
-            }
-        };
-        Built {
-            transport,
-            rails: links.rails,
-            paths: links.paths.into_iter().zip(cores).map(path).collect(),
         }
     }
 }

@@ -30,7 +30,13 @@ struct Port {
 }
 
 impl SetUp<'_> {
-    pub(super) fn rc_links(self, ours: &Verdict, cores: &[Pair]) -> Result<Agreed<Links>, Failure> {
+    /// `is_wanted` judges the rails by the number of ports that they use.
+    pub(super) fn rc_links(
+        self,
+        ours: &Verdict,
+        cores: &[Pair],
+        is_wanted: impl Fn(usize) -> bool,
+    ) -> Result<Agreed<Links>, Failure> {
         let (facts, local): (Vec<_>, Vec<_>) = (ours.ports.iter())
             .filter_map(|port| Some((port, self.describe(port)?)))
             .take(MOST_PORTS)
@@ -42,6 +48,10 @@ impl SetUp<'_> {
             Ok(rails) => rails,
             Err(reason) => return Ok(Err(reason)),
         };
+        let in_use = pairing::ports_in_use(&rails);
+        if !is_wanted(in_use) {
+            return Ok(Err("no better rails are to be had".into()));
+        }
 
         let end = self.meeting.end();
         let prepare = |(path, cores): (usize, &Pair)| {
@@ -67,6 +77,7 @@ impl SetUp<'_> {
         Ok(self.agree(paths)?.map(|paths| Links {
             paths,
             rails: rails.iter().map(|&rail| self.name(ports, rail)).collect(),
+            ports: in_use,
         }))
     }
 

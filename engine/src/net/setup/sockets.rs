@@ -1,7 +1,8 @@
 //! Sets up the data sockets of a `tcp` connection. The engine that dialled the control connection
-//! dials these too, since the other may not listen, and each presents a ticket from the listener.
+//! dials these too, since the other may not listen, and each presents a ticket from the listener,
+//! which answers with one byte.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
 use corelane_drivers::tcp::{self, STREAMS};
@@ -30,11 +31,10 @@ impl SetUp<'_> {
             Ok((tcp::wires(sockets, silence)?, Vec::new()))
         };
         let paths = (0..paths).map(path).collect::<io::Result<_>>()?;
-        // Only the listener knows that the sockets were admitted.
-        exchange.swap(&())?;
         Ok(Links {
             paths,
             rails: Vec::new(),
+            ports: 0,
         })
     }
 }
@@ -52,16 +52,30 @@ fn dial(
         socket.write_all(&[preamble.as_bytes(), &frame(&ticket)].concat())?;
         Ok(socket)
     };
-    (0..count).map(join).collect()
+    let sockets: Vec<_> = (0..count).map(join).collect::<Result<_, Failure>>()?;
+    for mut socket in &sockets {
+        socket.set_read_timeout(Some(exchange.patience))?;
+        socket
+            .read_exact(&mut [0])
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::WouldBlock => Failure::passing("a data socket got no answer"),
+                _ => error.into(),
+            })?;
+    }
+    Ok(sockets)
 }
 
 fn admit(exchange: &Exchange, count: usize) -> Result<Vec<TcpStream>, Failure> {
     let tickets: Vec<Ticket> = (0..count).map(|_| random()).collect::<io::Result<_>>()?;
-    let admit = Command::Admit(exchange.connection, tickets.clone());
+    let admit = Command::Admit(exchange.round, tickets.clone());
     exchange.mailbox.post(admit);
     tickets.iter().for_each(|ticket| exchange.send(ticket));
     let arrivals = (0..count).map(|_| exchange.receive_socket());
     let mut sockets = arrivals.collect::<Result<Vec<_>, _>>()?;
     sockets.sort_by_key(|&(number, _)| number);
-    Ok(sockets.into_iter().map(|(_, socket)| socket).collect())
+    let welcome = |(_, mut socket): (_, TcpStream)| {
+        socket.write_all(&[1])?;
+        Ok(socket)
+    };
+    sockets.into_iter().map(welcome).collect()
 }

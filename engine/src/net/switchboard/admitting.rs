@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use mio::net::TcpListener;
 use mio::{Interest, Registry, Token};
 
-use super::{LISTENER, Stranger, Switchboard};
+use super::{LISTENER, Origin, Stranger, Switchboard};
 use crate::net::ConnectionId;
 use crate::net::framed::Framed;
 use crate::net::handshake::{Handshake, Ticket};
+use crate::net::setup::Round;
 
 /// The most incoming handshakes in progress. More wait in the kernel's backlog.
 pub(in crate::net) const MOST_PENDING: usize = 256;
@@ -28,8 +29,8 @@ pub(super) struct Door {
     listener: Option<TcpListener>,
     /// When each incoming handshake began, oldest first.
     pending: BTreeMap<ConnectionId, Instant>,
-    /// For each data socket that is expected, its connection and its number there.
-    tickets: HashMap<Ticket, (ConnectionId, usize)>,
+    /// For each data socket that is expected, its round and its number there.
+    tickets: HashMap<Ticket, (Round, usize)>,
     paused_until: Option<Instant>,
     log_window: (Instant, u32),
 }
@@ -55,7 +56,7 @@ impl Door {
     }
 
     pub fn revoke_tickets(&mut self, id: ConnectionId) {
-        self.tickets.retain(|_, (owner, _)| *owner != id);
+        self.tickets.retain(|_, (owner, _)| owner.connection != id);
     }
 
     fn warn(&mut self, line: impl Display) {
@@ -111,7 +112,7 @@ impl Switchboard {
         let stranger = Stranger {
             handshake: Handshake::Opening(framed),
             at: SocketAddr::new(at.ip().to_canonical(), at.port()),
-            dialled: None,
+            origin: Origin::Accepted,
             deadline: self.alarm.set(now + self.handshake_timeout),
         };
         self.strangers.insert(id, stranger);
@@ -134,20 +135,23 @@ impl Switchboard {
         }
     }
 
-    pub(super) fn expect_sockets(&mut self, id: ConnectionId, tickets: Vec<Ticket>) {
-        if self.connections.contains_key(&id) {
-            let numbered = tickets.into_iter().zip((0..).map(|number| (id, number)));
+    pub(super) fn expect_sockets(&mut self, round: Round, tickets: Vec<Ticket>) {
+        if self.feed(round).is_some() {
+            let numbered = tickets.into_iter().zip((0..).map(|number| (round, number)));
             self.door.tickets.extend(numbered);
         }
     }
 
     pub(super) fn admit_socket(&mut self, framed: Framed, ticket: Ticket, at: SocketAddr) {
-        let Some((id, number)) = self.door.tickets.remove(&ticket) else {
+        let Some((round, number)) = self.door.tickets.remove(&ticket) else {
             return self.refuse(at, "its data socket's ticket is unknown or has been used");
         };
         match framed.into_socket(self.poll.registry()) {
-            Ok(socket) => self.deliver_socket(id, number, socket),
-            Err(error) => self.give_up(id, error.into()),
+            Ok(socket) => drop(
+                self.feed(round)
+                    .map(|feed| feed.sockets.send((number, socket))),
+            ),
+            Err(error) => self.conclude(round, Err(error.into())),
         }
     }
 

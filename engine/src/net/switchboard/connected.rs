@@ -3,22 +3,25 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use corelane_drivers::protocol::PathId;
 use mio::Token;
+use serde::de::IgnoredAny;
 
+use super::relinking::Links;
 use super::{SWEEP_GAP, Switchboard};
+use crate::net::backlog::Backlog;
 use crate::net::channel::{Channel, Kind, Letter};
 use crate::net::error::{Failure, one_line};
 use crate::net::handshake::Hello;
 use crate::net::listener::is_loopback;
-use crate::net::setup::Feed;
+use crate::net::setup::{Feed, Round};
 use crate::net::{ConnectionId, Event};
 
 /// How many messages are read from one connection before the others get a turn.
 const BURST: usize = 64;
 
 pub(super) struct Connection {
-    pub channel: Channel,
+    pub line: Line,
+    pub backlog: Backlog,
     pub theirs: Hello,
     pub at: SocketAddr,
     pub dialled: bool,
@@ -27,15 +30,43 @@ pub(super) struct Connection {
     pub doom: Option<Failure>,
     pub last_heard: Instant,
     pub last_heartbeat: Instant,
+    pub next_redial: Instant,
+}
+
+/// A connection's socket.
+pub(super) enum Line {
+    Up(Channel),
+    /// It is new, and the other end has yet to say where to carry on.
+    Resuming(Channel),
+    /// It broke, for this reason. Another has until then to take over.
+    Down(Failure, Instant),
+}
+
+impl Line {
+    pub fn channel(&mut self) -> Option<&mut Channel> {
+        match self {
+            Self::Up(channel) | Self::Resuming(channel) => Some(channel),
+            Self::Down(..) => None,
+        }
+    }
+
+    /// With a `goodbye`, tells the other engine why, if it still listens.
+    pub fn close(self, goodbye: Option<&Failure>) {
+        if let Self::Up(mut channel) | Self::Resuming(mut channel) = self {
+            if let Some(failure) = goodbye {
+                let _ = channel.queue(Kind::Goodbye, &Letter::new(failure));
+            }
+            channel.framed.close();
+        }
+    }
 }
 
 pub(super) enum Stage {
     /// It is not yet known whether this is the connection to keep.
     Undecided,
-    /// A thread builds the paths. Letters from a peer that finishes first wait here.
-    SettingUp(Feed, Vec<Letter>),
-    /// These paths are on these cores.
-    Open(Vec<(usize, PathId)>),
+    /// A thread builds the paths. Messages from a peer that finishes first wait here.
+    SettingUp(Feed, Vec<(Kind, Letter)>),
+    Open(Box<Links>),
 }
 
 impl Connection {
@@ -64,36 +95,49 @@ impl Switchboard {
         }
     }
 
-    pub(super) fn told(&mut self, connection: ConnectionId, message: Letter) {
-        self.ledger.pages().counters.control_exchanges += 1;
-        self.report(Event::Told {
-            connection,
-            message,
-        });
-    }
-
-    pub(super) fn swap(&mut self, id: ConnectionId, letter: &Letter) {
-        self.send(id, Kind::SetUp, letter);
-    }
-
-    pub(super) fn send(&mut self, id: ConnectionId, kind: Kind, letter: &Letter) {
-        if let Some(connection) = self.connections.get_mut(&id) {
-            match connection.channel.queue(kind, letter) {
-                Ok(()) => drop(self.unflushed.insert(id)),
-                Err(failure) => self.give_up(id, failure),
-            }
+    pub(super) fn swap(&mut self, round: Round, letter: &Letter) {
+        if self.feed(round).is_some() {
+            self.send(round.connection, Kind::SetUp, letter);
         }
+    }
+
+    /// Sends a numbered message, now or once the connection has a socket again.
+    pub(super) fn send(&mut self, id: ConnectionId, kind: Kind, letter: &Letter) {
+        let Some(Connection { line, backlog, .. }) = self.connections.get_mut(&id) else {
+            return;
+        };
+        let sent = backlog.keep(kind, letter).and_then(|()| match line {
+            Line::Up(channel) => channel.queue(kind, letter),
+            _ => Ok(()),
+        });
+        match sent {
+            Ok(()) => drop(self.unflushed.insert(id)),
+            Err(failure) => self.give_up(id, failure),
+        }
+    }
+
+    /// Sends a heartbeat or a `Resume`.
+    pub(super) fn send_receipt(&mut self, id: ConnectionId, kind: Kind) {
+        if let Some(Connection { line, backlog, .. }) = self.connections.get_mut(&id)
+            && let Some(channel) = line.channel()
+        {
+            // It is far too short to be refused.
+            let _ = channel.queue(kind, &backlog.receipt());
+            self.unflushed.insert(id);
+        }
+    }
+
+    fn channel(&mut self, id: ConnectionId) -> Option<&mut Channel> {
+        self.connections.get_mut(&id)?.line.channel()
     }
 
     pub(super) fn flush_connections(&mut self) {
         while let Some(&id) = self.unflushed.iter().next() {
             self.unflushed.remove(&id);
-            if let Some(connection) = self.connections.get_mut(&id)
-                && let Err(failure) = connection.channel.framed.flush()
-            {
+            if let Some(Err(failure)) = self.channel(id).map(|channel| channel.framed.flush()) {
                 // A goodbye that is waiting to be read knows the cause better.
                 self.read(id);
-                self.end(id, failure);
+                self.sever(id, failure);
             }
         }
     }
@@ -101,22 +145,28 @@ impl Switchboard {
     /// Handles what has arrived on a connection, and has what is unsent tried again.
     pub(super) fn read(&mut self, id: ConnectionId) {
         for _ in 0..BURST {
-            let Some(connection) = self.connections.get_mut(&id) else {
+            let Some(received) = self.channel(id).map(Channel::receive) else {
                 return;
             };
             self.unflushed.insert(id);
-            let handled = match connection.channel.receive() {
+            match received {
                 Ok(None) => return,
-                Ok(Some((kind, letter))) => self.handle(id, kind, letter),
-                Err(failure) => Err(failure),
-            };
-            if let Err(failure) = handled {
-                return self.give_up(id, failure);
+                Ok(Some((kind, letter))) => {
+                    if let Err(failure) = self.handle(id, kind, letter) {
+                        return self.give_up(id, failure);
+                    }
+                }
+                Err(failure) => return self.sever(id, failure),
             }
         }
+        self.remind(id);
+    }
+
+    /// Has the connection read again if input is waiting.
+    pub(super) fn remind(&mut self, id: ConnectionId) {
         if let Some(connection) = self.connections.get_mut(&id)
-            && let Err(error) =
-                (connection.channel.framed).remind(self.poll.registry(), Token(id.0))
+            && let Some(channel) = connection.line.channel()
+            && let Err(error) = channel.framed.remind(self.poll.registry(), Token(id.0))
         {
             self.give_up(id, error.into());
         }
@@ -127,17 +177,66 @@ impl Switchboard {
             return Ok(());
         };
         connection.last_heard = Instant::now();
+        if kind.is_numbered() && connection.backlog.count_arrival() {
+            self.send_receipt(id, Kind::Heartbeat);
+        }
+        self.act_on(id, kind, letter)
+    }
+
+    pub(super) fn act_on(
+        &mut self,
+        id: ConnectionId,
+        kind: Kind,
+        letter: Letter,
+    ) -> Result<(), Failure> {
+        let Some(connection) = self.connections.get_mut(&id) else {
+            return Ok(());
+        };
+        let round_of = |letter: &Letter| {
+            letter
+                .expect::<(u32, IgnoredAny)>()
+                .map(|(number, _)| number)
+        };
         match (kind, &mut connection.stage) {
-            (Kind::Heartbeat, _) => {}
-            (Kind::Keep, Stage::Undecided) => self.decide(id, letter.expect()?),
-            (Kind::SetUp, Stage::SettingUp(feed, _)) => drop(feed.letters.send(letter)),
-            (Kind::Letter, Stage::SettingUp(_, early)) => early.push(letter),
-            (Kind::Letter, Stage::Open(_)) => self.told(id, letter),
+            (Kind::Unknown, _) => {}
+            (Kind::Heartbeat, _) => connection.backlog.confirm(&letter)?,
             (Kind::Goodbye, _) => {
                 let Failure { reason, retry } = letter.expect()?;
                 let reason = one_line(&format!("it says: {reason}"));
                 self.end(id, Failure { reason, retry });
             }
+            (Kind::Keep, Stage::Undecided) => self.decide(id, letter.expect()?),
+            (Kind::SetUp, Stage::SettingUp(feed, _)) if round_of(&letter)? == 0 => {
+                drop(feed.letters.send(letter));
+            }
+            (_, Stage::SettingUp(_, early)) => early.push((kind, letter)),
+            (Kind::SetUp, Stage::Open(_)) => {
+                let round = Round {
+                    connection: id,
+                    number: round_of(&letter)?,
+                };
+                drop(self.feed(round).map(|feed| feed.letters.send(letter)));
+            }
+            (Kind::Letter, Stage::Open(_)) => {
+                self.ledger.pages().counters.control_exchanges += 1;
+                self.report(Event::Told {
+                    connection: id,
+                    message: letter,
+                });
+            }
+            (Kind::Resume, Stage::Open(_)) => self.resume(id, &letter)?,
+            (Kind::Broken, Stage::Open(links)) if links.leads => {
+                let (number, cause): (u32, String) = letter.expect()?;
+                let cause = one_line(&format!("at the other engine, {cause}"));
+                self.note_broken(
+                    Round {
+                        connection: id,
+                        number,
+                    },
+                    cause,
+                );
+            }
+            (Kind::Relink, Stage::Open(links)) if !links.leads => self.relink(id, letter.expect()?),
             _ => return Err(Failure::lasting(format!("it sent {kind:?} out of turn"))),
         }
         Ok(())
@@ -169,15 +268,16 @@ impl Switchboard {
             }
             self.alarm.set(connection.last_heartbeat + gap);
             if due {
-                self.send(id, Kind::Heartbeat, &Letter(Vec::new()));
+                self.send_receipt(id, Kind::Heartbeat);
             }
+            self.sweep_line(id, now);
         }
     }
 
     /// Ends a connection, and tells the other engine why if it still listens.
     pub(super) fn give_up(&mut self, id: ConnectionId, failure: Failure) {
-        if let Some(connection) = self.connections.get_mut(&id) {
-            let _ = (connection.channel).queue(Kind::Goodbye, &Letter::new(&failure));
+        if let Some(channel) = self.channel(id) {
+            let _ = channel.queue(Kind::Goodbye, &Letter::new(&failure));
         }
         self.end(id, failure);
     }
@@ -188,11 +288,13 @@ impl Switchboard {
         };
         let (engine, name) = (connection.theirs.engine, connection.name());
         let failure = connection.doom.unwrap_or(failure);
-        connection.channel.framed.close();
+        connection.line.close(None);
+        self.stop_redialling(id);
+        self.door.revoke_tickets(id);
         if self.kept.get(&engine) == Some(&id) {
             self.kept.remove(&engine);
         }
-        if let Stage::Open(paths) = connection.stage {
+        if let Stage::Open(links) = connection.stage {
             self.addresses.retain(|_, connection| *connection != id);
             let mut pages = self.ledger.pages();
             pages.open.remove(&id);
@@ -203,14 +305,10 @@ impl Switchboard {
             self.report(Event::Lost {
                 connection: id,
                 cause,
-                paths,
+                paths: links.paths(),
             });
-        } else {
-            self.set_ups.retain(|thread| !thread.is_finished());
-            self.door.revoke_tickets(id);
-            if !connection.dialled {
-                self.refuse(name, &failure.reason);
-            }
+        } else if !connection.dialled {
+            self.refuse(name, &failure.reason);
         }
         if !self.kept.contains_key(&engine) {
             self.answer(engine, Err(&failure));
@@ -218,10 +316,9 @@ impl Switchboard {
     }
 
     pub(super) fn say_goodbye(&mut self) {
-        let goodbye = Letter::new(&Failure::passing("the engine is stopping"));
-        for (_, mut connection) in self.connections.drain() {
-            let _ = connection.channel.queue(Kind::Goodbye, &goodbye);
-            connection.channel.framed.close();
+        let goodbye = Failure::passing("the engine is stopping");
+        for (_, connection) in self.connections.drain() {
+            connection.line.close(Some(&goodbye));
         }
     }
 }

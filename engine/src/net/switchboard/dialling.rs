@@ -8,7 +8,7 @@ use std::time::Instant;
 use mio::Token;
 use mio::net::TcpStream;
 
-use super::{Command, Stranger, Switchboard};
+use super::{Command, Origin, Stranger, Switchboard};
 use crate::net::error::Failure;
 use crate::net::framed::Framed;
 use crate::net::handshake::Handshake;
@@ -102,7 +102,7 @@ impl Switchboard {
                     let stranger = Stranger {
                         handshake,
                         at,
-                        dialled: Some(address),
+                        origin: Origin::Dial(address),
                         deadline: self.alarm.set(Instant::now() + patience),
                     };
                     self.strangers.insert(id, stranger);
@@ -114,7 +114,7 @@ impl Switchboard {
         self.unreachable(address, last_failure);
     }
 
-    fn dial(&mut self, id: ConnectionId, at: SocketAddr) -> Result<Handshake, Failure> {
+    pub(super) fn dial(&mut self, id: ConnectionId, at: SocketAddr) -> Result<Handshake, Failure> {
         self.ledger.pages().counters.dials += 1;
         let framed = Framed::new(TcpStream::connect(at)?, self.poll.registry(), Token(id.0))?;
         Handshake::dial(framed, &self.credentials)

@@ -5,6 +5,8 @@ mod admitting;
 mod connected;
 mod dialling;
 mod opening;
+mod reconnecting;
+mod relinking;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -13,14 +15,14 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use corelane_drivers::protocol::NewPath;
+use corelane_drivers::protocol::{NewPath, PathEnd};
 use mio::{Events, Poll, Token, Waker};
 
 use super::channel::Letter;
 use super::error::Failure;
 use super::handshake::{Credentials, Handshake, Progress, Ticket};
 use super::ledger::Ledger;
-use super::setup::{Built, Workshop};
+use super::setup::{Built, Round, Workshop};
 use super::{ConnectionId, EngineId, Event};
 use admitting::Door;
 use connected::Connection;
@@ -39,15 +41,15 @@ pub(super) enum Command {
     /// From a resolver thread.
     Resolved(String, io::Result<Vec<SocketAddr>>),
     /// From a set-up thread: a value for the other engine's.
-    Swap(ConnectionId, Letter),
+    Swap(Round, Letter),
     /// From a set-up thread: data sockets will present these.
-    Admit(ConnectionId, Vec<Ticket>),
+    Admit(Round, Vec<Ticket>),
     /// From a set-up thread: whichever end hangs up first, this is why.
     Doomed(ConnectionId, Failure),
     /// From a set-up thread that has finished.
-    Built(ConnectionId, Result<Built, Failure>),
-    /// From a path that has stopped working.
-    Broke(ConnectionId, Failure),
+    Built(Round, Result<Option<Built>, Failure>),
+    /// From a path that has stopped using the links of that round.
+    Unlinked(Round, PathEnd),
 }
 
 /// Where any thread posts commands. After the network thread has ended they are dropped.
@@ -63,6 +65,12 @@ impl Mailbox {
             let _ = self.waker.wake();
         }
     }
+
+    /// What a path calls when it stops using the links of `round`.
+    fn on_end(&self, round: Round) -> impl FnOnce(PathEnd) + Send + 'static {
+        let mailbox = self.clone();
+        move |why| mailbox.post(Command::Unlinked(round, why))
+    }
 }
 
 /// How results leave the network thread.
@@ -75,9 +83,18 @@ pub(super) struct Outlets {
 struct Stranger {
     handshake: Handshake,
     at: SocketAddr,
-    /// The address as it was asked for, if this engine dialled.
-    dialled: Option<String>,
+    origin: Origin,
     deadline: Instant,
+}
+
+/// Why a socket exists.
+#[derive(PartialEq, Eq)]
+enum Origin {
+    Accepted,
+    /// To reach this address, spelt as it was asked for.
+    Dial(String),
+    /// To take over this connection.
+    Redial(ConnectionId),
 }
 
 /// When the next sweep is due.
@@ -111,6 +128,7 @@ pub(super) struct Switchboard {
     handshake_timeout: Duration,
     alarm: Alarm,
     last_id: usize,
+    paths_made: u64,
     door: Door,
     dials: HashMap<String, Dial>,
     strangers: HashMap<ConnectionId, Stranger>,
@@ -148,6 +166,7 @@ impl Switchboard {
             workshop: Arc::new(workshop),
             alarm: Alarm::default(),
             last_id: 0,
+            paths_made: 0,
             dials: HashMap::new(),
             strangers: HashMap::new(),
             connections: HashMap::new(),
@@ -198,16 +217,11 @@ impl Switchboard {
                 Command::Tell(id, letter) => self.tell(id, &letter),
                 Command::Stop => return false,
                 Command::Resolved(address, found) => self.resolved(address, found),
-                Command::Swap(id, letter) => self.swap(id, &letter),
-                Command::Admit(id, tickets) => self.expect_sockets(id, tickets),
+                Command::Swap(round, letter) => self.swap(round, &letter),
+                Command::Admit(round, tickets) => self.expect_sockets(round, tickets),
                 Command::Doomed(id, failure) => self.doom(id, failure),
-                Command::Built(id, Ok(built)) => self.open(id, built),
-                Command::Built(id, Err(failure)) => self.give_up(id, failure),
-                Command::Broke(id, failure) => {
-                    // A goodbye that is waiting to be read knows the cause better.
-                    self.read(id);
-                    self.give_up(id, failure);
-                }
+                Command::Built(round, outcome) => self.conclude(round, outcome),
+                Command::Unlinked(round, why) => self.unlinked(round, why),
             }
         }
         true
@@ -225,24 +239,32 @@ impl Switchboard {
     }
 
     fn advance(&mut self, id: ConnectionId, stranger: Stranger) {
-        let (at, dialled) = (stranger.at, stranger.dialled);
+        let (at, origin) = (stranger.at, stranger.origin);
         match stranger.handshake.advance(&self.credentials) {
             Ok(Progress::Waiting(handshake)) => {
                 let stranger = Stranger {
                     handshake,
-                    dialled,
+                    origin,
                     ..stranger
                 };
                 self.strangers.insert(id, stranger);
                 return;
             }
-            Ok(Progress::Proved(channel, theirs)) => self.meet(id, *channel, theirs, at, dialled),
+            Ok(Progress::Proved(channel, theirs)) => match origin {
+                Origin::Accepted if theirs.resumes => self.accept_redial(*channel, &theirs),
+                Origin::Accepted => self.meet(id, *channel, theirs, at, None),
+                Origin::Dial(address) => self.meet(id, *channel, theirs, at, Some(address)),
+                Origin::Redial(connection) => self.redialled(connection, *channel, &theirs),
+            },
             Ok(Progress::Joining(framed, ticket)) => self.admit_socket(framed, ticket, at),
-            Err(failure) => match dialled {
-                Some(address) => self.attempt_failed(address, failure),
+            Err(failure) => match origin {
+                Origin::Dial(address) => self.attempt_failed(address, failure),
+                Origin::Redial(connection) => self.redial_failed(connection, failure),
                 // Health checks connect and leave, and are not worth a line.
-                None if failure.retry => tracing::debug!("{at} left: {}", failure.reason),
-                None => self.refuse(at, &failure.reason),
+                Origin::Accepted if failure.retry => {
+                    tracing::debug!("{at} left: {}", failure.reason)
+                }
+                Origin::Accepted => self.refuse(at, &failure.reason),
             },
         }
         self.door.forget(id);
@@ -257,12 +279,14 @@ impl Switchboard {
             self.door.forget(id);
             let limit = corelane_config::format_duration(self.handshake_timeout);
             let reason = format!("no handshake within network.handshake_timeout ({limit})");
-            match stranger.dialled {
-                Some(address) => self.attempt_failed(address, Failure::passing(reason)),
-                None => self.refuse(stranger.at, &reason),
+            match stranger.origin {
+                Origin::Redial(_) => {}
+                Origin::Dial(address) => self.attempt_failed(address, Failure::passing(reason)),
+                Origin::Accepted => self.refuse(stranger.at, &reason),
             }
         }
         self.sweep_connections(now);
+        self.sweep_links(now);
         self.sweep_dials(now);
         self.sweep_door(now);
     }

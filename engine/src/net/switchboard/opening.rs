@@ -3,27 +3,33 @@
 //! Two engines may find themselves with several: both dialled at once, or one was dialled under two
 //! names. The engine with the lower id keeps the first that it sees, and says so on each.
 
-use std::net::{SocketAddr, TcpStream};
-use std::sync::Arc;
+use std::net::SocketAddr;
 use std::time::Instant;
 
+use corelane_drivers::protocol::{NewPath, PathId};
+
 use super::Switchboard;
-use super::connected::{Connection, Stage, heartbeat_gap};
+use super::connected::{Connection, Line, Stage, heartbeat_gap};
+use super::relinking::Links;
+use crate::net::backlog::Backlog;
 use crate::net::channel::{Channel, Kind, Letter};
 use crate::net::error::Failure;
 use crate::net::handshake::Hello;
-use crate::net::setup::{self, Built, Meeting};
+use crate::net::setup::{Built, Round};
 use crate::net::{ConnectionId, ConnectionReport, Event, Remote};
 
 impl Switchboard {
     pub(super) fn meet(
         &mut self,
         id: ConnectionId,
-        channel: Channel,
+        mut channel: Channel,
         theirs: Hello,
         at: SocketAddr,
         dialled: Option<String>,
     ) {
+        if dialled.is_some() {
+            self.introduce(&mut channel, id, false);
+        }
         let (ours, engine) = (&self.credentials.hello, theirs.engine);
         let neighbours = ours.neighbourhood.is_some() && ours.neighbourhood == theirs.neighbourhood;
         if neighbours || engine == ours.engine {
@@ -37,7 +43,8 @@ impl Switchboard {
         let (decides, now) = (ours.engine < engine, Instant::now());
         self.alarm.set(now + heartbeat_gap(ours, &theirs));
         let connection = Connection {
-            channel,
+            line: Line::Up(channel),
+            backlog: Backlog::default(),
             theirs,
             at,
             dialled: dialled.is_some(),
@@ -45,6 +52,7 @@ impl Switchboard {
             doom: None,
             last_heard: now,
             last_heartbeat: now,
+            next_redial: now,
         };
         self.connections.insert(id, connection);
         if let Some(address) = dialled {
@@ -58,6 +66,17 @@ impl Switchboard {
         self.read(id);
     }
 
+    /// Sends a dialler's `Hello`.
+    pub(super) fn introduce(&self, channel: &mut Channel, id: ConnectionId, resumes: bool) {
+        let hello = Hello {
+            serial: id.0,
+            resumes,
+            ..self.credentials.hello.clone()
+        };
+        // It is far too short to be refused.
+        let _ = channel.queue(Kind::Hello, &Letter::new(&hello));
+    }
+
     pub(super) fn decide(&mut self, id: ConnectionId, keep: bool) {
         let Some(connection) = self.connections.get(&id) else {
             return;
@@ -66,7 +85,7 @@ impl Switchboard {
         let other = self.kept.get(&engine).copied();
         if !keep {
             if let Some(connection) = self.connections.remove(&id) {
-                connection.channel.framed.close();
+                connection.line.close(None);
             }
             let is_open = |other: &_| matches!(self.connections[other].stage, Stage::Open(_));
             if let Some(open) = other.filter(is_open) {
@@ -81,51 +100,44 @@ impl Switchboard {
                 Failure::passing("it gave up the connection and made a new one"),
             );
         }
-        if let Err(failure) = self.start_set_up(id) {
-            self.give_up(id, failure);
-        }
-    }
-
-    fn start_set_up(&mut self, id: ConnectionId) -> Result<(), Failure> {
-        let Some(connection) = self.connections.get_mut(&id) else {
-            return Ok(());
-        };
-        let meeting = Meeting {
+        let first = Round {
             connection: id,
-            name: connection.name(),
-            leads: self.credentials.hello.engine < connection.theirs.engine,
-            dialled: connection.dialled.then_some(connection.at),
-            keyed: self.credentials.keyed(),
+            number: 0,
         };
-        let (feed, thread) = setup::start(Arc::clone(&self.workshop), meeting, &self.mailbox)?;
-        connection.stage = Stage::SettingUp(feed, Vec::new());
-        self.set_ups.push(thread);
-        Ok(())
-    }
-
-    pub(super) fn deliver_socket(&mut self, id: ConnectionId, number: usize, socket: TcpStream) {
-        if let Some(Stage::SettingUp(feed, _)) = self.connections.get(&id).map(|c| &c.stage) {
-            let _ = feed.sockets.send((number, socket));
+        match self.start_round(first, None) {
+            Ok(feed) => {
+                if let Some(connection) = self.connections.get_mut(&id) {
+                    connection.stage = Stage::SettingUp(feed, Vec::new());
+                }
+            }
+            Err(failure) => self.give_up(id, failure),
         }
     }
 
     pub(super) fn doom(&mut self, id: ConnectionId, failure: Failure) {
-        if let Some(connection) = self.connections.get_mut(&id) {
+        if let Some(connection) = self.connections.get_mut(&id)
+            && matches!(connection.stage, Stage::SettingUp(..))
+        {
             connection.doom = Some(failure);
         }
     }
 
     pub(super) fn open(&mut self, id: ConnectionId, built: Built) {
-        self.set_ups.retain(|thread| !thread.is_finished());
         let Some(connection) = self.connections.get_mut(&id) else {
             return;
         };
-        let ids: Vec<_> = built
-            .paths
-            .iter()
-            .map(|path| (path.core, path.id))
-            .collect();
-        let before = std::mem::replace(&mut connection.stage, Stage::Open(ids.clone()));
+        let (mut paths, mut counters) = (Vec::new(), Vec::new());
+        for (core, (wires, rails)) in built.paths {
+            self.paths_made += 1;
+            let on_end = self.mailbox.on_end(Round {
+                connection: id,
+                number: 0,
+            });
+            let path = NewPath::new(PathId(self.paths_made), wires, rails, on_end);
+            paths.push((core, path.id(), path.counters()));
+            counters.push((core, path.counters()));
+            (self.outlets.install)(core, path);
+        }
         let (engine, name) = (connection.theirs.engine, connection.name());
         tracing::info!("connected to {name} over {}", built.transport);
         let remote = Remote {
@@ -133,10 +145,13 @@ impl Switchboard {
             engine,
             transport: built.transport,
             advertised: connection.dialable(),
-            paths: (ids.iter().take(self.workshop.cores.len()))
-                .map(|&(_, path)| path)
+            paths: (paths.iter().take(self.workshop.cores.len()))
+                .map(|&(_, path, _)| path)
                 .collect(),
         };
+        let leads = self.credentials.hello.engine < engine;
+        let links = Links::new(paths, built.transport, built.rank, leads);
+        let before = std::mem::replace(&mut connection.stage, Stage::Open(Box::new(links)));
         let report = ConnectionReport {
             engine: engine.to_string(),
             address: name,
@@ -144,11 +159,6 @@ impl Switchboard {
             rails: built.rails,
             paths: Vec::new(),
         };
-        let mut counters = Vec::new();
-        for path in built.paths {
-            counters.push((path.core, path.parts.counters()));
-            (self.outlets.install)(path.core, path.parts);
-        }
         let mut pages = self.ledger.pages();
         pages.counters.handshakes += 1;
         pages.open.insert(id, (report, counters));
@@ -159,7 +169,11 @@ impl Switchboard {
         self.report(Event::Connected(remote));
         self.answer(engine, Ok(id));
         if let Stage::SettingUp(_, early) = before {
-            early.into_iter().for_each(|letter| self.told(id, letter));
+            for (kind, letter) in early {
+                if let Err(failure) = self.act_on(id, kind, letter) {
+                    return self.give_up(id, failure);
+                }
+            }
         }
     }
 }
