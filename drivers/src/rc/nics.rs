@@ -63,7 +63,7 @@ impl Nics {
 
     /// Creates this end of a test of whether `port` reaches one remote port.
     pub fn probe(&self, port: &PortFacts) -> Result<(Probe, ProbeEndpoint), SetupError> {
-        Probe::new(&self.port(port)?)
+        Probe::new(&self.port(port)?, self.patience / 2)
     }
 
     /// Reads a port's facts afresh, since its addresses may have changed since it was listed.

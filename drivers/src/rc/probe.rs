@@ -11,14 +11,13 @@ use crate::rdma::{
     SetupError, Signal, Verbs,
 };
 
-/// NICs that have a least time-out of their own take longer.
-const PATIENCE: Duration = Duration::from_millis(500);
-
 /// One end of a test of one pair of ports. It answers the other end for as long as it lives.
 pub struct Probe {
     // Plain verbs, because a probe is not driven by the core that owns a doorbell register.
     queues: Queues<Verbs>,
     state: State,
+    /// NICs that have a least time-out of their own take longer.
+    patience: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -29,7 +28,10 @@ enum State {
 }
 
 impl Probe {
-    pub(super) fn new(port: &Port) -> Result<(Self, ProbeEndpoint), SetupError> {
+    pub(super) fn new(
+        port: &Port,
+        patience: Duration,
+    ) -> Result<(Self, ProbeEndpoint), SetupError> {
         let queues = Queues::new(
             &Verbs::new(&port.nic.device)?,
             port,
@@ -43,6 +45,7 @@ impl Probe {
             Self {
                 queues,
                 state: State::Unstarted,
+                patience,
             },
             endpoint,
         ))
@@ -50,7 +53,7 @@ impl Probe {
 
     /// Aims the probe. An error means that the remote port cannot be reached.
     pub fn connect(&mut self, remote: &ProbeEndpoint) -> Result<(), SetupError> {
-        self.queues.connect(&remote.0, PATIENCE)
+        self.queues.connect(&remote.0, self.patience)
     }
 
     /// Sends the write, once both ends have connected. Later calls do nothing.

@@ -111,6 +111,20 @@ fn served_atomic_is_carried_out_once_whether_it_or_its_answer_is_lost() {
 }
 
 #[test]
+fn data_that_overtakes_the_other_ends_resume_waits_for_it() {
+    let mut pair = Pair::new(Link::Pipes(MIB));
+    let (local, remote) = (pair.a.region(&[1; 8 * KIB]), pair.b.region(&[0; 8 * KIB]));
+    pair.relink(Link::Pipes(MIB));
+    pair.a.turn();
+    let delayed = std::mem::take(&mut *pair.pipes[0].towards(1));
+    let token = pair.start(write(&local, &remote, 8 * KIB));
+    pair.settle();
+    assert!(!pair.pipes[1].towards(1).is_empty());
+    *pair.pipes[0].towards(1) = delayed;
+    assert_eq!(pair.finish(token), Ok(0));
+}
+
+#[test]
 fn work_on_a_path_without_links_can_be_cancelled_and_fails_when_it_is_closed() {
     let (mut pair, local, remote) = leased(8 * MIB);
     hold_rails(&pair);

@@ -1,5 +1,5 @@
 //! Seeded traffic both ways while links fail and change, with a check of the whole history.
-//! `PROTOCOL_SEEDS=10000` runs more seeds. Links are destroyed on another thread, so a seed fixes
+//! `PROTOCOL_SEEDS=2000` runs more seeds. Links are destroyed on another thread, so a seed fixes
 //! the work and the faults, but not every interleaving.
 
 use std::collections::{HashMap, VecDeque};
