@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use crate::error::invalid;
 use crate::{
-    Config, DriverList, Host, Idle, InvalidValue, Listen, NicList, TransportList, format_duration,
-    format_size, parse_duration, parse_size, suggest,
+    Config, DriverList, Host, Idle, InvalidValue, Listen, NicList, TransportList, Weights,
+    format_duration, format_size, parse_duration, parse_size, suggest,
 };
 
 /// One key of one table. `[[core]]` repeats, so its keys are apart, in `cores.rs`.
@@ -65,6 +65,20 @@ pub(crate) const KEYS: &[Key] = keys! {
         "How long work in flight may take to finish after SIGTERM.";
     engine.slice = |text| size_in(text, 4 << 10..=16 << 20),
         "The most bytes of one transfer moved before another client is served, 4KiB to 16MiB.";
+
+    limits.clients = count,
+        "The most clients.";
+    limits.lanes = count,
+        "The most lanes of one client.";
+    limits.regions = count,
+        "The most regions of one client.";
+    limits.memory = parse_size,
+        "The most bytes in one client's regions. Unset: no limit.",
+        example = r#""64GiB""#;
+    limits.in_flight = count,
+        "The most reads, writes and atomics of one lane that the engine works on at once.";
+    limits.weights = str::parse::<Weights>,
+        "Shares of a busy core: \"equal\", or globs on names with weights, as in \"decode-*=3\".";
 
     network.listen = str::parse::<Listen>,
         "Where to accept other engines: an address, host name or interface, with a port, a\n\
@@ -219,6 +233,11 @@ fn number_up_to(text: &str, most: u8) -> Result<u8, InvalidValue> {
     number.ok_or_else(|| invalid!("{text:?} is not a whole number from 0 to {most}"))
 }
 
+fn count(text: &str) -> Result<u32, InvalidValue> {
+    let count = text.trim().parse().ok().filter(|&count| count > 0);
+    count.ok_or_else(|| invalid!("{text:?} is not a whole number from 1 to {}", u32::MAX))
+}
+
 fn mtu(text: &str) -> Result<u32, InvalidValue> {
     match parse_size(text) {
         Ok(bytes @ (256 | 512 | 1024 | 2048 | 4096)) => Ok(bytes as u32),
@@ -266,5 +285,5 @@ fields! {
     Idle => |idle| idle.name(), list: false;
     PathBuf => |path| path.to_string_lossy(), list: false;
     String, Host, Listen => |value| value.to_string(), list: false;
-    TransportList, DriverList, NicList => |list| list.to_string(), list: true;
+    TransportList, DriverList, NicList, Weights => |list| list.to_string(), list: true;
 }

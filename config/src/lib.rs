@@ -30,11 +30,13 @@ mod render;
 mod settings;
 mod suggest;
 mod units;
+mod weights;
 
 pub use cores::{Core, Gpu};
 pub use error::{Error, InvalidValue, Warning};
 pub use listen::{DEFAULT_PORT, Host, Listen};
 pub use lists::{DriverList, NicList, Transport, TransportList};
 pub use render::default_file;
-pub use settings::{Config, Engine, Gda, Idle, Network, Rdma, Select};
+pub use settings::{Config, Engine, Gda, Idle, Limits, Network, Rdma, Select};
 pub use units::{format_duration, format_size, parse_duration, parse_seconds, parse_size};
+pub use weights::Weights;

@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Core, DriverList, Host, Listen, NicList, TransportList};
+use crate::{Core, DriverList, Host, Listen, NicList, TransportList, Weights};
 
 /// Everything that can be set about an engine.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,6 +14,8 @@ pub struct Config {
     pub engine: Engine,
     /// The `[[core]]` tables. With none, the engine chooses one core.
     pub cores: Vec<Core>,
+    /// The `[limits]` table.
+    pub limits: Limits,
     /// The `[network]` table.
     pub network: Network,
     /// The `[select]` table.
@@ -77,6 +79,37 @@ impl Idle {
             Self::Spin => "spin",
             Self::Sleep => "sleep",
             Self::Adaptive => "adaptive",
+        }
+    }
+}
+
+/// What clients may take of an engine.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The most clients.
+    pub clients: u32,
+    /// The most lanes of one client.
+    pub lanes: u32,
+    /// The most regions of one client.
+    pub regions: u32,
+    /// The most bytes in one client's regions.
+    pub memory: Option<usize>,
+    /// The most reads, writes and atomics of one lane that the engine works on at once.
+    pub in_flight: u32,
+    /// Each client's share of a polling core.
+    pub weights: Weights,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            clients: 4096,
+            lanes: 256,
+            regions: 65_536,
+            memory: None,
+            in_flight: 65_536,
+            weights: Weights::default(),
         }
     }
 }

@@ -1,6 +1,19 @@
-//! The Corelane engine: polling cores, control thread and the corelane program.
+//! The Corelane engine: polling cores, a control thread, and the `corelane` program.
+//!
+//! Most applications need only the `corelane` crate and a daemon. This one is for running an
+//! [`Engine`] inside the application.
+
+mod control;
+mod engine;
+mod error;
+mod plane;
 
 #[doc(hidden)]
 pub mod net;
 #[doc(hidden)]
 pub mod placement;
+
+pub use control::stat;
+pub use corelane_config::Config;
+pub use engine::Engine;
+pub use error::Error;

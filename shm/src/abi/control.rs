@@ -58,9 +58,11 @@ pub enum Reply {
     Refused {
         reason: String,
     },
-    /// `host` is the address that the engine publishes.
+    /// `host` is the address that the engine publishes, and `in_flight` the most one-sided
+    /// operations that a lane may have with its core.
     Attached {
         host: Option<String>,
+        in_flight: u32,
     },
     /// Comes with the lane's rings and socket, unless it is refused.
     Lane {

@@ -48,6 +48,8 @@ pub(super) struct Book {
     /// A page list that the core has only a part of. No other may be started meanwhile.
     pub submitting: Option<Token>,
     pub pieces_with_core: usize,
+    /// How much more one-sided work the core takes.
+    pub room_with_core: usize,
     /// Whether staged work waits, whose end wakes nobody.
     pub is_staging: bool,
 
@@ -80,6 +82,7 @@ impl Book {
             cancels: VecDeque::new(),
             submitting: None,
             pieces_with_core: 0,
+            room_with_core: 0,
             is_staging: false,
             completions: VecDeque::new(),
             private: Vec::new(),

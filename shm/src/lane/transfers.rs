@@ -151,7 +151,10 @@ impl Book {
         let way = link.peer.way().expect("a live link has a way");
         let route = way.route();
         let pending = self.table.get(token);
-        let kind = pending.kind;
+        let (kind, is_new) = (pending.kind, pending.stage == Stage::Waiting);
+        if is_new && self.room_with_core == 0 {
+            return false;
+        }
         let is_handed = match (kind, &mut pending.load) {
             (Kind::Atomic, Some(load)) => {
                 let (offset, atomic) = load.atomic.expect("an atomic has operands");
@@ -170,7 +173,7 @@ impl Book {
             }
             (_, None) => self.submit(record::FLUSH, route, token, (&[]).into()),
             (_, Some(load)) => {
-                if pending.stage == Stage::Waiting {
+                if is_new {
                     let has_room = self.submitting.is_none()
                         && self.pieces_with_core + load.pieces.len() <= MAX_PIECES
                         && (!load.has_notice
@@ -185,9 +188,10 @@ impl Book {
                 self.submit_copy(route, token)
             }
         };
-        if is_handed {
+        if is_new && (is_handed || self.submitting == Some(token)) {
             self.table.get(token).stage = Stage::WithCore;
             self.link(index).with_core += usize::from(kind != Kind::Recv);
+            self.room_with_core -= 1;
         }
         is_handed
     }
@@ -289,6 +293,7 @@ impl Book {
         let Some(outcome) = payload.load::<Outcome>() else {
             return self.complete(token, Ok(()));
         };
+        self.room_with_core += 1;
         let (kind, stopped, peer) = (pending.kind, pending.stopped, pending.peer.clone());
         if let Some(load) = &pending.load {
             self.pieces_with_core -= load.pieces.len();

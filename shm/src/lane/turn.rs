@@ -30,6 +30,8 @@ pub(super) struct State {
     pub book: Book,
     pub mailbox: Arc<Mailbox>,
     pub inline_core: Option<Arc<dyn InlineCore>>,
+    /// Whether the inline core was just readied for a sleep, which one more turn would undo.
+    pub core_is_resting: bool,
     /// The ring in which a turn last found a message for a caller that reads in place.
     pub current: usize,
     /// How many more results callers may take before a turn is due, for fairness.
@@ -62,6 +64,7 @@ impl State {
             book: Book::new(Arc::clone(&session.hub), id, is_shared, Arc::clone(loads)),
             mailbox: Arc::clone(mailbox),
             inline_core: session.core.clone(),
+            core_is_resting: false,
             current: CORE,
             credit: 0,
             has_worked: false,
@@ -76,7 +79,9 @@ impl State {
         self.turns = self.turns.wrapping_add(1);
         self.credit = BURST as u32;
         let mut worked = self.read_mail();
-        if let Some(core) = &self.inline_core {
+        if let Some(core) = &self.inline_core
+            && !mem::take(&mut self.core_is_resting)
+        {
             worked |= core.turn();
         }
         self.rings.begin_turn(GLANCES);
@@ -220,7 +225,12 @@ impl State {
         self.book.is_stirred = true;
         let unwatchable = |cause| Error::system("watch a ring", cause);
         match mail {
-            Mail::Engine(outlet, inlet) => {
+            Mail::Engine {
+                outlet,
+                inlet,
+                in_flight,
+            } => {
+                self.book.room_with_core = in_flight;
                 self.book.core = self
                     .rings
                     .insert(CORE, inlet)

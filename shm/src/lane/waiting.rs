@@ -95,7 +95,8 @@ impl State {
     /// Asks to be woken by anything that arrives, and says how long a sleep may last if none has.
     fn prepare_to_sleep(&mut self) -> Option<Option<Duration>> {
         let rest = self.inline_core.as_ref().and_then(|core| core.rest());
-        (rest != Some(Duration::ZERO) && self.rings.prepare_to_sleep()).then_some(rest)
+        self.core_is_resting = rest != Some(Duration::ZERO) && self.rings.prepare_to_sleep();
+        self.core_is_resting.then_some(rest)
     }
 
     /// Starts a watch, and says when the lane next needs a turn by itself.
@@ -134,8 +135,10 @@ impl<M: ThreadMode> Lane<M> {
             } else {
                 None
             };
-            if let Some(result) = attempt(&mut state) {
-                break Some(result);
+            let result = attempt(&mut state);
+            state.core_is_resting = false;
+            if result.is_some() {
+                break result;
             }
             let has_worked = std::mem::take(&mut state.has_worked);
             attempts += 1;
@@ -149,7 +152,8 @@ impl<M: ThreadMode> Lane<M> {
             if has_worked {
                 pacer.reset();
             }
-            is_sleepy = !has_worked && (is_sleepy || pacer.should_sleep());
+            // After a sleep comes one plain attempt, which spares arming for what has woken us.
+            is_sleepy = !has_worked && !is_sleepy && pacer.should_sleep();
         };
         if pacer.is_crowded() != self.bedroom.is_crowded.load(Relaxed) {
             self.bedroom.is_crowded.store(pacer.is_crowded(), Relaxed);

@@ -105,7 +105,8 @@ impl Hub {
     fn take_reply(&self, state: &mut State, reply: Reply, fds: Vec<OwnedFd>) {
         let refused = |why| Error::new(ErrorKind::Refused, why);
         match reply {
-            Reply::Attached { host } => {
+            Reply::Attached { host, in_flight } => {
+                state.in_flight = in_flight as usize;
                 (state.host, state.absence) = (host, None);
                 state
                     .engine
@@ -134,9 +135,13 @@ impl Hub {
                 entry.verdict = Some(rings.as_ref().map(drop).map_err(Error::clone));
                 entry
                     .mailbox
-                    .post(rings.map_or_else(Mail::EngineLost, |(outlet, inlet)| {
-                        Mail::Engine(outlet, inlet)
-                    }));
+                    .post(
+                        rings.map_or_else(Mail::EngineLost, |(outlet, inlet)| Mail::Engine {
+                            outlet,
+                            inlet,
+                            in_flight: state.in_flight,
+                        }),
+                    );
             }
             Reply::Joined { lane, side, peer } => self.meet(state, lane, side, peer, fds),
             Reply::Absent {

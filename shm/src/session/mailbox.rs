@@ -14,8 +14,12 @@ use crate::abi::duplex::{Inlet, Outlet};
 use crate::abi::poller::Poller;
 
 pub(crate) enum Mail {
-    /// The rings to a core.
-    Engine(Outlet, Inlet),
+    /// The rings to a core, and how much one-sided work it takes at once.
+    Engine {
+        outlet: Outlet,
+        inlet: Inlet,
+        in_flight: usize,
+    },
     /// The engine is gone, and so are its NIC queues.
     EngineLost(Error),
     /// A direct link.

@@ -84,6 +84,8 @@ struct State {
     absence: Option<Error>,
     /// The address that the engine last published.
     host: Option<String>,
+    /// Its `limits.in_flight`.
+    in_flight: usize,
     lanes: BTreeMap<u32, LaneEntry>,
     lanes_opened: u32,
     regions: Regions,

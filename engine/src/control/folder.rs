@@ -1,0 +1,182 @@
+//! The runtime folder, through which one user's engines on a host share a space of names.
+//!
+//! Each engine listens at `ID.sock` and lists its CPUs in `ID.cpus`. Each client is a link from a
+//! hash of its name to its engine's socket. An entry counts while that socket answers, so a crash
+//! frees its names at once, and the next engine to start sweeps up.
+
+#![forbid(unsafe_code)]
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use blake2::{Blake2s256, Digest};
+use corelane::abi::address::LaneName;
+use corelane::abi::folder::{make_private, runtime_folder};
+use corelane::abi::socket::Socket;
+use rustix::fs::{FlockOperation, flock};
+
+use crate::net::EngineId;
+
+pub(super) struct Folder {
+    pub socket: Socket,
+    path: PathBuf,
+    id: EngineId,
+}
+
+/// Locks a folder against other engines. After a second it goes on without, as the holder may be
+/// paused.
+pub(super) fn lock(folder: &Path) -> Option<Lock> {
+    let (file, began) = (File::open(folder).ok()?, Instant::now());
+    while flock(&file, FlockOperation::NonBlockingLockExclusive)
+        == Err(rustix::io::Errno::WOULDBLOCK)
+        && began.elapsed() < Duration::from_secs(1)
+    {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Some(Lock(file))
+}
+
+pub(super) struct Lock(File);
+
+/// Closing is not enough: a child that was forked meanwhile has the descriptor too.
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = flock(&self.0, FlockOperation::Unlock);
+    }
+}
+
+fn engine_of(file: &Path) -> Option<EngineId> {
+    let stem = file.file_stem()?.to_str().filter(|stem| stem.len() == 16)?;
+    u64::from_str_radix(stem, 16).ok().map(EngineId)
+}
+
+impl Folder {
+    pub fn join(id: EngineId) -> io::Result<Self> {
+        let path = runtime_folder();
+        make_private(&path)?;
+        let _lock = lock(&path);
+        let folder = Self {
+            socket: Socket::listen(&path.join(format!("{id}.sock")), 0o600)?,
+            path,
+            id,
+        };
+        let mut verdicts = std::collections::HashMap::new();
+        for (entry, engine) in folder.entries() {
+            if !*verdicts
+                .entry(engine)
+                .or_insert_with(|| folder.is_alive(engine))
+            {
+                let _ = fs::remove_file(entry);
+            }
+        }
+        Ok(folder)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Each of the folder's entries, and the engine that it belongs to.
+    fn entries(&self) -> impl Iterator<Item = (PathBuf, EngineId)> {
+        let paths = fs::read_dir(&self.path)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
+        paths.filter_map(|path| {
+            let engine = match path.extension()?.to_str()? {
+                "name" => engine_of(&fs::read_link(&path).ok()?),
+                "sock" | "cpus" => engine_of(&path),
+                _ => None,
+            };
+            Some((path, engine?))
+        })
+    }
+
+    pub fn connect(&self, engine: EngineId) -> io::Result<Socket> {
+        Socket::connect(&self.path.join(format!("{engine}.sock")))
+    }
+
+    fn is_alive(&self, engine: EngineId) -> bool {
+        let is_gone = |error: io::Error| {
+            matches!(
+                error.kind(),
+                io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound
+            )
+        };
+        engine == self.id || !self.connect(engine).is_err_and(is_gone)
+    }
+
+    /// The CPU of each polling core of the other engines.
+    pub fn busy_cpus(&self) -> Vec<usize> {
+        let lists = self
+            .entries()
+            .filter(|(path, _)| path.extension().is_some_and(|it| it == "cpus"));
+        let text: String = lists
+            .filter_map(|(path, _)| fs::read_to_string(path).ok())
+            .collect();
+        text.lines().filter_map(|line| line.parse().ok()).collect()
+    }
+
+    /// Only a hint to engines that start later.
+    pub fn publish_cpus(&self, cpus: impl Iterator<Item = usize>) {
+        let text: String = cpus.map(|cpu| format!("{cpu}\n")).collect();
+        let _ = fs::write(self.path.join(format!("{}.cpus", self.id)), text);
+    }
+
+    fn link(&self, client: &LaneName) -> PathBuf {
+        let hash = Blake2s256::digest(format!("{}:{}", client.namespace, client.name));
+        let hex: String = hash[..16]
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
+        self.path.join(hex + ".name")
+    }
+
+    /// The other engine that has, or had, a client of this name.
+    pub fn find(&self, client: &LaneName) -> Option<EngineId> {
+        engine_of(&fs::read_link(self.link(client)).ok()?).filter(|&engine| engine != self.id)
+    }
+
+    /// Takes a name that no client of this engine has, and says whether it was free.
+    pub fn claim(&self, client: &LaneName) -> io::Result<bool> {
+        let (link, target) = (self.link(client), format!("{}.sock", self.id));
+        if symlink(&target, &link).is_ok() {
+            return Ok(true);
+        }
+        let _lock = lock(&self.path);
+        if self
+            .find(client)
+            .is_some_and(|engine| self.is_alive(engine))
+        {
+            return Ok(false);
+        }
+        let _ = fs::remove_file(&link);
+        match symlink(&target, &link) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+
+    pub fn release(&self, client: &LaneName) {
+        if self.find(client).is_none() {
+            let _ = fs::remove_file(self.link(client));
+        }
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        // The socket goes last: without it, the names could be taken while they are being removed.
+        let mut own: Vec<_> = self
+            .entries()
+            .filter(|(_, engine)| *engine == self.id)
+            .collect();
+        own.sort_by_key(|(path, _)| path.extension().is_some_and(|it| it == "sock"));
+        own.into_iter()
+            .for_each(|(path, _)| drop(fs::remove_file(path)));
+    }
+}

@@ -1,0 +1,138 @@
+//! The daemon's attach socket.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+
+use corelane::abi::control::Reply;
+use corelane::abi::folder;
+use corelane::abi::socket::Socket;
+use rustix::io::Errno;
+
+use super::folder::lock;
+use crate::Error;
+
+pub(super) struct Listener {
+    pub socket: Socket,
+    path: PathBuf,
+    /// Given up when descriptors have run out, so that a client can still be told that.
+    spare: Option<File>,
+}
+
+impl Listener {
+    pub fn bind(settings: &corelane_config::Engine) -> Result<Self, Error> {
+        let group = settings.group.as_deref().map(group_id).transpose()?;
+        let path = settings
+            .socket
+            .clone()
+            .unwrap_or_else(|| folder::runtime_folder().join(folder::SOCKET_NAME));
+        let failed = |cause: io::Error| match cause.raw_os_error().map(Errno::from_raw_os_error) {
+            Some(Errno::NAMETOOLONG) => Error::bad_config(format!(
+                "{} is too long for a socket, which may have 107 bytes; set engine.socket",
+                path.display()
+            )),
+            _ => Error::failure(format!("cannot listen at {}: {cause}", path.display())),
+        };
+        let parent = path
+            .parent()
+            .filter(|parent| *parent != Path::new(""))
+            .unwrap_or(Path::new("."));
+        match settings.socket {
+            None => folder::make_private(parent),
+            Some(_) => fs::create_dir_all(parent),
+        }
+        .map_err(failed)?;
+        // Two engines that start at once must not both take a stale socket for theirs.
+        let _lock = lock(parent);
+        if let Ok(found) = path.symlink_metadata() {
+            if !found.file_type().is_socket() {
+                return Err(Error::failure(format!(
+                    "{} exists and is not a socket; move it, or set engine.socket",
+                    path.display()
+                )));
+            }
+            match Socket::connect(&path).map_err(|error| error.kind()) {
+                Err(io::ErrorKind::ConnectionRefused) => fs::remove_file(&path).map_err(failed)?,
+                _ => {
+                    return Err(Error::failure(format!(
+                        "an engine is already running at {}; stop it, or give this one another CORELANE_SOCKET",
+                        path.display()
+                    )));
+                }
+            }
+        }
+        let socket = Socket::listen(&path, 0o600).map_err(failed)?;
+        let listener = Self {
+            socket,
+            path: path.clone(),
+            spare: File::open("/dev/null").ok(),
+        };
+        if group.is_some() {
+            chown(&path, None, group).map_err(failed)?;
+            fs::set_permissions(&path, fs::Permissions::from_mode(0o660)).map_err(failed)?;
+        }
+        Ok(listener)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn accept(&mut self) -> Option<Socket> {
+        accept(&self.socket, &mut self.spare)
+    }
+}
+
+/// Takes one connection. With no descriptor for it, it is turned away rather than left waiting,
+/// which would keep the listener readable.
+pub(super) fn accept(listener: &Socket, spare: &mut Option<File>) -> Option<Socket> {
+    let error = match listener.accept() {
+        Ok(socket) => return Some(socket),
+        Err(error) => error,
+    };
+    if matches!(
+        Errno::from_io_error(&error),
+        Some(Errno::MFILE | Errno::NFILE)
+    ) {
+        *spare = None;
+        if let Ok(socket) = listener.accept() {
+            let reason = super::clients::explain("take a client", &error);
+            tracing::warn!("{reason}");
+            let refusal =
+                serde_json::to_vec(&Reply::Refused { reason }).expect("a refusal is plain data");
+            let _ = socket.send(&refusal, &[]);
+        }
+        *spare = File::open("/dev/null").ok();
+    }
+    None
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+fn group_id(group: &str) -> Result<u32, Error> {
+    let by_name = || {
+        let name = CString::new(group).ok()?;
+        let mut entry = std::mem::MaybeUninit::<libc::group>::uninit();
+        let (mut strings, mut found) = (vec![0; 1 << 20], std::ptr::null_mut());
+        // SAFETY: each pointer is to a live value of the stated size, and `found` is read only if
+        // the call pointed it at `entry`, which it then has filled.
+        unsafe {
+            libc::getgrnam_r(
+                name.as_ptr(),
+                entry.as_mut_ptr(),
+                strings.as_mut_ptr(),
+                strings.len(),
+                &mut found,
+            );
+            found.as_ref().map(|entry| entry.gr_gid)
+        }
+    };
+    let unknown = || Error::bad_config(format!("engine.group: this host has no group {group:?}"));
+    group.parse().ok().or_else(by_name).ok_or_else(unknown)
+}

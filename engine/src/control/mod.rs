@@ -1,0 +1,197 @@
+//! The control thread: all the slow work of an engine. It attaches clients, registers their
+//! regions, joins their lanes, and answers `stat`. It never blocks on a client.
+
+mod clients;
+mod folder;
+mod joining;
+mod listener;
+mod regions;
+mod remote;
+mod routes;
+mod siblings;
+mod start;
+mod stat;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use corelane::abi::address::LaneName;
+use corelane::abi::control::Reply;
+use corelane::abi::inline::InlineCore;
+use corelane::abi::poller::Poller;
+use corelane::abi::socket::Socket;
+use corelane_config::Config;
+use corelane_drivers::protocol::Chores;
+use crossbeam_queue::SegQueue;
+
+pub use stat::stat;
+
+use crate::net::{EngineId, Event, Net};
+use crate::placement::Placement;
+use crate::plane::{AbortOnPanic, ClientId, Command, Report, Runner, Shared};
+use clients::Client;
+use listener::Listener;
+use regions::Releasing;
+use remote::Remotes;
+use routes::Routes;
+use siblings::Siblings;
+
+/// The poller's tokens for the two listening sockets. Connections are numbered from `FIRST_TOKEN`.
+const ATTACH: u64 = 0;
+const SIBLINGS: u64 = 1;
+const FIRST_TOKEN: u64 = 2;
+/// How often the thread looks at what wakes nobody: regions being let go of, and a drain.
+const TICK: Duration = Duration::from_millis(1);
+/// How long the last packets get to reach other engines once the lanes are closed.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Daemon,
+    Embedded,
+    Inline,
+}
+
+/// What other threads tell the control thread.
+pub(crate) enum News {
+    Core(Report),
+    Net(Event),
+    /// A client in this process.
+    Embedded(Socket),
+    Stat(mpsc::Sender<serde_json::Value>),
+    Stop,
+}
+
+pub(crate) struct Postbox {
+    news: SegQueue<News>,
+    poller: Arc<Poller>,
+}
+
+impl Postbox {
+    pub fn post(&self, news: News) {
+        self.news.push(news);
+        self.poller.wake();
+    }
+}
+
+pub(crate) struct Control {
+    id: EngineId,
+    config: Config,
+    placement: Placement,
+    postbox: Arc<Postbox>,
+    poller: Arc<Poller>,
+    listener: Option<Listener>,
+    /// Whether clients on this host may reach each other.
+    has_shm: bool,
+    tokens_used: u64,
+    clients: BTreeMap<ClientId, Client>,
+    /// By the name of the client's first lane.
+    names: HashMap<LaneName, ClientId>,
+    /// The lanes of each core.
+    loads: Vec<usize>,
+    releasing: Vec<Releasing>,
+    routes: Routes,
+    remotes: Remotes,
+    siblings: Option<Siblings>,
+    is_stopping: bool,
+    shared: Arc<Shared>,
+    // Dropped in this order: the cores' queues go before the connections that they belong to.
+    runners: Vec<Runner>,
+    net: Net,
+    _chores: Arc<Chores>,
+}
+
+impl Control {
+    pub fn postbox(&self) -> Arc<Postbox> {
+        Arc::clone(&self.postbox)
+    }
+
+    pub fn socket(&self) -> Option<&Path> {
+        self.listener.as_ref().map(Listener::path)
+    }
+
+    pub fn advertised(&self) -> Option<&str> {
+        self.net.advertised()
+    }
+
+    pub fn inline_core(&self) -> Option<Arc<dyn InlineCore>> {
+        self.runners[0].as_inline()
+    }
+
+    pub fn run(mut self) {
+        let _guard = AbortOnPanic;
+        while !self.is_stopping {
+            self.serve(None);
+        }
+        self.listener = None;
+        self.drain(1, self.config.engine.drain);
+        for client in self.clients.keys().copied().collect::<Vec<_>>() {
+            self.close_lanes(client, "was cut off, as its engine has stopped");
+        }
+        self.drain(2, FAREWELL);
+        // Clients hear of the end only when nothing here can touch their memory.
+        let clients = std::mem::take(&mut self.clients);
+        drop(self);
+        for client in clients.values() {
+            let reason = "the engine has stopped; this client attaches again when one is running";
+            client.channel.send(
+                &Reply::Refused {
+                    reason: reason.into(),
+                },
+                Vec::new(),
+            );
+        }
+    }
+
+    /// Goes on serving until the cores have no work left, for at most `patience`.
+    fn drain(&mut self, number: u32, patience: Duration) {
+        let began = Instant::now();
+        self.shared
+            .cores
+            .iter()
+            .for_each(|core| core.command(Command::Drain(number)));
+        while !self.shared.cores.iter().all(|core| core.is_quiet(number))
+            && began.elapsed() < patience
+        {
+            self.serve(Some(TICK));
+        }
+    }
+
+    /// Waits for news, and acts on it.
+    fn serve(&mut self, timeout: Option<Duration>) {
+        let mut ready = Vec::new();
+        self.poller
+            .wait(timeout.or(self.next_release_check()), |token| {
+                ready.push(token)
+            });
+        while let Some(news) = self.postbox.news.pop() {
+            match news {
+                News::Core(Report::RouteClosed(route)) => self.forget_route(route),
+                News::Core(Report::Violation { lane, what }) => self.expel(lane.client, what),
+                News::Net(event) => self.hear_network(event),
+                News::Embedded(socket) => self.welcome(socket, true),
+                News::Stat(answer) => drop(answer.send(self.stat())),
+                News::Stop => self.is_stopping = true,
+            }
+        }
+        for token in ready {
+            match token {
+                ATTACH => self.accept_clients(),
+                SIBLINGS => self.accept_siblings(),
+                _ => {
+                    self.hear_client(ClientId(token));
+                    self.hear_sibling(token);
+                }
+            }
+        }
+        self.runners[0].lend_a_hand();
+        self.finish_releases();
+    }
+
+    fn new_token(&mut self) -> u64 {
+        self.tokens_used += 1;
+        self.tokens_used - 1
+    }
+}

@@ -1,0 +1,179 @@
+//! Registering regions, and telling their owners when nothing can touch them any more.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use corelane::abi::control::{Place, Registration, Reply};
+use corelane::abi::memory::Process;
+use corelane::abi::segment::Segment;
+use corelane_config::format_size;
+use corelane_drivers::transport::{Memory, Region, RegionId, Rights};
+
+use super::clients::{Life, Member, Reach, descriptor, explain};
+use super::{Control, TICK};
+use crate::plane::{ClientId, Command};
+
+/// A region that counts against its client until it has been let go of.
+pub(super) struct Registered {
+    pub region: Arc<Region>,
+    offer_id: RegionId,
+}
+
+/// A retired region that a core or a NIC may still hold.
+pub(super) struct Releasing {
+    client: ClientId,
+    id: u128,
+    since: Instant,
+}
+
+fn memory(member: &Member, registration: &Registration, fds: &[OwnedFd]) -> Result<Memory, String> {
+    let (id, len) = (registration.id, registration.len as usize);
+    let foreign = |process| Memory::foreign(id, len, Arc::clone(&member.port), process);
+    Ok(match (registration.place, member.reach) {
+        (Place::Shared, _) => {
+            let segment = descriptor(fds).and_then(|fd| Segment::map(fd.as_fd(), len));
+            Memory::shared(
+                segment.map_err(|cause| explain("map a region", &cause))?,
+                len,
+            )
+        }
+        (Place::Foreign { address }, Reach::InProcess) => {
+            // SAFETY: only this process's own client library has such a connection. It keeps the
+            // memory until it hears that the region is released, or leaks it.
+            unsafe { Memory::here(std::ptr::with_exposed_provenance_mut(address as usize), len) }
+        }
+        (Place::Foreign { address }, Reach::ProcessVm(pid)) => {
+            foreign(Some(Process { pid, address }))
+        }
+        (Place::Foreign { .. }, Reach::Staged) => foreign(None),
+    })
+}
+
+impl Control {
+    pub(super) fn register(
+        &mut self,
+        id: ClientId,
+        registration: Registration,
+        fds: &[OwnedFd],
+    ) -> Result<(), String> {
+        let client = self
+            .clients
+            .get_mut(&id)
+            .expect("the client is being heard");
+        let (member, limits) = (
+            client.member().expect("the client is attached"),
+            &self.config.limits,
+        );
+        if client.regions.len() >= limits.regions as usize {
+            return Err(format!(
+                "{} has {} regions already; raise limits.regions",
+                member.name, limits.regions
+            ));
+        }
+        let most = limits.memory.unwrap_or(usize::MAX / 2);
+        if client.region_bytes.saturating_add(registration.len) > most as u64 {
+            return Err(format!(
+                "cannot register {}: {} has {} of the {} that limits.memory allows",
+                format_size(registration.len as usize),
+                member.name,
+                format_size(client.region_bytes as usize),
+                format_size(most)
+            ));
+        }
+        let (key_id, offer_id) = (RegionId(registration.id), RegionId(registration.offer_id));
+        let mut region = Region::new(
+            key_id,
+            memory(member, &registration, fds)?,
+            registration.domain,
+        );
+        let core = client
+            .lanes
+            .values()
+            .next()
+            .map(|lane| &self.placement.cores()[lane.core]);
+        region.numa_node = member
+            .gpu
+            .as_ref()
+            .map_or(core.and_then(|core| core.numa_node), |gpu| gpu.numa_node);
+        region.gpu_pci_address = member.gpu.as_ref().and_then(|gpu| gpu.pci_address.clone());
+        let region = Arc::new(region);
+
+        let mut directory = self.shared.directory.edit();
+        let is_taken = |region: RegionId| {
+            directory.regions.contains_key(&(id, region)) || client.regions.contains_key(&region.0)
+        };
+        if key_id == offer_id || is_taken(key_id) || is_taken(offer_id) {
+            return Err("the region's id is in use".into());
+        }
+        directory
+            .regions
+            .insert((id, key_id), (Arc::clone(&region), registration.rights));
+        directory
+            .regions
+            .insert((id, offer_id), (Arc::clone(&region), Rights::READ));
+        client
+            .regions
+            .insert(registration.id, Registered { region, offer_id });
+        client.region_bytes += registration.len;
+        Ok(())
+    }
+
+    pub(super) fn deregister(&mut self, client: ClientId, id: u128) {
+        let Some(Registered { region, offer_id }) = self.clients[&client].regions.get(&id) else {
+            return self.clients[&client].tell(Reply::Released { id });
+        };
+        if region.is_retired() {
+            return;
+        }
+        let ids = [region.id, *offer_id];
+        let mut directory = self.shared.directory.edit();
+        ids.into_iter()
+            .for_each(|id| drop(directory.regions.remove(&(client, id))));
+        region.retire();
+        // With the directory closed to it, a region that no core holds cannot be taken up again.
+        if Arc::strong_count(region) > 1 {
+            self.shared
+                .cores
+                .iter()
+                .for_each(|core| core.command(Command::Recall { client, ids }));
+        }
+        self.releasing.push(Releasing {
+            client,
+            id,
+            since: Instant::now(),
+        });
+    }
+
+    /// Soon at first, and seldom for a region that a paused or silent party holds.
+    pub(super) fn next_release_check(&self) -> Option<Duration> {
+        self.releasing
+            .last()
+            .map(|newest| (newest.since.elapsed() / 8).clamp(TICK, 100 * TICK))
+    }
+
+    pub(super) fn finish_releases(&mut self) {
+        for releasing in std::mem::take(&mut self.releasing) {
+            let Releasing {
+                client: owner, id, ..
+            } = releasing;
+            let client = self
+                .clients
+                .get_mut(&owner)
+                .expect("a client outlives its regions");
+            let Some(registered) = client.regions.get_mut(&id) else {
+                continue;
+            };
+            if Arc::get_mut(&mut registered.region).is_none() {
+                self.releasing.push(releasing);
+                continue;
+            }
+            client.region_bytes -= registered.region.memory.size();
+            client.regions.remove(&id);
+            match client.life {
+                Life::Leaving(_) => self.see_off(owner),
+                _ => client.tell(Reply::Released { id }),
+            }
+        }
+    }
+}

@@ -1,0 +1,355 @@
+//! Routes to the lanes of other hosts, opened by letters between the two control threads.
+
+#![forbid(unsafe_code)]
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use corelane::abi::address::{Address, LaneName};
+use corelane::abi::control::Introduction;
+use corelane_drivers::transport::RouteId;
+use serde::{Deserialize, Serialize};
+
+use super::Control;
+use super::joining::nobody;
+use super::routes::{Life, Partner, Route};
+use crate::net::{ConnectionId, Event, Remote};
+use crate::plane::{Command, Far, LaneKey};
+
+/// How long an address is taken to be on this host before it is asked again.
+const SAME_HOST: Duration = Duration::from_secs(1);
+/// The most spellings of one lane's address that go into an introduction.
+const SPELLINGS: usize = 8;
+
+/// `route` is the sender's end of a route, and `to` the receiver's.
+#[derive(Serialize, Deserialize)]
+enum Letter {
+    Open {
+        route: RouteId,
+        from: LaneName,
+        id: u64,
+        lane: LaneName,
+    },
+    Opened {
+        route: RouteId,
+        to: RouteId,
+        id: u64,
+    },
+    Absent {
+        to: RouteId,
+    },
+    /// Answers an `Opened` that came too late. Open routes are closed by a packet, behind the others.
+    Close {
+        to: RouteId,
+    },
+}
+
+#[derive(Default)]
+pub(super) struct Remotes {
+    pub connections: HashMap<ConnectionId, Remote>,
+    by_host: HashMap<String, ConnectionId>,
+    on_this_host: HashMap<String, Instant>,
+    /// The dials that wait for each `host:port` to be reached.
+    waiting: HashMap<String, Vec<(LaneKey, Address)>>,
+}
+
+/// How the clients of an engine that does not listen are addressed, while it is connected.
+fn host_of(remote: &Remote) -> String {
+    let advertised = remote.advertised.clone().filter(|host| {
+        let lane = LaneName {
+            namespace: String::new(),
+            name: "any".into(),
+            lane: 0,
+        };
+        lane.at(Some(host)).check().is_ok()
+    });
+    advertised.unwrap_or_else(|| format!("engine-{}", remote.engine))
+}
+
+impl Control {
+    pub(super) fn dial_remote(&mut self, lane: LaneKey, address: Address) {
+        let host = address.host.clone().unwrap_or_default();
+        self.remotes
+            .on_this_host
+            .retain(|_, since| since.elapsed() < SAME_HOST);
+        if let Some(&connection) = self.remotes.by_host.get(&host) {
+            return self.open_remote(lane, connection, address);
+        }
+        if self.remotes.on_this_host.contains_key(&host) {
+            return self.dial_on_host(lane, address);
+        }
+        if host.starts_with("engine-") && !host.contains(':') {
+            let reason =
+                format!("the engine of {address} has gone, and does not listen; it must dial");
+            return self.report_absence(lane, address, reason, false);
+        }
+        if self.remotes.waiting.len() >= 1 << 14 {
+            return self.report_absence(
+                lane,
+                address,
+                "too many hosts are being dialled at once".into(),
+                true,
+            );
+        }
+        let waiting = self.remotes.waiting.entry(host.clone()).or_default();
+        if waiting.is_empty() {
+            self.net.reach(&host);
+        }
+        let dial = (lane, address);
+        if waiting.len() < 1 << 14 && !waiting.contains(&dial) {
+            waiting.push(dial);
+        }
+    }
+
+    fn open_remote(&mut self, lane: LaneKey, connection: ConnectionId, address: Address) {
+        let Some(card) = self.card(lane) else { return };
+        let partner = Partner::Remote(connection, address.lane.clone());
+        match self.routes.between(lane, &partner) {
+            Some((
+                _,
+                Route {
+                    life: Life::Opening(dialled),
+                    ..
+                },
+            )) => {
+                if dialled.len() < SPELLINGS && !dialled.contains(&address) {
+                    dialled.push(address);
+                }
+            }
+            Some((id, _)) => self.introduce(id, vec![address]),
+            None => {
+                let wanted = address.lane.clone();
+                let route = self.expect_route(lane, partner, vec![address]);
+                self.net.tell(
+                    connection,
+                    &Letter::Open {
+                        route,
+                        from: card.address.lane,
+                        id: card.id,
+                        lane: wanted,
+                    },
+                );
+            }
+        }
+    }
+
+    pub(super) fn hear_network(&mut self, event: Event) {
+        match event {
+            Event::Connected(remote) => {
+                self.remotes
+                    .by_host
+                    .insert(format!("engine-{}", remote.engine), remote.connection);
+                self.remotes.connections.insert(remote.connection, remote);
+            }
+            Event::Moved {
+                connection,
+                transport,
+            } => {
+                self.remotes
+                    .connections
+                    .entry(connection)
+                    .and_modify(|remote| remote.transport = transport);
+            }
+            Event::Reached {
+                address,
+                connection,
+            } => {
+                self.remotes.by_host.insert(address.clone(), connection);
+                self.dial_again(&address);
+            }
+            Event::SameHost { address, .. } => {
+                self.remotes
+                    .on_this_host
+                    .insert(address.clone(), Instant::now());
+                self.dial_again(&address);
+            }
+            Event::Unreachable {
+                address: host,
+                reason,
+                retry,
+            } => {
+                for (lane, address) in self.remotes.waiting.remove(&host).unwrap_or_default() {
+                    self.report_absence(
+                        lane,
+                        address,
+                        format!("cannot reach {host}: {reason}"),
+                        retry,
+                    );
+                }
+            }
+            Event::Told {
+                connection,
+                message,
+            } => match message.parse() {
+                Ok(letter) => self.take_letter(connection, letter),
+                Err(cause) => tracing::debug!("another engine sent an unknown letter: {cause}"),
+            },
+            Event::Lost {
+                connection,
+                cause,
+                paths,
+            } => self.lose_connection(connection, &cause, paths),
+        }
+    }
+
+    fn dial_again(&mut self, host: &str) {
+        for (lane, address) in self.remotes.waiting.remove(host).unwrap_or_default() {
+            self.dial(lane, address);
+        }
+    }
+
+    fn lose_connection(
+        &mut self,
+        connection: ConnectionId,
+        cause: &str,
+        paths: Vec<(usize, corelane_drivers::protocol::PathId)>,
+    ) {
+        self.remotes.connections.remove(&connection);
+        self.remotes.by_host.retain(|_, other| *other != connection);
+        let is_on_it =
+            |route: &Route| matches!(route.partner, Partner::Remote(on, _) if on == connection);
+        let ids: Vec<_> = self
+            .routes
+            .all
+            .iter()
+            .filter(|(_, route)| is_on_it(route))
+            .map(|(id, _)| *id)
+            .collect();
+        for id in ids {
+            self.close_route(id, format!("cannot be reached any more: {cause}"));
+        }
+        for (core, path) in paths {
+            self.shared.cores[core].command(Command::ClosePath(path));
+        }
+    }
+
+    /// This engine's end `id` of a route, if that route runs over `connection`.
+    fn route_on(&self, connection: ConnectionId, id: RouteId) -> Option<&Route> {
+        self.routes
+            .all
+            .get(&id)
+            .filter(|route| matches!(route.partner, Partner::Remote(on, _) if on == connection))
+    }
+
+    fn take_letter(&mut self, connection: ConnectionId, letter: Letter) {
+        let leads_to = |route: &Route, end| matches!(route.life, Life::Open { far: Far::Remote { to, .. }, .. } if to == end);
+        match letter {
+            Letter::Open {
+                route: theirs,
+                from,
+                id,
+                lane,
+            } => {
+                let lane = self.find_lane(&lane).filter(|_| from.check().is_ok());
+                let Some((lane, card)) = lane.and_then(|lane| Some((lane, self.card(lane)?)))
+                else {
+                    return self.net.tell(connection, &Letter::Absent { to: theirs });
+                };
+                let partner = Partner::Remote(connection, from);
+                // When both dial at once, each engine's letter answers the other's. An open route
+                // to an earlier lane of that name stays until its last packets have come.
+                let ours = match self.routes.between(lane, &partner) {
+                    Some((
+                        ours,
+                        Route {
+                            life: Life::Opening(_),
+                            ..
+                        },
+                    )) => ours,
+                    _ => self.expect_route(lane, partner, Vec::new()),
+                };
+                self.connect_remote(connection, ours, theirs, id);
+                self.net.tell(
+                    connection,
+                    &Letter::Opened {
+                        route: ours,
+                        to: theirs,
+                        id: card.id,
+                    },
+                );
+            }
+            Letter::Opened {
+                route: theirs,
+                to: ours,
+                id,
+            } => match self.route_on(connection, ours) {
+                Some(Route {
+                    life: Life::Opening(_),
+                    ..
+                }) => self.connect_remote(connection, ours, theirs, id),
+                Some(route) if leads_to(route, theirs) => {}
+                _ => self.net.tell(connection, &Letter::Close { to: theirs }),
+            },
+            Letter::Absent { to } => {
+                if let Some(Route {
+                    lane,
+                    life: Life::Opening(dialled),
+                    ..
+                }) = self.route_on(connection, to)
+                {
+                    for address in dialled {
+                        let place = format!("at {}", address.host.as_deref().unwrap_or_default());
+                        self.report_absence(
+                            *lane,
+                            address.clone(),
+                            nobody(&address.lane, &place),
+                            true,
+                        );
+                    }
+                    self.close_route(to, String::new());
+                }
+            }
+            Letter::Close { to } => {
+                if self.route_on(connection, to).is_some() {
+                    self.close_route(to, "has detached".into());
+                }
+            }
+        }
+    }
+
+    fn connect_remote(
+        &mut self,
+        connection: ConnectionId,
+        ours: RouteId,
+        theirs: RouteId,
+        id: u64,
+    ) {
+        let (
+            Some(remote),
+            Some(Route {
+                core,
+                partner: Partner::Remote(_, name),
+                ..
+            }),
+        ) = (
+            self.remotes.connections.get(&connection),
+            self.routes.all.get(&ours),
+        )
+        else {
+            return;
+        };
+        let spellings = self
+            .remotes
+            .by_host
+            .iter()
+            .filter(|(_, other)| **other == connection)
+            .take(SPELLINGS);
+        let hosts = [host_of(remote)]
+            .into_iter()
+            .chain(spellings.map(|(host, _)| host.clone()));
+        let peer = Introduction {
+            id,
+            addresses: hosts.map(|host| name.at(Some(&host))).collect(),
+            transport: remote.transport.to_string(),
+            is_trusted: true,
+        };
+        self.connect_route(
+            ours,
+            Far::Remote {
+                to: theirs,
+                path: remote.paths[*core],
+            },
+            peer,
+        );
+    }
+}

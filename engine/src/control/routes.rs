@@ -1,0 +1,151 @@
+//! The control thread's record of routes: one for each pair of lanes, whichever of them dialled.
+
+#![forbid(unsafe_code)]
+
+use std::collections::HashMap;
+
+use corelane::abi::address::{Address, LaneName};
+use corelane::abi::control::Introduction;
+use corelane_drivers::transport::RouteId;
+
+use super::Control;
+use crate::net::ConnectionId;
+use crate::plane::{Command, Far, LaneKey, route_id};
+
+/// The lane at the other end.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Partner {
+    Local(LaneKey),
+    Remote(ConnectionId, LaneName),
+}
+
+pub(super) struct Route {
+    pub lane: LaneKey,
+    pub core: usize,
+    pub partner: Partner,
+    pub life: Life,
+}
+
+pub(super) enum Life {
+    /// The other engine has yet to answer the dials of these addresses.
+    Opening(Vec<Address>),
+    Open {
+        far: Far,
+        peer: Introduction,
+    },
+}
+
+#[derive(Default)]
+pub(super) struct Routes {
+    pub all: HashMap<RouteId, Route>,
+    by_pair: HashMap<(LaneKey, Partner), RouteId>,
+    numbers_used: u32,
+}
+
+impl Routes {
+    /// The latest route between two lanes.
+    pub fn between(&mut self, lane: LaneKey, partner: &Partner) -> Option<(RouteId, &mut Route)> {
+        let id = *self.by_pair.get(&(lane, partner.clone()))?;
+        Some((id, self.all.get_mut(&id)?))
+    }
+}
+
+impl Control {
+    /// Makes a route end that packets can be sent to at once.
+    pub(super) fn expect_route(
+        &mut self,
+        lane: LaneKey,
+        partner: Partner,
+        dialled: Vec<Address>,
+    ) -> RouteId {
+        let (core, routes) = (
+            self.clients[&lane.client].lanes[&lane.lane].core,
+            &mut self.routes,
+        );
+        let id = loop {
+            routes.numbers_used = routes.numbers_used.wrapping_add(1);
+            let id = route_id(core, routes.numbers_used);
+            if id.0 != 0 && !routes.all.contains_key(&id) {
+                break id;
+            }
+        };
+        routes.by_pair.insert((lane, partner.clone()), id);
+        routes.all.insert(
+            id,
+            Route {
+                lane,
+                core,
+                partner,
+                life: Life::Opening(dialled),
+            },
+        );
+        self.shared.directory.edit().owners.insert(id, lane.client);
+        self.shared.cores[core].expect(id);
+        id
+    }
+
+    /// Opens an expected route, and introduces the peer to its lane.
+    pub(super) fn connect_route(&mut self, id: RouteId, far: Far, peer: Introduction) {
+        let Some(route) = self.routes.all.get_mut(&id) else {
+            return;
+        };
+        if let Life::Opening(dialled) = std::mem::replace(&mut route.life, Life::Open { far, peer })
+        {
+            self.introduce(id, dialled);
+        }
+    }
+
+    /// Tells an open route's lane who is at the other end, and that `dialled` lead there.
+    pub(super) fn introduce(&self, id: RouteId, dialled: Vec<Address>) {
+        if let Some(Route {
+            lane,
+            core,
+            life: Life::Open { far, peer },
+            ..
+        }) = self.routes.all.get(&id)
+        {
+            let mut peer = peer.clone();
+            peer.addresses.extend(dialled);
+            let introduction = serde_json::to_vec(&peer).expect("an introduction is plain data");
+            self.shared.cores[*core].command(Command::Connect {
+                route: id,
+                lane: *lane,
+                far: *far,
+                introduction,
+            });
+        }
+    }
+
+    /// Closes this end of a route. `cause` follows the peer's name in the lane's errors.
+    pub(super) fn close_route(&mut self, id: RouteId, cause: String) {
+        if let Some(route) = self.routes.all.get(&id) {
+            self.shared.cores[route.core].command(Command::CloseRoute { route: id, cause });
+            self.forget_route(id);
+        }
+    }
+
+    pub(super) fn forget_route(&mut self, id: RouteId) {
+        let Some(Route { lane, partner, .. }) = self.routes.all.remove(&id) else {
+            return;
+        };
+        let pair = (lane, partner);
+        if self.routes.by_pair.get(&pair) == Some(&id) {
+            self.routes.by_pair.remove(&pair);
+        }
+        self.shared.directory.edit().owners.remove(&id);
+    }
+
+    /// Closes a closing lane's routes that are still opening. Its core closes the others.
+    pub(super) fn abandon_routes_of(&mut self, lane: LaneKey) {
+        let is_it = |route: &Route| route.lane == lane && matches!(route.life, Life::Opening(_));
+        let ids: Vec<_> = self
+            .routes
+            .all
+            .iter()
+            .filter(|(_, route)| is_it(route))
+            .map(|(id, _)| *id)
+            .collect();
+        ids.into_iter()
+            .for_each(|id| self.close_route(id, String::new()));
+    }
+}

@@ -1,0 +1,156 @@
+//! Putting an engine together from its settings.
+
+#![forbid(unsafe_code)]
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use corelane::abi::poller::Poller;
+use corelane_config::{Config, Idle, Transport};
+use corelane_drivers::protocol::Chores;
+use corelane_drivers::rdma;
+use corelane_drivers::select::{Cuda, select};
+use crossbeam_queue::SegQueue;
+
+use super::folder::Folder;
+use super::listener::Listener;
+use super::siblings::Siblings;
+use super::{ATTACH, Control, FIRST_TOKEN, Kind, News, Postbox, SIBLINGS};
+use crate::Error;
+use crate::net::{EngineId, Identity, Net};
+use crate::placement::{PlacedCore, Placement};
+use crate::plane::{Command, Directory, Handle, MAX_CORES, Runner, Shared};
+
+impl Control {
+    pub fn new(config: &Config, kind: Kind) -> Result<Self, Error> {
+        config.check().map_err(Error::bad_config)?;
+        let selection = select(config, &rdma::ports(), Cuda::PerClient);
+        selection.check().map_err(Error::bad_config)?;
+        let has_shm = selection.verdict(Transport::Shm).available;
+
+        let id = EngineId::random();
+        let poller = Arc::new(Poller::new().map_err(Error::starting)?);
+        let listener = (kind == Kind::Daemon)
+            .then(|| Listener::bind(&config.engine))
+            .transpose()?;
+        listener
+            .iter()
+            .try_for_each(|it| poller.add(&it.socket, ATTACH))
+            .map_err(Error::starting)?;
+        let folder = has_shm.then(|| Folder::join(id)).and_then(|folder| {
+            folder
+                .inspect_err(|cause| {
+                    tracing::warn!(
+                        "clients of this user's other engines cannot be reached: {cause}"
+                    )
+                })
+                .ok()
+        });
+        folder
+            .iter()
+            .try_for_each(|it| poller.add(&it.socket, SIBLINGS))
+            .map_err(Error::starting)?;
+
+        let placement = Placement::new(
+            &config.cores,
+            &folder.as_ref().map(Folder::busy_cpus).unwrap_or_default(),
+        )?;
+        let places = if kind == Kind::Inline {
+            &placement.cores()[..1]
+        } else {
+            placement.cores()
+        };
+        if places.len() > MAX_CORES {
+            return Err(Error::bad_config(format!(
+                "an engine may have {MAX_CORES} cores, not {}",
+                places.len()
+            )));
+        }
+        if let Some(folder) = folder.as_ref().filter(|_| kind != Kind::Inline) {
+            folder.publish_cpus(places.iter().map(|place| place.cpu));
+        }
+        for warning in selection
+            .warnings()
+            .iter()
+            .map(String::as_str)
+            .chain(placement.warnings())
+        {
+            tracing::warn!("{warning}");
+        }
+
+        let postbox = Arc::new(Postbox {
+            news: SegQueue::new(),
+            poller: Arc::clone(&poller),
+        });
+        let chores = Chores::start().map_err(Error::starting)?;
+        let (shared, runners) = start_cores(config, kind, places, &postbox, &chores)?;
+        let identity = Identity {
+            id,
+            runtime_folder: folder.as_ref().map(|folder| folder.path().into()),
+            cores: places.iter().map(PlacedCore::location).collect(),
+        };
+        let (cores, reports) = (shared.cores.clone(), Arc::clone(&postbox));
+        let net = Net::start(
+            config,
+            identity,
+            move |core, path| cores[core].command(Command::Install(path)),
+            move |event| reports.post(News::Net(event)),
+        )?;
+        Ok(Self {
+            id,
+            config: config.clone(),
+            loads: vec![0; places.len()],
+            placement,
+            postbox,
+            poller,
+            listener,
+            has_shm,
+            tokens_used: FIRST_TOKEN,
+            clients: BTreeMap::new(),
+            names: HashMap::new(),
+            releasing: Vec::new(),
+            routes: Default::default(),
+            remotes: Default::default(),
+            siblings: folder.map(Siblings::new),
+            is_stopping: false,
+            shared,
+            runners,
+            net,
+            _chores: chores,
+        })
+    }
+}
+
+fn start_cores(
+    config: &Config,
+    kind: Kind,
+    places: &[PlacedCore],
+    postbox: &Arc<Postbox>,
+    chores: &Arc<Chores>,
+) -> Result<(Arc<Shared>, Vec<Runner>), Error> {
+    let ends: Result<Vec<_>, _> = places.iter().map(|_| Handle::new()).collect();
+    let (cores, inboxes): (Vec<_>, Vec<_>) = ends.map_err(Error::starting)?.into_iter().unzip();
+    let postbox = Arc::clone(postbox);
+    let shared = Arc::new(Shared {
+        cores,
+        directory: Directory::default(),
+        slice: config.engine.slice as u64,
+        in_flight: config.limits.in_flight as usize,
+        report: Box::new(move |report| postbox.post(News::Core(report))),
+    });
+    let idle = match config.engine.idle {
+        Idle::Spin => corelane::Idle::Spin,
+        Idle::Sleep => corelane::Idle::Sleep,
+        _ => corelane::Idle::Adaptive(config.engine.spin),
+    };
+    let start = |(index, inbox)| match kind {
+        Kind::Inline => Runner::inline(inbox, &shared, chores),
+        _ => Runner::thread(index, inbox, &shared, chores, places[index].clone(), idle),
+    };
+    let runners = inboxes
+        .into_iter()
+        .enumerate()
+        .map(start)
+        .collect::<Result<_, _>>()?;
+    Ok((shared, runners))
+}

@@ -1,0 +1,134 @@
+//! What the control thread and a core say to each other.
+
+#![forbid(unsafe_code)]
+
+use corelane::abi::duplex::{Inlet, Outlet};
+use corelane_drivers::protocol::{NewPath, PathId};
+use corelane_drivers::transport::{Fault, RegionId, RouteId};
+
+use super::lane::Lane;
+use super::{ClientId, Core, LaneKey};
+
+pub(crate) struct NewLane {
+    pub key: LaneKey,
+    pub completions: Outlet,
+    pub submissions: Inlet,
+    /// The lane's share of the core's copying, in slices a round.
+    pub weight: u32,
+}
+
+/// The other end of a route.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Far {
+    Local { to: RouteId, client: ClientId },
+    Remote { to: RouteId, path: PathId },
+}
+
+pub(crate) enum Command {
+    OpenLane(NewLane),
+    /// The lane's last submissions are still carried out. `cause` follows its name in its peers'
+    /// errors.
+    CloseLane {
+        lane: LaneKey,
+        cause: &'static str,
+    },
+    /// Joins an expected route to its lane, and gives the lane `introduction`. For a route that is
+    /// connected already, only the introduction is given again.
+    Connect {
+        route: RouteId,
+        lane: LaneKey,
+        far: Far,
+        introduction: Vec<u8>,
+    },
+    /// Closes this end of a route whose other end needs no telling.
+    CloseRoute {
+        route: RouteId,
+        cause: String,
+    },
+    Install(NewPath),
+    ClosePath(PathId),
+    /// Lets go of a retired region, known by these ids.
+    Recall {
+        client: ClientId,
+        ids: [RegionId; 2],
+    },
+    /// Asks the core to say when it has no work left; see [`Handle::is_quiet`](super::Handle::is_quiet).
+    Drain(u32),
+    Stop,
+}
+
+pub(crate) enum Report {
+    RouteClosed(RouteId),
+    /// The lane did what no correct library does, and has been closed.
+    Violation {
+        lane: LaneKey,
+        what: &'static str,
+    },
+}
+
+impl Core {
+    #[cold]
+    pub(super) fn obey_commands(&mut self) {
+        while let Some(command) = self.handle.next_command() {
+            self.switch.admit_new_routes();
+            self.obey(command);
+        }
+    }
+
+    fn obey(&mut self, command: Command) {
+        let (switch, network) = (&mut self.switch, &mut self.network);
+        match command {
+            Command::OpenLane(NewLane {
+                key,
+                completions,
+                submissions,
+                weight,
+            }) => {
+                let index = switch.add_lane(Lane::new(key, completions, weight));
+                if self.submissions.insert(index, submissions).is_err() {
+                    self.expel(index, "could not be watched, for want of kernel memory");
+                }
+            }
+            Command::CloseLane { lane, cause } => {
+                if let Some(index) = switch.index_of(lane) {
+                    self.take_last_submissions(index);
+                    self.close_lane(index, cause);
+                }
+            }
+            Command::Connect {
+                route,
+                lane,
+                far,
+                introduction,
+            } => {
+                switch.connect(network, route, lane, far, &introduction);
+            }
+            Command::CloseRoute { route, cause } => {
+                switch.close_route(route, cause.as_bytes().into())
+            }
+            Command::Install(path) => network.install(path),
+            Command::ClosePath(path) => network.close(path, Fault::PeerLost),
+            Command::Recall { client, ids } => {
+                for id in ids {
+                    switch.regions.forget(client, id);
+                    network.recall(id);
+                }
+                switch.stop_jobs_on_retired_regions();
+            }
+            Command::Drain(drain) => self.draining = drain,
+            Command::Stop => self.is_stopped = true,
+        }
+    }
+
+    pub(super) fn close_lane(&mut self, index: usize, cause: &str) {
+        self.submissions.remove(index);
+        self.switch.close_lane(&mut self.network, index, cause);
+    }
+
+    #[cold]
+    pub(super) fn expel(&mut self, index: usize, what: &'static str) {
+        let lane = self.switch.lane(index).key;
+        self.close_lane(index, "broke the protocol, and was detached");
+        (self.switch.shared.report)(Report::Violation { lane, what });
+    }
+}

@@ -1,0 +1,133 @@
+//! A lane as its core sees it: where its results go, and what it has in flight.
+
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+
+use corelane::View;
+use corelane::abi::duplex::Outlet;
+use corelane::abi::record::{MAX_DEPTH, WINDOW};
+use corelane::abi::ring::{Class, Label, UNIT};
+use corelane_drivers::protocol::PathId;
+use corelane_drivers::transport::{Notice, Piece, RouteId, Token};
+
+use super::LaneKey;
+use super::backlog::Backlog;
+use super::copying::Job;
+
+/// An operation that the core has taken and not completed.
+#[derive(Clone, Copy)]
+pub(super) struct Flight {
+    /// The client's name for it, and the core's.
+    pub word: u64,
+    pub token: Token,
+    pub route: RouteId,
+    /// The path that carries it, if it is not local.
+    pub path: Option<PathId>,
+}
+
+pub(super) struct Lane {
+    pub key: LaneKey,
+    pub weight: u32,
+    /// `None` once the lane is closed. It keeps its index until its flights have ended.
+    completions: Option<Outlet>,
+    backlog: Backlog,
+    /// Routes opened since the backlog was last empty, and those open then.
+    senders: usize,
+    /// Whether the lane is in the switch's list of those to publish.
+    pub is_touched: bool,
+    pub routes: Vec<RouteId>,
+    /// At the place that the client's token names.
+    flights: Vec<Option<Flight>>,
+    pub in_flight: usize,
+    /// The parts of the next read or write that have come ahead of it.
+    pub pieces: Vec<Piece>,
+    pub notice: Option<Notice>,
+    pub pieces_in_flight: usize,
+    pub jobs: VecDeque<Job>,
+    /// The slices that the lane has had in this round.
+    pub served: u32,
+}
+
+impl Lane {
+    pub fn new(key: LaneKey, completions: Outlet, weight: u32) -> Self {
+        Self {
+            key,
+            weight,
+            completions: Some(completions),
+            backlog: Backlog::default(),
+            senders: 0,
+            is_touched: false,
+            routes: Vec::new(),
+            flights: Vec::new(),
+            in_flight: 0,
+            pieces: Vec::new(),
+            notice: None,
+            pieces_in_flight: 0,
+            jobs: VecDeque::new(),
+            served: 0,
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.completions.is_some()
+    }
+
+    pub fn close(&mut self) {
+        self.publish();
+        (self.completions, self.backlog) = (None, Backlog::default());
+    }
+
+    pub fn add_route(&mut self, route: RouteId) {
+        self.routes.push(route);
+        self.senders += 1;
+    }
+
+    /// Gives the client a record, now or when it has made room.
+    #[inline(always)]
+    pub fn emit(&mut self, label: Label, payload: View<'_>) {
+        if let Some(outlet) = &self.completions
+            && !(self.backlog.is_empty()
+                && outlet.ring().push::<false>(Class::Control, label, payload))
+        {
+            self.backlog.push(label, payload);
+        }
+    }
+
+    /// Ends a turn in which the lane was given records, and says whether its backlog shrank.
+    #[inline]
+    pub fn publish(&mut self) -> bool {
+        let Some(outlet) = &self.completions else {
+            return false;
+        };
+        let moved = !self.backlog.is_empty()
+            && self.backlog.drain(|label, payload| {
+                outlet.ring().push::<false>(Class::Control, label, payload)
+            });
+        if self.backlog.is_empty() {
+            self.senders = self.routes.len();
+        }
+        outlet.wake();
+        moved
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    /// Whether more waits than the windows and the depth allow, which takes a client that gives
+    /// credit for, or posts beyond, what it has not read.
+    pub fn is_overrun(&self) -> bool {
+        self.backlog.bytes() > self.senders * 2 * WINDOW as usize * UNIT + MAX_DEPTH * 256
+    }
+
+    /// The place of the operation that the client calls `word`.
+    #[inline]
+    pub fn flight(&mut self, word: u64) -> &mut Option<Flight> {
+        let place = word as usize % MAX_DEPTH;
+        if self.flights.len() <= place {
+            self.flights.resize(place + 1, None);
+        }
+        &mut self.flights[place]
+    }
+}

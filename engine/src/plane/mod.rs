@@ -1,0 +1,121 @@
+//! The data plane: what a polling core does.
+//!
+//! A core is a packet switch with a copy engine. It reads its lanes' submission rings, forwards
+//! their packets along *routes* to lanes on this core, on another or on another host, and carries
+//! out one-sided work. What the packets mean is the client library's business.
+
+mod backlog;
+mod commands;
+mod copying;
+mod directory;
+mod handle;
+mod inbox;
+mod lane;
+mod routes;
+mod runner;
+mod submissions;
+mod switch;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use corelane::abi::roster::Roster;
+use corelane_drivers::protocol::{Chores, Network, Rest};
+
+pub(crate) use commands::{Command, Far, NewLane, Report};
+pub(crate) use directory::{ClientId, Directory};
+pub(crate) use handle::{Handle, LaneKey, Shared};
+pub(crate) use inbox::Inbox;
+pub(crate) use routes::{MAX_CORES, route_id};
+pub(crate) use runner::{AbortOnPanic, Runner};
+
+use switch::Switch;
+
+/// The poller's token for the network; a lane's is its index.
+const NETWORK: u64 = u64::MAX - 1;
+/// How long a core sleeps while it waits for something that wakes nobody.
+const NAP: Duration = Duration::from_millis(1);
+
+/// One polling core's state.
+pub(crate) struct Core {
+    submissions: Roster,
+    inbox: Inbox,
+    switch: Switch,
+    network: Network,
+    handle: Arc<Handle>,
+    /// The drain that the control thread waits for, or 0.
+    draining: u32,
+    is_stopped: bool,
+}
+
+impl Core {
+    fn new(
+        index: usize,
+        inbox: Inbox,
+        shared: Arc<Shared>,
+        chores: Arc<Chores>,
+    ) -> io::Result<Self> {
+        let handle = Arc::clone(&shared.cores[index]);
+        let network = Network::new(chores)?;
+        handle.poller.add(&network, NETWORK)?;
+        Ok(Self {
+            submissions: Roster::new(Arc::clone(&handle.poller)),
+            inbox,
+            switch: Switch::new(index, shared),
+            network,
+            handle,
+            draining: 0,
+            is_stopped: false,
+        })
+    }
+
+    /// The whole data path. Returns whether there was any work.
+    #[inline]
+    fn turn(&mut self) -> bool {
+        let has_commands = self.handle.has_commands();
+        let mut worked = self.inbox.empty_into(&mut self.switch);
+        if has_commands {
+            self.obey_commands();
+        }
+        worked |= self.take_submissions();
+        worked |= self.network.flush(&mut self.switch);
+        worked |= self.network.poll(&mut self.switch);
+        worked |= self.switch.publish(&mut self.network);
+        worked |= self.switch.copy_a_slice();
+        if self.draining != 0 && !worked && self.switch.is_quiet() && self.network.drain() {
+            self.handle.report_quiet(self.draining);
+        }
+        worked | has_commands
+    }
+
+    /// Asks to be woken by anything that happens, and says how long a sleep may last.
+    fn rest(&mut self) -> Option<Duration> {
+        self.inbox.arm();
+        let is_idle = self.submissions.prepare_to_sleep() && self.inbox.is_empty_after_arming();
+        let rest = if is_idle {
+            self.network.rest(&mut self.switch)
+        } else {
+            Rest::Busy
+        };
+        if self.switch.publish(&mut self.network) {
+            return Some(Duration::ZERO);
+        }
+        match rest {
+            Rest::Busy => Some(Duration::ZERO),
+            _ if self.draining != 0 || self.switch.awaits_other_threads() => Some(NAP),
+            Rest::For(timeout) => Some(timeout),
+            Rest::UntilWoken => None,
+        }
+    }
+
+    /// Sleeps for at most `timeout`, and takes the wake-ups.
+    fn sleep(&mut self, timeout: Option<Duration>) {
+        self.handle.poller.wait(timeout, |token| {
+            if token != NETWORK {
+                self.submissions.answer(token as usize);
+            }
+        });
+        self.inbox.disarm();
+    }
+}

@@ -1,0 +1,338 @@
+//! Reading submission rings. A client may write anything there at any time, so each descriptor is
+//! copied out once and the copy is checked.
+
+#![forbid(unsafe_code)]
+
+use std::mem;
+use std::sync::Arc;
+
+use corelane::abi::piece::MAX_PIECES;
+use corelane::abi::record::{self, AtomicRequest, CopyHead, MAX_EAGER, WINDOW};
+use corelane::abi::ring::{Label, Record, units_for};
+use corelane::{View, ViewMut};
+use corelane_drivers::protocol::Network;
+use corelane_drivers::transport::{
+    Atomic, CopyWork, Direction, Fault, Flow, Notice, Piece, RegionId, RouteId, Token, Transfer,
+    Work,
+};
+use zerocopy::IntoBytes;
+
+use super::lane::Flight;
+use super::switch::{Switch, token_for};
+use super::{Core, Far};
+
+/// The ring units that one lane gets in a turn, so that none keeps the others waiting.
+const BURST: u64 = 1024;
+/// What a record of one-sided work counts as, in ring units.
+const WORK: u64 = 32;
+/// Cold lanes glanced at in a turn, and in a turn that follows a copy and so is long anyway.
+const GLANCES: [usize; 2] = [1, 32];
+
+/// What a lane did that no correct library does.
+type Violation = &'static str;
+
+impl Core {
+    #[inline]
+    pub(super) fn take_submissions(&mut self) -> bool {
+        self.submissions
+            .begin_turn(GLANCES[usize::from(!self.switch.copying.is_empty())]);
+        let (mut worked, mut position) = (false, 0);
+        while let Some(&index) = self.submissions.hot().get(position) {
+            position += 1;
+            if self.submissions.is_ready(index) {
+                worked = true;
+                if let Err(what) = self.take_from(index, BURST) {
+                    self.expel(index, what);
+                }
+            }
+        }
+        worked
+    }
+
+    /// Takes what a closing lane has left in its ring, as far as that makes sense.
+    pub(super) fn take_last_submissions(&mut self, index: usize) {
+        let _ = self
+            .take_from(index, WORK * WINDOW)
+            .and_then(|()| self.take_from(index, WORK * WINDOW));
+    }
+
+    fn take_from(&mut self, index: usize, budget: u64) -> Result<(), Violation> {
+        let Some(inlet) = self.submissions.get(index) else {
+            return Ok(());
+        };
+        let (mut spent, mut packets) = (0, 0);
+        while spent < budget
+            && let Some(Record { label, payload }) = inlet
+                .ring()
+                .peek()
+                .map_err(|_| "wrote a record of an impossible length")?
+        {
+            spent += units_for(payload.len());
+            match label.kind {
+                record::MESSAGE..=record::CREDIT => {
+                    packets += 1;
+                    self.switch
+                        .send_packet(&mut self.network, index, label, payload)?;
+                }
+                record::NOP => self.switch.emit(
+                    index,
+                    Label {
+                        kind: record::DONE,
+                        ..label
+                    },
+                    (&[]).into(),
+                ),
+                _ => {
+                    spent += WORK;
+                    self.switch
+                        .take_work(&mut self.network, index, label, payload)?;
+                }
+            }
+            inlet.ring().advance();
+        }
+        inlet.release();
+        self.handle.counters.packets.add(packets);
+        Ok(())
+    }
+}
+
+impl Switch {
+    #[inline(always)]
+    fn send_packet(
+        &mut self,
+        network: &mut Network,
+        index: usize,
+        label: Label,
+        payload: View<'_>,
+    ) -> Result<(), Violation> {
+        // A route that has closed takes packets until its lane hears of it.
+        let Some(route) = self
+            .routes
+            .get_mut(&RouteId(label.route))
+            .filter(|route| route.lane == index)
+        else {
+            return Ok(());
+        };
+        if payload.len() > MAX_EAGER || !route.charge(label.kind, payload.len()) {
+            return Err("sent more than its peer has room for");
+        }
+        let far = route.far;
+        self.forward(network, far, label.kind, label.word, payload);
+        Ok(())
+    }
+
+    fn take_work(
+        &mut self,
+        network: &mut Network,
+        index: usize,
+        label: Label,
+        payload: View<'_>,
+    ) -> Result<(), Violation> {
+        const SHORT: Violation = "wrote a descriptor that is too short";
+        let (route, word) = (RouteId(label.route), label.word);
+        let work = match label.kind {
+            record::PIECES => return self.gather_pieces(index, payload),
+            record::NOTICE => return self.gather_notice(index, word, payload),
+            record::CANCEL => {
+                self.cancel(network, index, word);
+                return Ok(());
+            }
+            record::CLOSE => {
+                if self.far_end(index, route).is_some() {
+                    self.hang_up(network, route, "has cut this client off");
+                }
+                return Ok(());
+            }
+            record::READ | record::WRITE => {
+                let head = payload.load::<CopyHead>().ok_or(SHORT)?;
+                let pieces =
+                    payload.get(size_of::<CopyHead>(), payload.len() - size_of::<CopyHead>());
+                self.gather_pieces(index, pieces.ok_or(SHORT)?)?;
+                let direction = if label.kind == record::READ {
+                    Direction::Read
+                } else {
+                    Direction::Write
+                };
+                self.copy_work(index, route, direction, head)?
+            }
+            record::FETCH_ADD | record::COMPARE_SWAP => {
+                let AtomicRequest {
+                    remote,
+                    offset,
+                    operands: [first, new],
+                } = payload.load().ok_or(SHORT)?;
+                let atomic = match label.kind {
+                    record::FETCH_ADD => Atomic::FetchAdd(first.get()),
+                    _ => Atomic::CompareSwap {
+                        expected: first.get(),
+                        new: new.get(),
+                    },
+                };
+                Ok(Work::Atomic {
+                    remote: RegionId(remote.get()),
+                    offset: offset.get(),
+                    atomic,
+                })
+            }
+            record::FLUSH => Ok(Work::Flush),
+            _ => return Err("wrote a record of an unknown kind"),
+        };
+        self.shared.cores[self.index].counters.transfers.add(1);
+        match (work, self.far_end(index, route)) {
+            (Ok(work), Some(far)) => return self.start(network, index, word, route, far, work),
+            (Err(fault), Some(_)) => self.report(index, word, Err(fault.not_started())),
+            (_, None) => self.report(index, word, Err(Fault::PeerLost.not_started())),
+        }
+        Ok(())
+    }
+
+    fn far_end(&self, index: usize, route: RouteId) -> Option<Far> {
+        self.routes
+            .get(&route)
+            .filter(|route| route.lane == index)
+            .map(|route| route.far)
+    }
+
+    fn gather_pieces(&mut self, index: usize, payload: View<'_>) -> Result<(), Violation> {
+        let count = payload.len() / size_of::<Piece>();
+        if self.lane(index).pieces.capacity() == 0 {
+            self.lane(index).pieces = self.spare_pieces.pop().unwrap_or_default();
+        }
+        let lane = self.lane(index);
+        let gathered = lane.pieces.len();
+        if count * size_of::<Piece>() != payload.len()
+            || lane.pieces_in_flight + gathered + count > MAX_PIECES
+        {
+            return Err("wrote a page list that is malformed or too long");
+        }
+        lane.pieces.resize(gathered + count, Piece::default());
+        ViewMut::from(lane.pieces[gathered..].as_mut_bytes()).write(0, payload);
+        Ok(())
+    }
+
+    fn gather_notice(&mut self, index: usize, word: u64, data: View<'_>) -> Result<(), Violation> {
+        let mut payload = self.spare_bytes.pop().unwrap_or_default();
+        payload.clear();
+        data.append_to(&mut payload);
+        let earlier = self.lane(index).notice.replace(Notice {
+            kind: record::MESSAGE,
+            word,
+            payload,
+        });
+        if earlier.is_some() || data.len() > MAX_EAGER {
+            return Err("wrote a notification that is too long, or has no transfer");
+        }
+        Ok(())
+    }
+
+    /// Makes a read or a write of what the lane has gathered, checked against its own region.
+    fn copy_work(
+        &mut self,
+        index: usize,
+        route: RouteId,
+        direction: Direction,
+        head: CopyHead,
+    ) -> Result<Result<Work, Fault>, Violation> {
+        let lane = self.lane(index);
+        let (client, pieces, notice) = (
+            lane.key.client,
+            mem::take(&mut lane.pieces),
+            lane.notice.take(),
+        );
+        let local =
+            match self
+                .regions
+                .of_client(&self.shared.directory, client, RegionId(head.local.get()))
+            {
+                Ok((local, _))
+                    if pieces
+                        .iter()
+                        .all(|piece| piece.fits(local.memory.size(), u64::MAX)) =>
+                {
+                    Arc::clone(local)
+                }
+                Ok(_) => return Ok(Err(Fault::OutOfBounds)),
+                Err(fault) => return Ok(Err(fault)),
+            };
+        if let Some(notice) = &notice
+            && let Some(route) = self
+                .routes
+                .get_mut(&route)
+                .filter(|route| route.lane == index)
+            && !route.charge(notice.kind, notice.payload.len())
+        {
+            return Err("sent more than its peer has room for");
+        }
+        Ok(Ok(Work::Copy(CopyWork {
+            direction,
+            local,
+            remote: RegionId(head.remote.get()),
+            pieces,
+            notice,
+        })))
+    }
+
+    fn start(
+        &mut self,
+        network: &mut Network,
+        index: usize,
+        word: u64,
+        route: RouteId,
+        far: Far,
+        work: Work,
+    ) -> Result<(), Violation> {
+        self.tokens_used += 1;
+        let token = Token(token_for(self.tokens_used, index, word));
+        let (to, path) = match far {
+            Far::Local { to, .. } => (to, None),
+            Far::Remote { to, path } => (to, Some(path)),
+        };
+        if self.lane(index).in_flight >= self.shared.in_flight {
+            return Err("has more work in flight than limits.in_flight allows");
+        }
+        let lane = self.lane(index);
+        let place = lane.flight(word);
+        if place.is_some() {
+            return Err("gave two operations one token");
+        }
+        *place = Some(Flight {
+            word,
+            token,
+            route,
+            path,
+        });
+        lane.in_flight += 1;
+        if let Work::Copy(copy) = &work {
+            lane.pieces_in_flight += copy.pieces.len();
+        }
+        let transfer = Transfer {
+            token,
+            flow: Flow(index as u32),
+            to,
+            work,
+        };
+        match far {
+            Far::Local { client, .. } => self.start_local(index, client, transfer),
+            Far::Remote { path, .. } => network.start(path, transfer),
+        }
+        Ok(())
+    }
+
+    fn cancel(&mut self, network: &mut Network, index: usize, word: u64) {
+        match self
+            .lane(index)
+            .flight(word)
+            .filter(|flight| flight.word == word)
+        {
+            Some(Flight {
+                token,
+                path: Some(path),
+                ..
+            }) => network.cancel(path, token),
+            Some(Flight { token, .. }) => {
+                self.stop_jobs(index, Fault::Cancelled, |job| job.transfer.token == token)
+            }
+            None => {}
+        }
+    }
+}
