@@ -17,13 +17,9 @@ build:
 	    cargo build --release --no-default-features; \
 	fi
 
-# loom replaces the atomics in every crate that it builds, so it has a target folder of its own.
 test:
 	@.ci/setup rust rdma
 	@.ci/setup test || echo "tests that need those packages will print \"skipped\" and why" >&2
 	@.ci/guest || echo "tests on Soft-RoCE will print \"skipped\", unless this host has an RDMA device" >&2
 	@.ci/nvrtc || echo "without NVRTC, the CUDA header is compiled for the host only" >&2
 	cargo test --workspace --no-fail-fast
-ifneq ($(wildcard shm/tests/loom.rs),)
-	RUSTFLAGS="--cfg loom" cargo test -p corelane --release --test loom --target-dir "$(TARGET)/loom"
-endif

@@ -7,11 +7,10 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::compiler_fence;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use super::sync::{AtomicU32, fence};
+use super::sync::{AtomicU32, compiler_fence, fence};
 
 const SLEEPING: u32 = 1;
 /// The bell's owner issues the barrier for whoever rings it.

@@ -23,7 +23,6 @@ struct Layout {
     rings: [[Unit; RING_BYTES / UNIT]; 2],
 }
 
-#[cfg(not(loom))]
 const _: () = assert!(size_of::<Layout>() == 512 + 2 * RING_BYTES);
 
 /// Which end of a pair one holds.

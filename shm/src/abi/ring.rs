@@ -135,6 +135,16 @@ impl Ring {
         }
     }
 
+    /// The ends of a ring that has already carried `position` units.
+    #[cfg(test)]
+    pub fn ends_at(self, position: u64) -> (Producer, Consumer) {
+        let (producer, mut consumer) = (Producer::new(self), Consumer::new(self));
+        producer.tail.store(position, Relaxed);
+        consumer.head = position;
+        consumer.store_cursors();
+        (producer, consumer)
+    }
+
     #[inline]
     fn address(&self, position: u64) -> *mut Unit {
         self.units

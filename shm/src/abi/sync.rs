@@ -1,6 +1,4 @@
-//! The atomics of the rings and the bell: the real ones, or loom's when it checks them.
+//! The atomics of the rings and the bell. The loom tests compile those files beside a module of
+//! this name that has loom's.
 
-#[cfg(loom)]
-pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
-#[cfg(not(loom))]
-pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+pub use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
