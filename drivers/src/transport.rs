@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-pub use corelane::abi::device::DmaBuf;
+pub use corelane::abi::device::{DmaBuf, GpuWay};
 pub use corelane::abi::fault::{Failure, Fault};
 pub use corelane::abi::memory::{Atomic, Direction, Memory, Ticket};
 pub use corelane::abi::piece::Cursor;
@@ -83,17 +83,8 @@ pub struct GpuDirect {
     pub dma_buf: Option<DmaBuf>,
     /// Whether the owner is this process, as the peer-memory module requires.
     pub is_here: bool,
-    /// The way that a NIC first took, or `None` if it took neither.
-    pub taken: OnceLock<Option<NicWay>>,
-}
-
-/// How a NIC has registered GPU memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NicWay {
-    /// Through a descriptor.
-    DmaBuf,
-    /// By address, through the `nvidia-peermem` kernel module.
-    PeerMemory,
+    /// The way that a NIC first took.
+    pub taken: OnceLock<GpuWay>,
 }
 
 impl Region {

@@ -1,6 +1,7 @@
 //! Memory that an operation owns until it completes.
 
-use crate::{Region, View, ViewMut};
+use crate::abi::device::GpuWay;
+use crate::{Region, Result, View, ViewMut};
 
 /// What a message is sent from or received into: a `Vec<u8>`, or a part of a [`Region`].
 ///
@@ -28,7 +29,7 @@ unsafe impl Send for Raw {}
 unsafe impl Sync for Raw {}
 
 impl Buffer {
-    /// Memory that the caller keeps alive.
+    /// Host memory that the caller keeps alive.
     ///
     /// # Safety
     /// Until the operation completes or its lane is dropped, `len` initialised bytes at `start`
@@ -59,39 +60,78 @@ impl Buffer {
     }
 
     #[inline]
-    pub(crate) fn view(&self) -> View<'_> {
+    pub(crate) fn len(&self) -> usize {
         match &self.0 {
+            Held::Vec(vec) => vec.len(),
+            Held::Region { len, .. } | Held::Raw(Raw(_, len)) => *len,
+        }
+    }
+
+    /// Some of the bytes, which come by way of `scratch` if they are a GPU's.
+    #[inline]
+    pub(crate) fn part<'a>(
+        &'a self,
+        start: usize,
+        len: usize,
+        scratch: &'a mut Vec<u8>,
+    ) -> Result<View<'a>> {
+        if let Some(view) = self.view() {
+            return Ok(view.get(start, len).expect("a part lies inside its buffer"));
+        }
+        let (region, offset) = self.region().expect("only a region is on a GPU");
+        region.note(GpuWay::Staged);
+        scratch.resize(len, 0);
+        region.read(offset + start, scratch)?;
+        Ok((&*scratch).into())
+    }
+
+    /// Copies in `data`, which must fit. For receives only.
+    #[inline]
+    pub(crate) fn write(&mut self, start: usize, data: View<'_>) -> Result<()> {
+        if let Some(view) = self.view_mut() {
+            view.write(start, data);
+            return Ok(());
+        }
+        let (region, offset) = self.region().expect("only a region is on a GPU");
+        region.note(GpuWay::Staged);
+        region.write(offset + start, data)
+    }
+
+    /// The bytes, unless they are a GPU's.
+    #[inline]
+    pub(crate) fn view(&self) -> Option<View<'_>> {
+        Some(match &self.0 {
             Held::Vec(vec) => vec.into(),
             Held::Region {
                 region,
                 offset,
                 len,
-            } => region.range(*offset, *len).view(),
+            } => region.host_bytes()?.get(*offset, *len)?.view(),
             // SAFETY: the promise made to `from_raw`.
             Held::Raw(Raw(start, len)) => unsafe { View::from_raw(*start, *len) },
-        }
+        })
     }
 
-    /// For receives and regions only.
+    /// The same, for receives and regions only.
     #[inline]
-    pub(crate) fn view_mut(&mut self) -> ViewMut<'_> {
-        match &mut self.0 {
+    pub(crate) fn view_mut(&mut self) -> Option<ViewMut<'_>> {
+        Some(match &mut self.0 {
             Held::Vec(vec) => vec.as_mut_slice().into(),
             Held::Region {
                 region,
                 offset,
                 len,
-            } => region.range(*offset, *len),
+            } => region.host_bytes()?.get(*offset, *len)?,
             // SAFETY: the promise made to `from_raw` for a receive.
             Held::Raw(Raw(start, len)) => unsafe { ViewMut::from_raw(*start, *len) },
-        }
+        })
     }
 
     /// Makes room for a message of `wanted` bytes, and says whether it fits.
     #[inline]
     pub(crate) fn fit(&mut self, wanted: usize) -> bool {
         let Held::Vec(vec) = &mut self.0 else {
-            return wanted <= self.view().len();
+            return wanted <= self.len();
         };
         if wanted <= vec.capacity() {
             vec.resize(wanted, 0);

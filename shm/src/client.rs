@@ -182,7 +182,8 @@ impl<M: ThreadMode> Client<M> {
     }
 
     /// Registers memory that something else allocated. `owner` is dropped, on any thread, once
-    /// nothing can touch the memory any more.
+    /// nothing can touch the memory any more. After `corelane_gpu::enable()`, `start` may be a CUDA
+    /// device pointer.
     ///
     /// # Safety
     /// `len` initialised bytes at `start` must stay readable and writable, with no Rust reference
@@ -198,7 +199,7 @@ impl<M: ThreadMode> Client<M> {
         // Wrapped, so that `into_vec` cannot mistake it for the vector that holds the memory.
         let owner = Box::new((owner,));
         // SAFETY: the caller's promise.
-        let backing = unsafe { Backing::foreign(start, len, owner) };
+        let backing = unsafe { Backing::anywhere(start, len, owner) }?;
         Region::new(&self.session().hub, backing, options)
     }
 }

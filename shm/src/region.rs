@@ -4,16 +4,18 @@ use std::any::Any;
 use std::fmt;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::abi::control::{Place, Registration};
-use crate::abi::memory::Memory;
+use crate::abi::device::{self, DeviceMemory, GpuWay};
+use crate::abi::memory::{Direction, Memory, Ticket};
 use crate::abi::segment::Segment;
+use crate::abi::stage::at_once;
 use crate::buffer::Held;
 use crate::session::{Hub, random};
-use crate::{AtomicDomain, Buffer, Error, Key, Result, Rights, ViewMut};
+use crate::{AtomicDomain, Buffer, Error, ErrorKind, Key, Piece, Result, Rights, View, ViewMut};
 
 /// How a region may be used.
 #[derive(Clone, Debug)]
@@ -52,8 +54,10 @@ impl RegionOptions {
 
 /// A region's bytes, and what keeps them alive. It outlives every peer's and NIC's use of them.
 pub(crate) struct Backing {
-    memory: Memory,
+    pub memory: Memory,
     pub segment: Option<OwnedFd>,
+    /// A bit for each [`GpuWay`] taken so far.
+    ways: AtomicU8,
     owner: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
@@ -65,6 +69,7 @@ impl Backing {
         Ok(Self {
             memory: Memory::shared(segment, len),
             segment: Some(fd),
+            ways: 0.into(),
             owner: Mutex::new(None),
         })
     }
@@ -88,15 +93,51 @@ impl Backing {
         Self {
             memory,
             segment: None,
+            ways: 0.into(),
             owner: Mutex::new(Some(owner)),
         }
     }
 
-    #[inline]
-    pub fn bytes(&self) -> ViewMut<'_> {
-        self.memory
-            .bytes()
-            .expect("a client can address its own memory")
+    /// As [`Backing::foreign`], for an address that may be a GPU's.
+    ///
+    /// # Safety
+    /// As for [`Client::register_raw`](crate::Client::register_raw).
+    pub unsafe fn anywhere(start: *mut u8, len: usize, owner: Box<dyn Any + Send>) -> Result<Self> {
+        // SAFETY: the caller's promise; the memory is dropped before its owner.
+        match unsafe { device::recognise(start.addr() as u64, len) } {
+            // SAFETY: the caller's promise.
+            Ok(None) => Ok(unsafe { Self::foreign(start, len, owner) }),
+            Ok(Some(memory)) => Ok(Self {
+                memory: Memory::on_device(memory),
+                segment: None,
+                ways: 0.into(),
+                owner: Mutex::new(Some(owner)),
+            }),
+            Err(why) => Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("cannot register GPU memory: {why}"),
+            )),
+        }
+    }
+
+    fn place(&self) -> Place {
+        match (self.memory.device(), self.memory.bytes(), &self.segment) {
+            (Some(memory), ..) => Place::Gpu(memory.facts().clone()),
+            (None, Some(bytes), None) => Place::Foreign {
+                address: bytes.as_ptr().expose_provenance() as u64,
+            },
+            _ => Place::Shared,
+        }
+    }
+
+    /// Notes that the bytes take `way`, and says whether they are a GPU's and that is new.
+    pub fn takes(&self, way: GpuWay) -> bool {
+        self.memory.device().is_some()
+            && self.ways.fetch_or(1 << way as u8, Relaxed) & 1 << way as u8 == 0
+    }
+
+    pub fn has_taken(&self, way: GpuWay) -> bool {
+        self.ways.load(Relaxed) & 1 << way as u8 != 0
     }
 }
 
@@ -130,19 +171,13 @@ impl Drop for Registered {
 
 impl Region {
     pub(crate) fn new(hub: &Arc<Hub>, backing: Backing, options: &RegionOptions) -> Result<Self> {
-        let bytes = backing.bytes();
         let registration = Registration {
             id: random()?,
             offer_id: random()?,
-            len: bytes.len() as u64,
+            len: backing.memory.size(),
             rights: options.rights,
             domain: options.domain.clone(),
-            place: match backing.segment {
-                Some(_) => Place::Shared,
-                None => Place::Foreign {
-                    address: bytes.as_ptr().expose_provenance() as u64,
-                },
-            },
+            place: backing.place(),
         };
         let Registration {
             id,
@@ -183,16 +218,73 @@ impl Region {
     }
 
     /// The bytes.
+    ///
+    /// # Panics
+    /// If they are a GPU's; [`Region::read`] and [`Region::write`] serve every kind of region.
     #[inline]
+    #[track_caller]
     pub fn bytes(&self) -> ViewMut<'_> {
-        self.0.backing.bytes()
+        self.host_bytes()
+            .expect("the host cannot address GPU memory; use Region::read and Region::write")
+    }
+
+    /// The UUID of the GPU that holds the bytes, if one does.
+    pub fn gpu(&self) -> Option<&str> {
+        Some(&self.device()?.facts().gpu)
+    }
+
+    /// Copies out the bytes at `offset`, also from a GPU.
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.copy(Direction::Read, offset, into.into())
+    }
+
+    /// Copies `from` to `offset`, also on a GPU.
+    pub fn write<'a>(&self, offset: usize, from: impl Into<View<'a>>) -> Result<()> {
+        let from = from.into();
+        // SAFETY: a write to the region only reads the other side.
+        let from = unsafe { ViewMut::from_raw(from.as_ptr().cast_mut(), from.len()) };
+        self.copy(Direction::Write, offset, from)
+    }
+
+    fn copy(&self, direction: Direction, offset: usize, host: ViewMut<'_>) -> Result<()> {
+        let piece = Piece {
+            local: 0,
+            remote: offset as u64,
+            len: host.len() as u64,
+        };
+        let memory = &self.0.backing.memory;
+        Ok(at_once(memory.copy(
+            &mut Ticket::default(),
+            direction,
+            host,
+            &[piece],
+        ))?)
+    }
+
+    /// The GPU memory, if that is what this is.
+    #[doc(hidden)]
+    #[inline]
+    pub fn device(&self) -> Option<&Arc<dyn DeviceMemory>> {
+        self.0.backing.memory.device()
+    }
+
+    #[inline]
+    pub(crate) fn host_bytes(&self) -> Option<ViewMut<'_>> {
+        self.0.backing.memory.bytes()
+    }
+
+    /// Tells `stat`, if these are a GPU's bytes and have not taken `way` before.
+    pub(crate) fn note(&self, way: GpuWay) {
+        if self.0.backing.takes(way) {
+            self.0.registered.hub.report_way(self.0.key.id, way);
+        }
     }
 
     /// The 64-bit word at `offset`, which is atomic against peers' atomics in the CPU domain;
-    /// `None` if it is outside the region or not aligned to 8 bytes.
+    /// `None` if it is outside the region, not aligned to 8 bytes, or on a GPU.
     #[inline]
     pub fn word(&self, offset: usize) -> Option<&AtomicU64> {
-        self.bytes().word(offset)
+        self.host_bytes()?.word(offset)
     }
 
     /// A part of the region, as the buffer of a send or a receive.
@@ -244,13 +336,6 @@ impl Region {
             .unwrap_or_else(PoisonError::into_inner);
         let vec = owner.take().and_then(|owner| owner.downcast().ok());
         Ok(*vec.expect("the owner was just seen to be a vector"))
-    }
-
-    #[inline]
-    pub(crate) fn range(&self, offset: usize, len: usize) -> ViewMut<'_> {
-        self.bytes()
-            .get(offset, len)
-            .expect("a slice was checked when it was made")
     }
 
     pub(crate) fn offer_id(&self) -> u128 {

@@ -19,7 +19,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use crate::batch::Stream;
 use crate::cuda::call;
 use crate::identity::Device;
-use crate::peer::{self, Peer};
+use crate::peer::{self, Openings, Peer};
 use crate::staging::Staging;
 use crate::{Context, Error};
 
@@ -29,6 +29,7 @@ pub(crate) struct Copier {
     staging: Mutex<Staging>,
     /// For copies between GPUs, so that a long one does not hold up staging.
     pub between_gpus: Stream,
+    pub openings: Openings,
     pub context: Arc<Context>,
 }
 
@@ -44,6 +45,7 @@ impl Copier {
         let copier = Arc::new(Self {
             staging: Mutex::new(Staging::new(&context)?),
             between_gpus: Stream::new(&context)?,
+            openings: Openings::new(&context),
             context,
         });
         all.push(Arc::downgrade(&copier));
@@ -255,7 +257,7 @@ impl DeviceMemory for Range {
         // SAFETY: the driver has just opened the descriptor for us.
         let fd = unsafe { OwnedFd::from_raw_fd(fd) };
         fcntl_setfd(&fd, FdFlags::CLOEXEC).ok()?;
-        Some(DmaBuf { fd, offset })
+        Some(DmaBuf::new(fd, self.facts.address))
     }
 
     fn copy(
@@ -301,9 +303,8 @@ impl DeviceMemory for Range {
         Ok(old)
     }
 
-    unsafe fn open(&self, handle: &[u8], len: usize) -> Result<Arc<dyn PeerMemory>, String> {
-        // SAFETY: the caller's promise.
-        let peer = unsafe { Peer::open(&self.copier, handle, len) };
+    fn open(&self, handle: &[u8], len: usize) -> Result<Arc<dyn PeerMemory>, String> {
+        let peer = Peer::open(&self.copier, handle, len);
         Ok(Arc::new(peer.map_err(|error| error.to_string())?))
     }
 }

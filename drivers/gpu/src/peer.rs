@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Poll;
 
 use corelane::Piece;
@@ -12,11 +12,11 @@ use corelane::abi::memory::Direction;
 use cudarc::driver::sys::{CUipcMem_flags, CUipcMemHandle};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Error;
 use crate::batch::{Batch, Event};
 use crate::context::Entered;
 use crate::cuda::call;
 use crate::memory::{Copier, Range, inaccessible};
+use crate::{Context, Error};
 
 /// CUDA shares only whole allocations, so a range is a handle and a place in it.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -51,38 +51,78 @@ pub(crate) fn export(_: &Entered<'_>, base: u64, address: u64) -> Option<Vec<u8>
     Some(exported.as_bytes().to_vec())
 }
 
+/// The allocations that a context has open, once for each opening. They close with the context's
+/// last region at the latest, since the application may then destroy the context.
+#[derive(Debug)]
+pub(crate) struct Openings {
+    bases: Mutex<Vec<u64>>,
+    context: Arc<Context>,
+}
+
+impl Openings {
+    pub fn new(context: &Arc<Context>) -> Self {
+        Self {
+            bases: Mutex::default(),
+            context: context.clone(),
+        }
+    }
+
+    fn bases(&self) -> MutexGuard<'_, Vec<u64>> {
+        self.bases.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn open(&self, _: &Entered<'_>, ipc: CUipcMemHandle) -> Result<u64, Error> {
+        let (mut base, flags) = (0, CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
+        // SAFETY: writes one address; the driver checks the handle.
+        unsafe { call!(cuIpcOpenMemHandle_v2(&mut base, ipc, flags)) }?;
+        self.bases().push(base);
+        Ok(base)
+    }
+
+    fn close(&self, base: u64) {
+        let (_entered, mut bases) = (self.context.enter(), self.bases());
+        if let Some(position) = bases.iter().position(|&other| other == base) {
+            // SAFETY: balances one opening. Each copy holds its opening until it ends.
+            let _ = unsafe { call!(cuIpcCloseMemHandle(bases.swap_remove(position))) };
+        }
+    }
+}
+
+impl Drop for Openings {
+    fn drop(&mut self) {
+        let bases = self.bases().clone();
+        bases.into_iter().for_each(|base| self.close(base));
+    }
+}
+
 /// A range of a peer's GPU memory, in the address space of one of our contexts.
 #[derive(Debug)]
 pub(crate) struct Peer {
     address: u64,
     len: usize,
-    /// The allocation to close. CUDA counts how often each is open.
+    /// The allocation to close.
     opened: Option<u64>,
-    copier: Arc<Copier>,
+    copier: Weak<Copier>,
 }
 
 impl Peer {
-    /// # Safety
-    /// The peer must not free the memory before the result is dropped.
-    pub unsafe fn open(copier: &Arc<Copier>, handle: &[u8], len: usize) -> Result<Self, Error> {
+    pub fn open(copier: &Arc<Copier>, handle: &[u8], len: usize) -> Result<Self, Error> {
         let bad = || Error::Range("the peer's CUDA IPC handle does not cover its region".into());
         let exported = Exported::read_from_bytes(handle).map_err(|_| bad())?;
-        let _entered = copier.context.enter()?;
+        let entered = copier.context.enter()?;
         let mut opened = None;
         if exported.process != this_process() {
             let ipc = CUipcMemHandle {
                 reserved: zerocopy::transmute!(exported.ipc),
             };
-            let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-            // SAFETY: writes one address; the driver checks the handle.
-            unsafe { call!(cuIpcOpenMemHandle_v2(opened.insert(0), ipc, flags)) }?;
+            opened = Some(copier.openings.open(&entered, ipc)?);
         }
         let base = opened.unwrap_or(exported.base);
         let this = Self {
             address: base.wrapping_add(exported.offset),
             len,
             opened,
-            copier: copier.clone(),
+            copier: Arc::downgrade(copier),
         };
         let end = exported.offset.checked_add(len as u64).ok_or_else(bad)?;
         match Range::room_at(base)? {
@@ -93,16 +133,14 @@ impl Peer {
 
     fn own<'a>(&self, local: &'a dyn DeviceMemory) -> Option<&'a Range> {
         let range = (local as &dyn Any).downcast_ref::<Range>()?;
-        Arc::ptr_eq(&range.copier, &self.copier).then_some(range)
+        (Arc::as_ptr(&range.copier) == self.copier.as_ptr()).then_some(range)
     }
 }
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        if let Some(base) = self.opened {
-            let _entered = self.copier.context.enter();
-            // SAFETY: balances this value's own open, and each copy holds this value until it ends.
-            let _ = unsafe { call!(cuIpcCloseMemHandle(base)) };
+        if let (Some(base), Some(copier)) = (self.opened, self.copier.upgrade()) {
+            copier.openings.close(base);
         }
     }
 }
@@ -134,7 +172,7 @@ impl PeerMemory for Peer {
             context,
             between_gpus,
             ..
-        } = &*self.copier;
+        } = &*own.copier;
         let done = Event::new(context).map_err(inaccessible)?;
         let entered = context.enter().map_err(inaccessible)?;
         // SAFETY: the pieces fit, and the result holds both ranges until the event has happened.
@@ -142,7 +180,8 @@ impl PeerMemory for Peer {
         drop(entered);
         Ok(Box::new(Copying {
             done,
-            peer: self,
+            context: context.clone(),
+            _peer: self,
             _local: local.clone(),
         }))
     }
@@ -151,13 +190,14 @@ impl PeerMemory for Peer {
 #[derive(Debug)]
 struct Copying {
     done: Event,
-    peer: Arc<Peer>,
+    context: Arc<Context>,
+    _peer: Arc<Peer>,
     _local: Arc<dyn DeviceMemory>,
 }
 
 impl DeviceCopy for Copying {
     fn poll(&self) -> Poll<Result<(), Fault>> {
-        let entered = self.peer.copier.context.enter();
+        let entered = self.context.enter();
         match entered.and_then(|entered| self.done.has_happened(&entered)) {
             Ok(false) => Poll::Pending,
             outcome => Poll::Ready(outcome.map(drop).map_err(inaccessible)),
@@ -167,7 +207,7 @@ impl DeviceCopy for Copying {
 
 impl Drop for Copying {
     fn drop(&mut self) {
-        if let Ok(entered) = self.peer.copier.context.enter() {
+        if let Ok(entered) = self.context.enter() {
             let _ = self.done.wait(&entered);
         }
     }

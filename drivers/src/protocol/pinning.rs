@@ -10,7 +10,7 @@ use super::frame::MAX_RAILS;
 use super::rails::RailSet;
 use super::{LinkError, Nic, Registration, Span};
 use crate::topology::{Location, sysfs_root};
-use crate::transport::{GpuDirect, NicWay, Region};
+use crate::transport::{GpuDirect, GpuWay, Region};
 
 /// The local end of a rail.
 pub(super) struct Port {
@@ -151,22 +151,22 @@ unsafe fn register_gpu(
         Some(dma_buf) => nic.register_dma_buf(dma_buf, span),
         None => Err("the GPU's driver exports no DMA-BUF for this memory".into()),
     };
-    let (way, outcome) = match by_dma_buf {
-        Ok(registration) => (NicWay::DmaBuf, Ok(registration)),
+    let (way, registration) = match by_dma_buf {
+        Ok(registration) => (GpuWay::DmaBuf, registration),
         Err(error) if gpu.is_here => {
             // SAFETY: the caller's promise.
             let by_address = unsafe { nic.register(span) };
             let explain =
-                |second| format!("{error}, and nvidia-peermem may not be loaded ({second})").into();
-            (NicWay::PeerMemory, by_address.map_err(explain))
+                |second| format!("{error}, and nvidia-peermem may not be loaded ({second})");
+            (GpuWay::PeerMemory, by_address.map_err(explain)?)
         }
         Err(error) => {
             let why = format!("{error}, and nvidia-peermem serves only an embedded engine");
-            (NicWay::PeerMemory, Err(why.into()))
+            return Err(why.into());
         }
     };
-    gpu.taken.get_or_init(|| outcome.is_ok().then_some(way));
-    outcome
+    gpu.taken.get_or_init(|| way);
+    Ok(registration)
 }
 
 fn location_of(region: &Region) -> Location {

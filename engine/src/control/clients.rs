@@ -222,6 +222,11 @@ impl Control {
                     client.links.insert(link, (lane, peer));
                 }
             }
+            (Life::Attached(_), Request::Took { id, way }) => {
+                if let Some(region) = client.regions.get_mut(&id) {
+                    region.note(way);
+                }
+            }
             (Life::Attached(_), Request::Unlinked { link }) => drop(client.links.remove(&link)),
             _ => self.expel(id, "sent a request that is malformed or out of turn"),
         }

@@ -5,10 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use corelane::abi::control::{Place, Registration, Reply};
+use corelane::abi::device::{DeviceFacts, DmaBuf, GpuWay};
 use corelane::abi::memory::Process;
 use corelane::abi::segment::Segment;
 use corelane_config::format_size;
-use corelane_drivers::transport::{Memory, Region, RegionId, Rights};
+use corelane_drivers::transport::{GpuDirect, Memory, Region, RegionId, Rights};
+
+use serde_json::{Value, json};
 
 use super::clients::{Life, Member, Reach, descriptor, explain};
 use super::{Control, TICK};
@@ -18,6 +21,29 @@ use crate::plane::{ClientId, Command};
 pub(super) struct Registered {
     pub region: Arc<Region>,
     offer_id: RegionId,
+    /// The UUID of the GPU that holds it.
+    gpu: Option<String>,
+    /// The ways that its owner has reported.
+    ways: Vec<GpuWay>,
+}
+
+impl Registered {
+    pub fn note(&mut self, way: GpuWay) {
+        if !self.ways.contains(&way) {
+            self.ways.push(way);
+        }
+    }
+
+    /// What `stat` says of it, if it is a GPU's.
+    pub fn describe_gpu(&self) -> Option<Value> {
+        let by_nic = self
+            .region
+            .gpu_direct
+            .as_ref()
+            .and_then(|it| it.taken.get());
+        let ways: Vec<_> = by_nic.into_iter().chain(&self.ways).collect();
+        Some(json!({"gpu": self.gpu.as_ref()?, "bytes": self.region.memory.size(), "ways": ways}))
+    }
 }
 
 /// A retired region that a core or a NIC may still hold.
@@ -30,7 +56,7 @@ pub(super) struct Releasing {
 fn memory(member: &Member, registration: &Registration, fds: &[OwnedFd]) -> Result<Memory, String> {
     let (id, len) = (registration.id, registration.len as usize);
     let foreign = |process| Memory::foreign(id, len, Arc::clone(&member.port), process);
-    Ok(match (registration.place, member.reach) {
+    Ok(match (&registration.place, member.reach) {
         (Place::Shared, _) => {
             let segment = descriptor(fds).and_then(|fd| Segment::map(fd.as_fd(), len));
             Memory::shared(
@@ -38,16 +64,35 @@ fn memory(member: &Member, registration: &Registration, fds: &[OwnedFd]) -> Resu
                 len,
             )
         }
-        (Place::Foreign { address }, Reach::InProcess) => {
+        (&Place::Foreign { address }, Reach::InProcess) => {
             // SAFETY: only this process's own client library has such a connection. It keeps the
             // memory until it hears that the region is released, or leaks it.
             unsafe { Memory::here(std::ptr::with_exposed_provenance_mut(address as usize), len) }
         }
-        (Place::Foreign { address }, Reach::ProcessVm(pid)) => {
+        (&Place::Foreign { address }, Reach::ProcessVm(pid)) => {
             foreign(Some(Process { pid, address }))
         }
-        (Place::Foreign { .. }, Reach::Staged) => foreign(None),
+        (Place::Foreign { .. }, Reach::Staged) | (Place::Gpu(_), _) => foreign(None),
     })
+}
+
+/// Has NICs reach a region on its GPU, and be chosen near that.
+fn put_on_gpu(region: &mut Region, facts: &DeviceFacts, reach: Reach, fds: &[OwnedFd]) {
+    // The address becomes part of a path in sysfs.
+    let is_plain = |text: &String| {
+        text.len() <= 16
+            && text
+                .chars()
+                .all(|c| c.is_ascii_hexdigit() || ":.".contains(c))
+    };
+    region.gpu_pci_address = facts.pci_address.clone().filter(is_plain);
+    let dma_buf = fds.first().and_then(|fd| fd.try_clone().ok());
+    region.gpu_direct = facts.gpu_direct.then(|| GpuDirect {
+        address: facts.address,
+        dma_buf: dma_buf.map(|fd| DmaBuf::new(fd, facts.address)),
+        is_here: matches!(reach, Reach::InProcess),
+        taken: Default::default(),
+    });
 }
 
 impl Control {
@@ -97,6 +142,18 @@ impl Control {
             .as_ref()
             .map_or(core.and_then(|core| core.numa_node), |gpu| gpu.numa_node);
         region.gpu_pci_address = member.gpu.as_ref().and_then(|gpu| gpu.pci_address.clone());
+        let mut gpu = None;
+        if let Place::Gpu(facts) = registration.place {
+            put_on_gpu(&mut region, &facts, member.reach, fds);
+            gpu = Some(
+                facts
+                    .gpu
+                    .chars()
+                    .filter(char::is_ascii_graphic)
+                    .take(64)
+                    .collect(),
+            );
+        }
         let region = Arc::new(region);
 
         let mut directory = self.shared.directory.edit();
@@ -112,15 +169,24 @@ impl Control {
         directory
             .regions
             .insert((id, offer_id), (Arc::clone(&region), Rights::READ));
-        client
-            .regions
-            .insert(registration.id, Registered { region, offer_id });
+        client.regions.insert(
+            registration.id,
+            Registered {
+                region,
+                offer_id,
+                gpu,
+                ways: Vec::new(),
+            },
+        );
         client.region_bytes += registration.len;
         Ok(())
     }
 
     pub(super) fn deregister(&mut self, client: ClientId, id: u128) {
-        let Some(Registered { region, offer_id }) = self.clients[&client].regions.get(&id) else {
+        let Some(Registered {
+            region, offer_id, ..
+        }) = self.clients[&client].regions.get(&id)
+        else {
             return self.clients[&client].tell(Reply::Released { id });
         };
         if region.is_retired() {

@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 
 use super::Control;
 use super::clients::{Client, Reach, explain};
+use super::regions::Registered;
 use super::routes::{Life, Partner};
 use crate::Error;
 use crate::plane::{ClientId, LaneKey};
@@ -172,6 +173,7 @@ fn describe(
         },
         "regions": client.regions.len(),
         "region_bytes": client.region_bytes,
+        "gpu_regions": client.regions.values().filter_map(Registered::describe_gpu).collect::<Vec<_>>(),
         "lanes": lanes.collect::<Vec<_>>(),
     }))
 }

@@ -9,6 +9,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::address::Address;
+use super::device::{DeviceFacts, GpuWay};
 use super::duplex::Side;
 use crate::{AtomicDomain, Rights, ThreadLevel};
 
@@ -33,7 +34,7 @@ pub enum Request {
         lane: u32,
         address: Address,
     },
-    /// Comes with the segment, for a shared region.
+    /// Comes with the segment, for a shared region, and maybe with a DMA-BUF, for a GPU's.
     Register(Registration),
     Deregister {
         id: u128,
@@ -46,6 +47,11 @@ pub enum Request {
     },
     Unlinked {
         link: u64,
+    },
+    /// Tells `stat` of a way that a GPU region's bytes have taken for the first time.
+    Took {
+        id: u128,
+        way: GpuWay,
     },
     /// May be sent without attaching.
     Stat,
@@ -129,10 +135,14 @@ pub struct Registration {
 }
 
 /// Where a region's bytes are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Place {
     Shared,
-    Foreign { address: u64 },
+    Foreign {
+        address: u64,
+    },
+    /// Foreign memory that is always staged, unless a NIC or a peer's GPU reaches it.
+    Gpu(DeviceFacts),
 }
 
 /// The lane at the other end of a new link.

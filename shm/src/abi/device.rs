@@ -40,7 +40,7 @@ pub unsafe fn recognise(address: u64, len: usize) -> Result<Option<Arc<dyn Devic
 }
 
 /// What other processes are told about a range of GPU memory.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceFacts {
     /// The GPU's UUID.
     pub gpu: String,
@@ -54,6 +54,20 @@ pub struct DeviceFacts {
     pub handle: Option<Vec<u8>>,
 }
 
+/// A way that a GPU region's bytes have taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GpuWay {
+    /// From GPU to GPU on this host.
+    CudaIpc,
+    /// Through a NIC that was given a descriptor.
+    DmaBuf,
+    /// Through a NIC that was given the address, by way of the `nvidia-peermem` kernel module.
+    PeerMemory,
+    /// Through pinned buffers and the CPU.
+    Staged,
+}
+
 /// A DMA-BUF descriptor, through which any process can register GPU memory with a NIC.
 #[derive(Debug)]
 pub struct DmaBuf {
@@ -61,6 +75,14 @@ pub struct DmaBuf {
     pub fd: OwnedFd,
     /// Where the range starts in it.
     pub offset: u64,
+}
+
+impl DmaBuf {
+    /// The descriptor of the range that starts at `address` in its owner.
+    pub fn new(fd: OwnedFd, address: u64) -> Self {
+        let offset = address % rustix::param::page_size() as u64;
+        Self { fd, offset }
+    }
 }
 
 /// A range of this process's GPU memory. Every piece is checked against the bounds.
@@ -86,11 +108,9 @@ pub trait DeviceMemory: Any + Debug + Send + Sync {
     /// Carries out an operation that is atomic against other calls of this method in this process.
     fn atomic(&self, offset: u64, atomic: Atomic) -> Result<u64, Fault>;
 
-    /// Maps the `len` bytes that a peer's `handle` names, for copies by this memory's GPU.
-    ///
-    /// # Safety
-    /// The peer must not free them before the result is dropped, unless by dying.
-    unsafe fn open(&self, handle: &[u8], len: usize) -> Result<Arc<dyn PeerMemory>, String>;
+    /// Maps the `len` bytes that a peer's `handle` names, for copies by this memory's GPU. The
+    /// peer may free them only after the result has been dropped.
+    fn open(&self, handle: &[u8], len: usize) -> Result<Arc<dyn PeerMemory>, String>;
 }
 
 /// A peer's GPU memory, mapped for one of this process's GPUs.

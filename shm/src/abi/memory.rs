@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::AcqRel;
 use std::sync::atomic::Ordering::Acquire;
 use std::task::Poll;
 
+use super::device::DeviceMemory;
 use super::fault::Fault;
 use super::piece::{Cursor, Piece};
 use super::segment::Segment;
@@ -88,6 +89,8 @@ enum Place {
     Shared(Segment),
     /// In this process, at this address.
     Here(usize),
+    /// On one of this process's GPUs.
+    Device(Arc<dyn DeviceMemory>),
     Foreign {
         id: u128,
         port: Arc<Port>,
@@ -144,6 +147,23 @@ impl Memory {
         }
     }
 
+    /// GPU memory of this process. Every access waits for the GPU, so none is for a polling core.
+    pub fn on_device(memory: Arc<dyn DeviceMemory>) -> Self {
+        Self {
+            len: memory.size(),
+            place: Place::Device(memory),
+        }
+    }
+
+    /// The GPU memory, if that is what this is.
+    #[inline]
+    pub fn device(&self) -> Option<&Arc<dyn DeviceMemory>> {
+        match &self.place {
+            Place::Device(memory) => Some(memory),
+            _ => None,
+        }
+    }
+
     /// The region `id` of the process behind `port`; staged unless `process` is given.
     pub fn foreign(id: u128, len: usize, port: Arc<Port>, process: Option<Process>) -> Self {
         Self {
@@ -167,7 +187,7 @@ impl Memory {
             Place::Here(start) => Some(unsafe {
                 ViewMut::from_raw(std::ptr::with_exposed_provenance_mut(*start), self.len)
             }),
-            Place::Foreign { .. } => None,
+            Place::Device(_) | Place::Foreign { .. } => None,
         }
     }
 
@@ -182,12 +202,15 @@ impl Memory {
         buffer: ViewMut<'_>,
         pieces: &[Piece],
     ) -> Poll<Result<(), Fault>> {
-        let Place::Foreign { id, port, process } = &self.place else {
-            return Poll::Ready(
-                self.bytes()
-                    .ok_or(Fault::OutOfBounds)
-                    .and_then(|bytes| copy_pieces(direction, bytes, buffer, pieces)),
-            );
+        let (id, port, process) = match &self.place {
+            Place::Foreign { id, port, process } => (id, port, process),
+            Place::Device(memory) => return Poll::Ready(memory.copy(direction, buffer, pieces)),
+            Place::Shared(_) | Place::Here(_) => {
+                let bytes = self.bytes().ok_or(Fault::OutOfBounds);
+                return Poll::Ready(
+                    bytes.and_then(|bytes| copy_pieces(direction, bytes, buffer, pieces)),
+                );
+            }
         };
         if !pieces
             .iter()
@@ -212,6 +235,7 @@ impl Memory {
     ) -> Poll<Result<u64, Fault>> {
         match &self.place {
             Place::Foreign { id, port, .. } => port.atomic(ticket, *id, offset, atomic),
+            Place::Device(memory) => Poll::Ready(memory.atomic(offset, atomic)),
             _ => Poll::Ready(
                 self.bytes()
                     .ok_or(Fault::OutOfBounds)

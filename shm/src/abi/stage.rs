@@ -11,7 +11,7 @@ use std::task::{Poll, ready};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::fault::Fault;
-use super::memory::{Atomic, Direction, Ticket, copy_pieces};
+use super::memory::{Atomic, Direction, Memory, Ticket, copy_pieces};
 use super::piece::Piece;
 use super::segment::Segment;
 use super::socket::Socket;
@@ -81,8 +81,8 @@ impl Stage {
         ))
     }
 
-    /// Serves each waiting request. `region` finds the bytes that the accessor may touch.
-    pub fn serve<'a>(&self, region: impl Fn(u128) -> Option<ViewMut<'a>>) {
+    /// Serves each waiting request. `region` finds this process's memory that the accessor may touch.
+    pub fn serve<'a>(&self, region: impl Fn(u128) -> Option<&'a Memory>) {
         for slot in slots(&self.0)
             .iter()
             .filter(|slot| slot.asked.load(Acquire) != 0)
@@ -96,7 +96,7 @@ impl Stage {
 
     fn carry_out<'a>(
         slot: &Slot,
-        region: impl Fn(u128) -> Option<ViewMut<'a>>,
+        region: impl Fn(u128) -> Option<&'a Memory>,
     ) -> Result<(), Fault> {
         let request: Request = bytes_of(&slot.request)
             .view()
@@ -108,20 +108,25 @@ impl Stage {
             .get(..request.count as usize)
             .ok_or(Fault::OutOfBounds)?;
         let data = bytes_of(&slot.data);
+        let ticket = &mut Ticket::default();
         let atomic = match (request.action, request.operands) {
-            (READ, _) => return copy_pieces(Direction::Read, memory, data, pieces),
-            (WRITE, _) => return copy_pieces(Direction::Write, memory, data, pieces),
+            (READ, _) => return at_once(memory.copy(ticket, Direction::Read, data, pieces)),
+            (WRITE, _) => return at_once(memory.copy(ticket, Direction::Write, data, pieces)),
             (FETCH_ADD, [addend, _]) => Atomic::FetchAdd(addend),
             (COMPARE_SWAP, [expected, new]) => Atomic::CompareSwap { expected, new },
             _ => return Err(Fault::Unsupported),
         };
-        data.write(
-            0,
-            &atomic
-                .apply(memory, request.pieces[0].remote)?
-                .to_ne_bytes(),
-        );
+        let old = at_once(memory.atomic(ticket, request.pieces[0].remote, atomic))?;
+        data.write(0, &old.to_ne_bytes());
         Ok(())
+    }
+}
+
+/// The outcome of an access to this process's own memory, which is never pending.
+pub(crate) fn at_once<T>(progress: Poll<Result<T, Fault>>) -> Result<T, Fault> {
+    match progress {
+        Poll::Ready(outcome) => outcome,
+        Poll::Pending => Err(Fault::Unsupported),
     }
 }
 

@@ -29,6 +29,9 @@ pub(super) struct Book {
     /// The submission ring, or why there is none.
     pub core: Result<Arc<Outlet>>,
 
+    /// Declared before the links, so that a GPU's copies end before a peer hears goodbye.
+    pub table: Table,
+
     /// The entry at [`CORE`] stays empty.
     pub links: Vec<Option<Box<Link>>>,
     pub by_address: HashMap<Address, usize>,
@@ -38,7 +41,6 @@ pub(super) struct Book {
     /// The links with stored messages, in the order in which they are searched.
     pub stocked: VecDeque<usize>,
 
-    pub table: Table,
     pub loads: Arc<Loads>,
     /// The receives that have not met a message, in order.
     pub receives: VecDeque<Token>,
@@ -52,6 +54,8 @@ pub(super) struct Book {
     pub room_with_core: usize,
     /// Whether staged work waits, whose end wakes nobody.
     pub is_staging: bool,
+    /// Holds a part of a message on its way from a GPU to a ring.
+    pub scratch: Vec<u8>,
 
     pub completions: VecDeque<Completion>,
     /// The completions that blocking calls wait for.
@@ -84,6 +88,7 @@ impl Book {
             pieces_with_core: 0,
             room_with_core: 0,
             is_staging: false,
+            scratch: Vec::new(),
             completions: VecDeque::new(),
             private: Vec::new(),
             alarm: Moment::NEVER,

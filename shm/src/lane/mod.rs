@@ -6,6 +6,7 @@
 //! `sending`, `receiving` and `transfers`.
 
 mod book;
+mod crossing;
 mod guard;
 mod link;
 mod links;

@@ -4,10 +4,11 @@
 
 use crossbeam_queue::ArrayQueue;
 
+use super::crossing::Crossing;
 use crate::abi::clock::Moment;
 use crate::abi::memory::{Atomic, Direction, Ticket};
 use crate::abi::record::MAX_DEPTH;
-use crate::{Buffer, Error, ErrorKind, OpId, Peer, Piece, View};
+use crate::{Buffer, Error, ErrorKind, OpId, Peer, Piece, Result, View};
 
 /// Names an operation in records: its place in the table, under the low bits of its id.
 pub(super) type Token = u64;
@@ -58,6 +59,7 @@ pub(super) struct Load {
     /// Whether the notification has gone to the core, and so drawn on the route's window.
     pub notice_is_sent: bool,
     pub ticket: Ticket,
+    pub crossing: Option<Box<Crossing>>,
     pub refusal: Option<Error>,
 }
 
@@ -81,7 +83,7 @@ impl Loads {
             load.bytes.clear();
             load.pieces.clear();
             (load.has_notice, load.notice_is_sent) = (false, false);
-            load.ticket = Ticket::default();
+            (load.ticket, load.crossing) = (Ticket::default(), None);
             drop(self.0.push(load));
         }
     }
@@ -137,12 +139,25 @@ impl Pending {
         }
     }
 
-    /// What a send, or a notification, has to say.
-    pub fn message(&self) -> View<'_> {
+    /// The length of what a send, or a notification, has to say.
+    pub fn message_len(&self) -> usize {
         match (&self.load, &self.buffer) {
-            (Some(load), _) => (&load.bytes).into(),
-            (None, Some(buffer)) => buffer.view(),
-            (None, None) => (&[]).into(),
+            (Some(load), _) => load.bytes.len(),
+            (None, buffer) => buffer.as_ref().map_or(0, Buffer::len),
+        }
+    }
+
+    /// A part of it, as [`Buffer::part`] gives.
+    pub fn message<'a>(
+        &'a self,
+        start: usize,
+        len: usize,
+        scratch: &'a mut Vec<u8>,
+    ) -> Result<View<'a>> {
+        match (&self.load, &self.buffer) {
+            (Some(load), _) => Ok(load.bytes[start..start + len].into()),
+            (None, Some(buffer)) => buffer.part(start, len, scratch),
+            (None, None) => Ok((&[]).into()),
         }
     }
 

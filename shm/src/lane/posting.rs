@@ -323,7 +323,7 @@ impl<M: ThreadMode> Lane<M> {
         };
         match &op.what {
             What::Send { peer, tag, data } => send(peer, *tag, *data),
-            What::SendBuffer { peer, tag, buffer } => send(peer, *tag, buffer.view()),
+            What::SendBuffer { peer, tag, buffer } => send(peer, *tag, buffer.view()?),
             What::Copy {
                 peer,
                 direction,
@@ -332,9 +332,8 @@ impl<M: ThreadMode> Lane<M> {
                 pieces,
             } if op.notice.is_none() => {
                 let (grant, pieces) = (mapped(peer, key.id)?, pieces.as_slice());
-                let memory = grant.memory.bytes()?;
-                let copy =
-                    || Ok(copy_pieces(*direction, memory, local.bytes(), pieces).map(|()| 0)?);
+                let (memory, local) = (grant.memory.bytes()?, local.host_bytes()?);
+                let copy = || Ok(copy_pieces(*direction, memory, local, pieces).map(|()| 0)?);
                 Some(check_copy(&grant, *direction, pieces).and_then(|()| copy()))
             }
             What::Atomic {

@@ -176,12 +176,9 @@ impl Book {
     fn accept(&mut self, token: Token, index: usize, arrival: Arrival<'_>) {
         match arrival {
             Arrival::Whole(data) => {
-                self.table
-                    .get(token)
-                    .buffer
-                    .iter_mut()
-                    .for_each(|buffer| buffer.view_mut().write(0, data));
-                self.complete(token, Ok(()));
+                let buffer = self.table.get(token).buffer.as_mut();
+                let outcome = buffer.map_or(Ok(()), |buffer| buffer.write(0, data));
+                self.complete(token, outcome.map_err(|error| error.started(true)));
             }
             Arrival::Offer(offer) => self.fetch(token, index, offer),
         }
@@ -197,8 +194,12 @@ impl Book {
         pending.word = offer.token.get();
         let into = pending.buffer.as_ref().and_then(|buffer| buffer.region());
         let into = into.filter(|(region, _)| region.is_live_in(&self.hub));
-        // The lane can read into any buffer, and a core only into a region.
-        let local = if is_direct {
+        // The lane can read into any buffer of the host's; a core or a GPU needs a region.
+        let is_on_host = pending
+            .buffer
+            .as_ref()
+            .is_some_and(|it| it.view().is_some());
+        let local = if is_direct && is_on_host {
             Some(0)
         } else {
             into.map(|(_, offset)| offset as u64)
@@ -251,10 +252,10 @@ impl Book {
         if end > pending.len {
             return false;
         }
-        pending
-            .buffer
-            .iter_mut()
-            .for_each(|buffer| buffer.view_mut().write(done, data));
+        if let Some(Err(error)) = pending.buffer.as_mut().map(|it| it.write(done, data)) {
+            self.stop(token, error);
+            return true;
+        }
         pending.done = end;
         if end == pending.len {
             self.complete(token, Ok(()));

@@ -62,9 +62,16 @@ impl Book {
         let mut moved = false;
         while let Some(&token) = self.link(index).sends.front() {
             let pending = self.table.get(token);
-            let message = pending.message();
-            let is_whole = message.len() <= MAX_EAGER;
+            let len = pending.message_len();
+            let is_whole = len <= MAX_EAGER;
             let is_sent = if is_whole {
+                let message = match pending.message(0, len, &mut self.scratch) {
+                    Ok(message) => message,
+                    Err(error) => {
+                        self.stop(token, error);
+                        continue;
+                    }
+                };
                 way.send(
                     is_shared,
                     Class::Message,
@@ -80,7 +87,7 @@ impl Book {
                     source.map_or((0, 0), |(region, at)| (region.offer_id(), at as u64));
                 let offer = Offer {
                     token: token.into(),
-                    len: (message.len() as u64).into(),
+                    len: (len as u64).into(),
                     region: region.into(),
                     offset: offset.into(),
                 };
@@ -113,23 +120,27 @@ impl Book {
             && sent < FRAGMENTS_A_TURN
         {
             let pending = self.table.get(token);
-            let (message, done) = (pending.message(), pending.done);
+            let (total, done) = (pending.message_len(), pending.done);
             let (kind, to, len, end) = match pending.stage {
                 Stage::Streaming(to) => {
-                    let len = (message.len() - done).min(MAX_EAGER);
+                    let len = (total - done).min(MAX_EAGER);
                     (record::FRAGMENT, to, len, done + len)
                 }
-                Stage::Confirming(to) => (record::CONFIRM, to, 0, message.len()),
+                Stage::Confirming(to) => (record::CONFIRM, to, 0, total),
                 stage => unreachable!("a send that is {stage:?} is not streaming"),
             };
-            let part = message
-                .get(done, len)
-                .expect("a fragment lies inside its message");
+            let part = match pending.message(done, len, &mut self.scratch) {
+                Ok(part) => part,
+                Err(error) => {
+                    self.stop(token, error);
+                    continue;
+                }
+            };
             if !way.send(self.is_shared, Class::Control, kind, to, part) {
                 break;
             }
             sent += 1;
-            if end == message.len() {
+            if end == total {
                 self.link(index).streams.pop_front();
                 self.complete(token, Ok(()));
             } else {

@@ -22,7 +22,7 @@ impl Book {
         true
     }
 
-    fn stop(&mut self, token: Token, why: Error) {
+    pub fn stop(&mut self, token: Token, why: Error) {
         self.is_stirred = true;
         let pending = self.table.get(token);
         if pending.stage == Stage::WithCore {

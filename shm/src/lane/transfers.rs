@@ -3,20 +3,22 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::task::{Poll, ready};
 
 use zerocopy::IntoBytes;
 
 use super::book::Book;
+use super::crossing::Crossing;
 use super::link::{Life, Link};
-use super::pending::{Kind, Stage, Token};
+use super::pending::{Kind, Load, Stage, Token};
 use crate::abi::fault::Fault;
 use crate::abi::memory::{Atomic, Direction};
 use crate::abi::piece::MAX_PIECES;
 use crate::abi::record::{self, AtomicRequest, CopyHead, Outcome, PIECES_A_RECORD};
 use crate::abi::ring::{Class, Label, units_for};
 use crate::session::Grant;
-use crate::{Error, ErrorKind, Piece, Result, Rights, View};
+use crate::{Buffer, Error, ErrorKind, Piece, Result, Rights, View};
 
 type Queue = fn(&mut Link) -> &mut VecDeque<Token>;
 
@@ -53,6 +55,29 @@ pub(super) fn check_atomic(grant: &Grant) -> Result<()> {
         return Err(Error::new(ErrorKind::Unsupported, why));
     }
     Ok(())
+}
+
+/// Goes on with a copy whose buffer is on a GPU.
+#[cold]
+fn cross(
+    grant: &Arc<Grant>,
+    direction: Direction,
+    buffer: &Buffer,
+    load: &mut Load,
+) -> Poll<Result<(), Fault>> {
+    let (local, _) = buffer.region().expect("only a region is on a GPU");
+    let crossing = match &mut load.crossing {
+        Some(crossing) => crossing,
+        none => none.insert(Box::new(Crossing::start(
+            grant,
+            direction,
+            local,
+            &load.pieces,
+        )?)),
+    };
+    let outcome = ready!(crossing.poll(grant, direction, local, &load.pieces));
+    load.crossing = None;
+    Poll::Ready(outcome)
 }
 
 impl Book {
@@ -114,10 +139,14 @@ impl Book {
                 if !started {
                     check_copy(&grant, direction, &load.pieces)?;
                 }
-                let progress =
-                    grant
-                        .memory
-                        .copy(&mut load.ticket, direction, buffer.view_mut(), &load.pieces);
+                let progress = match buffer.view_mut() {
+                    Some(bytes) => {
+                        grant
+                            .memory
+                            .copy(&mut load.ticket, direction, bytes, &load.pieces)
+                    }
+                    None => cross(&grant, direction, buffer, load),
+                };
                 progress.map_ok(|()| 0)
             }
             _ => unreachable!("a copy has a buffer"),

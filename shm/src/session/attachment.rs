@@ -10,6 +10,7 @@ use super::{Hub, Mail, State};
 use crate::abi::VERSION;
 use crate::abi::channel::{Channel, Incoming};
 use crate::abi::control::{Reply, Request};
+use crate::abi::device::GpuWay;
 use crate::abi::duplex::{self, Side};
 use crate::abi::socket::Socket;
 use crate::abi::stage::Stage;
@@ -88,7 +89,14 @@ impl Hub {
             engine.channel.flush();
             match engine.channel.receive() {
                 Incoming::Message(reply, fds) => self.take_reply(state, reply, fds),
-                Incoming::Nudge => engine.stage.serve(|id| state.regions.bytes_for_engine(id)),
+                Incoming::Nudge => engine.stage.serve(|id| {
+                    Some(
+                        state
+                            .regions
+                            .held_by_engine(id)?
+                            .take(GpuWay::Staged, Some(engine)),
+                    )
+                }),
                 Incoming::Nothing => return,
                 Incoming::Closed | Incoming::Garbage => {
                     engine.channel.close();

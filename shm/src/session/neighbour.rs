@@ -16,6 +16,7 @@ use super::{Hub, Mail, Mailbox, State};
 use crate::abi::address::Address;
 use crate::abi::channel::{Channel, Incoming};
 use crate::abi::control::{Cookie, Introduction, Place, Request};
+use crate::abi::device::{DeviceMemory, GpuWay, PeerMemory};
 use crate::abi::duplex::{self, Side};
 use crate::abi::memory::{Memory, Process};
 use crate::abi::segment::Segment;
@@ -46,6 +47,10 @@ pub(super) enum Word {
         id: u128,
         why: Option<String>,
     },
+    /// The sender has opened the region through CUDA IPC.
+    Opened {
+        id: u128,
+    },
     Revoke {
         id: u128,
     },
@@ -63,10 +68,46 @@ pub(crate) struct Grant {
     pub has_cpu_atomics: bool,
     id: u128,
     is_revoked: AtomicBool,
+    ipc: Mutex<Ipc>,
     channel: Arc<Channel>,
 }
 
+/// A GPU region's openings through CUDA IPC, one for each of this process's contexts.
+#[derive(Default)]
+struct Ipc {
+    /// `None` once it has failed or the link is closing.
+    handle: Option<Vec<u8>>,
+    openings: Vec<Arc<dyn PeerMemory>>,
+}
+
 impl Grant {
+    fn ipc(&self) -> MutexGuard<'_, Ipc> {
+        self.ipc.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The region as the GPU of `local` reaches it, if it can.
+    pub fn opened_for(&self, local: &dyn DeviceMemory) -> Option<Arc<dyn PeerMemory>> {
+        let mut ipc = self.ipc();
+        if let Some(opening) = ipc.openings.iter().find(|it| it.serves(local)) {
+            return Some(Arc::clone(opening));
+        }
+        let opening = local
+            .open(ipc.handle.as_ref()?, self.memory.size() as usize)
+            .inspect_err(|why| {
+                tracing::warn!("cannot open a peer's GPU memory, which is staged instead: {why}");
+                ipc.handle = None;
+            })
+            .ok()?;
+        self.channel.send(&Word::Opened { id: self.id }, Vec::new());
+        ipc.openings.push(Arc::clone(&opening));
+        Some(opening)
+    }
+
+    /// CUDA requires this before the owner may free the memory.
+    fn close_ipc(&self) {
+        *self.ipc() = Ipc::default();
+    }
+
     #[inline]
     pub fn is_revoked(&self) -> bool {
         self.is_revoked.load(Acquire)
@@ -75,6 +116,7 @@ impl Grant {
 
 impl Drop for Grant {
     fn drop(&mut self) {
+        self.close_ipc();
         self.channel
             .send(&Word::Released { id: self.id }, Vec::new());
     }
@@ -126,6 +168,11 @@ pub(crate) struct Membership(pub Arc<Neighbour>);
 
 impl Drop for Membership {
     fn drop(&mut self) {
+        for loan in self.0.loans().values() {
+            if let Loan::Granted(grant) = loan {
+                grant.close_ipc();
+            }
+        }
         // Only this end stops talking. The peer may still be copying, and closes when it is done.
         self.0.channel.send(&Word::Goodbye, Vec::new());
     }
@@ -188,12 +235,15 @@ impl Contact {
             .map(|port| (port, is_reachable.then_some(pid)));
     }
 
-    fn reach(&self, id: u128, len: usize, place: Place, fds: &[OwnedFd]) -> io::Result<Memory> {
+    fn reach(&self, id: u128, len: usize, place: &Place, fds: &[OwnedFd]) -> io::Result<Memory> {
         match (place, fds.first(), &self.port) {
             (Place::Shared, Some(fd), _) => Ok(Memory::shared(Segment::map(fd.as_fd(), len)?, len)),
-            (Place::Foreign { address }, _, Some((port, pid))) => {
+            (&Place::Foreign { address }, _, Some((port, pid))) => {
                 let process = pid.map(|pid| Process { pid, address });
                 Ok(Memory::foreign(id, len, Arc::clone(port), process))
+            }
+            (Place::Gpu(_), _, Some((port, _))) => {
+                Ok(Memory::foreign(id, len, Arc::clone(port), None))
             }
             _ => Err(out_of_descriptors()),
         }
@@ -265,7 +315,14 @@ impl Hub {
                 Incoming::Message(word, fds) => self.take_word(state, token, word, &fds),
                 Incoming::Nudge => {
                     if let Some(stage) = &contact.stage {
-                        stage.serve(|id| state.regions.bytes_for_contact(token, id));
+                        let (regions, engine) = (&state.regions, state.engine.as_ref());
+                        stage.serve(|id| {
+                            Some(
+                                regions
+                                    .held_by_contact(token, id)?
+                                    .take(GpuWay::Staged, engine),
+                            )
+                        });
                     }
                 }
                 Incoming::Nothing => return,
@@ -294,13 +351,20 @@ impl Hub {
                 place,
                 has_cpu_atomics,
             } => {
-                let loan = match contact.reach(id, len as usize, place, fds) {
+                let loan = match contact.reach(id, len as usize, &place, fds) {
                     Ok(memory) => Loan::Granted(Arc::new(Grant {
                         memory,
                         rights,
                         has_cpu_atomics,
                         id,
                         is_revoked: false.into(),
+                        ipc: Mutex::new(Ipc {
+                            handle: match place {
+                                Place::Gpu(facts) => facts.handle,
+                                _ => None,
+                            },
+                            openings: Vec::new(),
+                        }),
                         channel: Arc::clone(&contact.neighbour.channel),
                     })),
                     Err(cause) => {
@@ -316,6 +380,11 @@ impl Hub {
                     id,
                     Loan::Refused(why.map_or(ErrorKind::BadKey.into(), failed)),
                 );
+            }
+            Word::Opened { id } => {
+                if let Some(entry) = state.regions.held_by_contact(token, id) {
+                    entry.take(GpuWay::CudaIpc, state.engine.as_ref());
+                }
             }
             Word::Revoke { id } => {
                 if let Some(Loan::Granted(grant)) = contact.neighbour.loans().remove(&id) {
@@ -350,7 +419,7 @@ impl Hub {
             id,
             len: region.len,
             rights,
-            place: region.place,
+            place: region.place.clone(),
             has_cpu_atomics,
         };
         channel.send(&grant, entry.descriptors()?);

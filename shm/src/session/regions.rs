@@ -5,12 +5,15 @@ use std::mem;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use super::attachment::Attachment;
 use super::neighbour::Word;
 use super::{Hub, State};
 use crate::abi::channel::Channel;
 use crate::abi::control::{Registration, Request};
+use crate::abi::device::GpuWay;
+use crate::abi::memory::Memory;
 use crate::region::Backing;
-use crate::{Error, ErrorKind, Result, Rights, ViewMut};
+use crate::{Error, ErrorKind, Result, Rights};
 
 pub(super) struct Entry {
     pub registration: Registration,
@@ -23,6 +26,15 @@ pub(super) struct Entry {
 }
 
 impl Entry {
+    /// The memory, whose bytes are about to take `way`. `stat` hears of it if they are a GPU's.
+    pub fn take(&self, way: GpuWay, engine: Option<&Attachment>) -> &Memory {
+        if let Some(engine) = engine.filter(|_| self.backing.takes(way)) {
+            let id = self.registration.id;
+            engine.channel.send(&Request::Took { id, way }, Vec::new());
+        }
+        &self.backing.memory
+    }
+
     /// The descriptors that go with the region's description.
     pub fn descriptors(&self) -> std::io::Result<Vec<OwnedFd>> {
         self.backing
@@ -33,10 +45,16 @@ impl Entry {
     }
 
     fn present(&mut self, engine: &Channel) -> std::io::Result<()> {
-        engine.send(
-            &Request::Register(self.registration.clone()),
-            self.descriptors()?,
-        );
+        let mut fds = self.descriptors()?;
+        let device = self.backing.memory.device();
+        fds.extend(device.and_then(|memory| memory.dma_buf()).map(|it| it.fd));
+        engine.send(&Request::Register(self.registration.clone()), fds);
+        for way in [GpuWay::CudaIpc, GpuWay::Staged] {
+            if self.backing.has_taken(way) {
+                let id = self.registration.id;
+                engine.send(&Request::Took { id, way }, Vec::new());
+            }
+        }
         self.is_with_engine = true;
         Ok(())
     }
@@ -69,17 +87,13 @@ impl Regions {
         entry.verdict = Some(refusal.map_or(Ok(()), Err));
     }
 
-    pub fn bytes_for_engine(&self, id: u128) -> Option<ViewMut<'_>> {
-        let entry = self.entries.get(&id).filter(|entry| entry.is_with_engine)?;
-        Some(entry.backing.bytes())
+    pub fn held_by_engine(&self, id: u128) -> Option<&Entry> {
+        self.entries.get(&id).filter(|entry| entry.is_with_engine)
     }
 
-    pub fn bytes_for_contact(&self, contact: u64, id: u128) -> Option<ViewMut<'_>> {
+    pub fn held_by_contact(&self, contact: u64, id: u128) -> Option<&Entry> {
         let entry = self.entries.get(self.ids.get(&id)?)?;
-        entry
-            .holders
-            .contains(&(contact, id))
-            .then(|| entry.backing.bytes())
+        entry.holders.contains(&(contact, id)).then_some(entry)
     }
 
     /// Notes that `contact` is being given the live region `id`, and says with which rights.
@@ -224,6 +238,12 @@ impl Hub {
         state.regions.ids.extend([(id, id), (offer_id, id)]);
         drop(state);
         self.await_answer(|state| state.regions.entries.get(&id)?.verdict.clone())
+    }
+
+    pub fn report_way(&self, id: u128, way: GpuWay) {
+        if let Ok(state) = self.enter() {
+            state.tell_engine(&Request::Took { id, way });
+        }
     }
 
     /// Kills a region's key, and asks everybody to let go of it.

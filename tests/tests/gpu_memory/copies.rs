@@ -227,8 +227,7 @@ fn use_handle(handle: &[u8]) {
         Tensor::new(&[0; 1000 * PAGE]),
     ];
     let [source, copy] = [0, 1].map(|index| slice(&tensors[index], 0));
-    // SAFETY: the owner waits for this function.
-    let open = |handle, len| unsafe { source.open(handle, len) };
+    let open = |handle, len| source.open(handle, len);
     assert!(open(handle, 1000 * PAGE + 1).is_err() && open(&handle[1..], 1).is_err());
     let peer = open(handle, 1000 * PAGE).unwrap();
     for (direction, local) in [(Direction::Write, &source), (Direction::Read, &copy)] {
