@@ -9,6 +9,8 @@ mod error;
 mod plane;
 
 #[doc(hidden)]
+pub mod cli;
+#[doc(hidden)]
 pub mod net;
 #[doc(hidden)]
 pub mod placement;

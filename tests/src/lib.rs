@@ -1,6 +1,7 @@
 //! Multi-process test suites for Corelane.
 
 pub mod artifacts;
+pub mod daemon;
 pub mod gpus;
 pub mod link;
 pub mod model;

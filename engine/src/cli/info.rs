@@ -1,0 +1,95 @@
+//! `corelane info`: what an engine with some settings would find and choose, without starting one.
+
+#![forbid(unsafe_code)]
+
+use corelane_drivers::rdma::{LinkLayer, PortFacts, choose_address};
+use corelane_drivers::select::address_options;
+use serde_json::json;
+
+use super::Outcome;
+use super::output::{self, Table, plain};
+use crate::Config;
+use crate::net::{Survey, survey};
+use crate::placement::Placement;
+
+pub(super) fn show(config: &Config, as_json: bool) -> Outcome {
+    let placement = Placement::new(&config.cores, &[])?;
+    let survey = survey(config);
+    for warning in placement.warnings() {
+        tracing::warn!("{warning}");
+    }
+    if as_json {
+        return output::print_json(&json!({
+            "version": env!("CARGO_PKG_VERSION"),
+            "gpus": placement.gpus(),
+            "cores": placement.cores(),
+            "nics": survey.nics,
+            "transports": survey.transports,
+        }));
+    }
+    let no_gpu = match placement.cuda_failure() {
+        Some(cause) => format!("none: {cause}"),
+        None => "none".into(),
+    };
+    let gpus = placement.gpus().iter().map(ToString::to_string);
+    let cores = placement.cores().iter().enumerate();
+    let cores = cores.map(|(index, core)| format!("corelane-poll{index} on {core}"));
+    let nics = survey.nics.iter().map(|port| describe(port, config));
+    let sections = [
+        section("GPUs", gpus, &no_gpu),
+        section("Cores", cores, "none"),
+        section("RDMA NICs", nics, "none"),
+        transports(&survey),
+    ];
+    output::print(&format!("{}\n", sections.join("\n").trim_end()))
+}
+
+fn section(title: &str, lines: impl Iterator<Item = String>, if_none: &str) -> String {
+    let indented = |line: &str| format!("  {}\n", plain(line));
+    let body: String = lines.map(|line| indented(&line)).collect();
+    format!(
+        "{title}\n{}",
+        if body.is_empty() {
+            indented(if_none)
+        } else {
+            body
+        }
+    )
+}
+
+fn describe(port: &PortFacts, config: &Config) -> String {
+    let pci_address = port.pci_path.as_ref().and_then(|path| path.file_name());
+    let address = choose_address(port, &address_options(config));
+    let details = [
+        port.is_model.then(|| "NIC model, not hardware".into()),
+        Some(port.driver.clone()).filter(|driver| !driver.is_empty()),
+        Some(format!(
+            "{}, {}, MTU {}",
+            port.link_layer, port.state, port.mtu
+        )),
+        pci_address.map(|address| format!("PCI {}", address.display())),
+        address.ok().map(|address| match port.link_layer {
+            LinkLayer::InfiniBand => format!("LID {}", address.lid),
+            LinkLayer::Ethernet => format!("GID {} is {}", address.gid.index, address.gid.gid),
+        }),
+    ];
+    let details: Vec<String> = details.into_iter().flatten().collect();
+    format!("{}: {}", port.name(), details.join(", "))
+}
+
+fn transports(survey: &Survey) -> String {
+    let mut table = Table::new(["TRANSPORT", "AVAILABLE", "PRIORITY", "REASON"]);
+    for verdict in &survey.transports {
+        let (available, priority) = match verdict.available {
+            true => ("yes", verdict.priority.to_string()),
+            false => ("no", "-".into()),
+        };
+        table.row([
+            verdict.name.to_string(),
+            available.into(),
+            priority,
+            verdict.reason.clone(),
+        ]);
+    }
+    table.to_string()
+}

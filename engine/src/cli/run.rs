@@ -1,0 +1,46 @@
+//! `corelane run`: the daemon's life, from its limits to its last signal.
+
+#![forbid(unsafe_code)]
+
+use std::fmt::Write;
+
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+use super::{Outcome, output, signals};
+use crate::{Config, Engine};
+
+pub(super) fn run(config: &Config) -> Outcome {
+    let stop_requests = signals::stop_requests()?;
+    raise_limits();
+    let engine = Engine::daemon(config)?;
+    output::print(&ready_line(&engine))?;
+
+    if let Ok(signal) = stop_requests.recv() {
+        tracing::info!("{signal}: draining");
+    }
+    drop(engine);
+    tracing::info!("stopped");
+    Ok(())
+}
+
+/// Every client costs descriptors and every NIC registration locked memory, and the usual soft
+/// limits are far below the hard ones.
+fn raise_limits() {
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let mut limit = getrlimit(resource);
+        limit.current = limit.maximum;
+        // Whatever later meets the limit names it.
+        let _ = setrlimit(resource, limit);
+    }
+}
+
+fn ready_line(engine: &Engine) -> String {
+    let mut line = String::from("ready");
+    if let Some(socket) = engine.socket() {
+        let _ = write!(line, " socket={}", socket.display());
+    }
+    if let Some(address) = engine.advertised() {
+        let _ = write!(line, " address={address}");
+    }
+    output::plain(&line) + "\n"
+}

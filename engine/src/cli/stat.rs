@@ -1,0 +1,158 @@
+//! `corelane stat`: a running engine's state and totals.
+
+#![forbid(unsafe_code)]
+
+use serde_json::Value;
+
+use super::Outcome;
+use super::output::{self, Table, bytes, items, plain, word};
+
+pub(super) fn show(as_json: bool) -> Outcome {
+    let stat = crate::stat(None)?;
+    if as_json {
+        return output::print_json(&stat);
+    }
+    let counters = stat["network"]["counters"]
+        .as_object()
+        .into_iter()
+        .flatten();
+    let counters: Vec<_> = counters
+        .map(|(name, count)| format!("{} {count}", name.replace('_', " ")))
+        .collect();
+    output::print(&format!(
+        "{}\n\n{}{}{}{}{}network: {}\n",
+        headline(&stat),
+        cores(&stat),
+        clients(&stat),
+        peers(&stat),
+        connections(&stat),
+        rails(&stat),
+        plain(&counters.join(", ")),
+    ))
+}
+
+pub(super) fn headline(stat: &Value) -> String {
+    let [version, pid] = ["version", "pid"].map(|key| word(&stat[key]));
+    let listening = match stat["network"]["listening"].as_str() {
+        Some(address) => format!("listening at {address}"),
+        None => "not listening".into(),
+    };
+    let clients = items(&stat["clients"]).len();
+    let plural = if clients == 1 { "" } else { "s" };
+    plain(&format!(
+        "corelane {version}, pid {pid}, {listening}, {clients} client{plural}"
+    ))
+}
+
+fn size(value: &Value) -> String {
+    bytes(value.as_f64().unwrap_or(0.0))
+}
+
+fn cores(stat: &Value) -> Table<7> {
+    let mut table = Table::new([
+        "CORE",
+        "CPU",
+        "LANES",
+        "PACKETS",
+        "TRANSFERS",
+        "COPIED",
+        "SLEEPS",
+    ]);
+    for (index, core) in items(&stat["cores"]).iter().enumerate() {
+        let [cpu, lanes, packets, transfers, sleeps] =
+            ["cpu", "lanes", "packets", "transfers", "sleeps"].map(|key| word(&core[key]));
+        let copied = size(&core["bytes_copied"]);
+        table.row([
+            index.to_string(),
+            cpu,
+            lanes,
+            packets,
+            transfers,
+            copied,
+            sleeps,
+        ]);
+    }
+    table
+}
+
+fn clients(stat: &Value) -> Table<7> {
+    let mut table = Table::new(["CLIENT", "PID", "UID", "MODE", "LANES", "REGIONS", "MEMORY"]);
+    for client in items(&stat["clients"]) {
+        let [name, pid, uid, mode, regions] =
+            ["name", "pid", "uid", "thread_mode", "regions"].map(|key| word(&client[key]));
+        let lanes = items(&client["lanes"]).len().to_string();
+        table.row([
+            name,
+            pid,
+            uid,
+            mode,
+            lanes,
+            regions,
+            size(&client["region_bytes"]),
+        ]);
+    }
+    table
+}
+
+fn peers(stat: &Value) -> Table<6> {
+    let mut table = Table::new(["CLIENT", "LANE", "CORE", "PEER", "TRANSPORT", "PATH"]);
+    for client in items(&stat["clients"]) {
+        for lane in items(&client["lanes"]) {
+            for peer in items(&lane["peers"]) {
+                let own = [&client["name"], &lane["lane"], &lane["core"]];
+                let [name, lane, core] = own.map(word);
+                let [address, transport, path] =
+                    ["address", "transport", "path"].map(|key| word(&peer[key]));
+                table.row([name, lane, core, address, transport, path]);
+            }
+        }
+    }
+    table
+}
+
+fn connections(stat: &Value) -> Table<6> {
+    let mut table = Table::new([
+        "ENGINE",
+        "TRANSPORT",
+        "SENT",
+        "RECEIVED",
+        "TRANSFERS",
+        "FAILED",
+    ]);
+    for connection in items(&stat["network"]["connections"]) {
+        let total = |key: &str| {
+            let paths = items(&connection["paths"]).iter();
+            paths
+                .filter_map(|path| path[key].as_f64())
+                .fold(0.0, |a, b| a + b)
+        };
+        table.row([
+            word(&connection["address"]),
+            word(&connection["transport"]),
+            bytes(total("wire_bytes_sent")),
+            bytes(total("wire_bytes_received")),
+            total("transfers").to_string(),
+            total("transfers_failed").to_string(),
+        ]);
+    }
+    table
+}
+
+fn rails(stat: &Value) -> Table<6> {
+    let mut table = Table::new(["ENGINE", "CORE", "RAIL", "WRITTEN", "READ", "REQUESTS"]);
+    for connection in items(&stat["network"]["connections"]) {
+        for path in items(&connection["paths"]) {
+            for rail in items(&path["rails"]) {
+                table.row([
+                    word(&connection["address"]),
+                    word(&path["core"]),
+                    word(&rail["name"]),
+                    size(&rail["bytes_written"]),
+                    size(&rail["bytes_read"]),
+                    word(&rail["requests"]),
+                ]);
+            }
+        }
+    }
+    table
+}

@@ -1,0 +1,9 @@
+//! The `corelane` program, run as a user runs it.
+
+mod commands;
+mod lifecycle;
+mod placement;
+mod streams;
+mod wire_up;
+
+const LISTEN: &str = "network.listen = '127.0.0.1:0'\n";
