@@ -3,10 +3,15 @@
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: run build test
+.PHONY: run build compare test
 
 run: build
 	"$(TARGET)/release/corelane-bench" tour
+
+# Corelane beside its peers, which it installs first. ARGS goes to `corelane-bench compare`.
+compare: build
+	@bench/peers/install
+	"$(TARGET)/release/corelane-bench" compare $(ARGS)
 
 build:
 	@.ci/setup rust

@@ -1,0 +1,130 @@
+//! Running UCX's own benchmark, `ucx_perftest`.
+
+use std::collections::HashMap;
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::peers::{PATIENCE, Peers};
+use crate::case::{Mode, Transport};
+use crate::child::Child;
+use crate::cpus::Cpus;
+use crate::row::Row;
+
+/// One run of `ucx_perftest`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ucx {
+    pub test: &'static str,
+    pub transport: Transport,
+    pub size: usize,
+    pub mode: Mode,
+    /// The one percentile that a run reports.
+    pub rank: u8,
+}
+
+impl Ucx {
+    /// It takes a count and not a time, so short runs first find the count.
+    pub fn run(&self, peers: &Peers, cpus: &Cpus, seconds: f64) -> Result<Option<Row>> {
+        let Some(program) = peers.ucx_perftest() else {
+            return Ok(None);
+        };
+        let key = format!(
+            "{} {} {} {}",
+            self.test, self.transport, self.size, self.mode
+        );
+        let known = peers.ucx_rates.borrow().get(&key).copied();
+        let rate = match known {
+            Some(rate) => rate,
+            None => {
+                let iterations = ((64 << 20) / self.size.max(16 << 10)).max(16);
+                self.iterate(&program, cpus, iterations as u64)?.ops_per_s
+            }
+        };
+        let row = self.iterate(&program, cpus, ((rate * seconds) as u64).max(16))?;
+        peers.ucx_rates.borrow_mut().insert(key, row.ops_per_s);
+        Ok(Some(row))
+    }
+
+    fn iterate(&self, program: &Path, cpus: &Cpus, iterations: u64) -> Result<Row> {
+        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        let command = |place| {
+            let mut command = Command::new(program);
+            command.args(["-p", &port.to_string(), "-c", &cpus.at(place).to_string()]);
+            match self.transport {
+                Transport::Shm => command.env("UCX_TLS", "sm"),
+                _ => command.env("UCX_TLS", "tcp").env("UCX_NET_DEVICES", "lo"),
+            };
+            command
+        };
+        let start = |command: &mut Command| {
+            Child::start("ucx_perftest", command).map(|child| child.with_patience(PATIENCE))
+        };
+        let mut server = start(&mut command(1))?;
+        server.after("Waiting for connection")?;
+
+        let mut client = command(0);
+        client.args(["127.0.0.1", "-f", "-v", "-t", self.test]);
+        client.args(["-s", &self.size.to_string(), "-M", &self.mode.to_string()]);
+        client.args([
+            "-n",
+            &iterations.to_string(),
+            "-w",
+            &(iterations / 5).to_string(),
+        ]);
+        client.args(["-R", &self.rank.to_string()]);
+        // Else its receiver would not have the bytes. Eight of them it may read in place.
+        if self.test.contains("_am_") && self.size > 8 {
+            client.arg("-y");
+        }
+        let mut client = start(&mut client)?;
+        let (names, values) = (client.after("iterations,")?, client.line()?);
+        client.next_line()?;
+        self.parse(&names, &values)
+            .with_context(|| format!("ucx_perftest printed {values:?} under {names:?}"))
+    }
+
+    /// Reads its CSV, whose first name has been taken off.
+    fn parse(&self, names: &str, values: &str) -> Option<Row> {
+        let values = values.split(',').skip(1).map(|it| it.parse::<f64>().ok());
+        let fields: HashMap<_, _> = names.split(',').zip(values).collect();
+        let field = |name: &str| fields.get(name).copied().flatten();
+        let nanos = field(&format!("{}.0_percentile_lat", self.rank))? * 1e3;
+        let ops_per_s = field("overall_mr")?;
+        // In a ping-pong it counts both directions, and each is half an iteration.
+        let is_ping_pong = self.test.ends_with("_lat");
+        Some(Row {
+            test: self.test.into(),
+            transport: self.transport.to_string(),
+            size: self.size,
+            p50_ns: (is_ping_pong && self.rank == 50).then_some(nanos),
+            p99_ns: (is_ping_pong && self.rank == 99).then_some(nanos),
+            ops_per_s,
+            bytes_per_s: ops_per_s * self.size as f64,
+            ..Row::default()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn its_microseconds_become_nanoseconds_at_the_rank_that_was_asked_for() {
+        let ucx = Ucx {
+            test: "tag_lat",
+            transport: Transport::Shm,
+            size: 8,
+            mode: Mode::Single,
+            rank: 50,
+        };
+        let names = "50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr";
+        let values = "2000,0.125,0.122,0.122,62.68,62.68,8216070,8216071";
+        let row = ucx.parse(names, values).unwrap();
+        assert_eq!((row.p50_ns, row.p99_ns), (Some(125.0), None));
+        assert_eq!((row.ops_per_s, row.bytes_per_s), (8216071.0, 65728568.0));
+        assert!(Ucx { rank: 99, ..ucx }.parse(names, values).is_none());
+    }
+}

@@ -1,0 +1,118 @@
+//! Starting the engines and the two ends of a test, on this host or one end on each of two.
+
+#![forbid(unsafe_code)]
+
+use anyhow::Result;
+
+use crate::case::{Case, Hosting, Path, Setup, Test, Transport};
+use crate::child::Child;
+use crate::cpus::Cpus;
+use crate::role::Role;
+use crate::row::Row;
+use crate::site::{Overrides, Site, core_on};
+
+const TRANSPORTS: &str = "CORELANE_SELECT_TRANSPORTS";
+const LISTEN: &str = "CORELANE_NETWORK_LISTEN";
+
+/// Runs `cases` between two processes of this host.
+pub fn on_this_host(
+    transport: Transport,
+    setup: &Setup,
+    cpus: &Cpus,
+    cases: &[Case],
+    mut report: impl FnMut(Row) -> Result<()>,
+) -> Result<()> {
+    let is_local = transport == Transport::Shm;
+    let is_daemon = setup.hosting == Hosting::Daemon;
+    let site = |place| {
+        let mut overrides = core_on(cpus.at(place));
+        overrides.push((TRANSPORTS, transport.to_string()));
+        if !is_local {
+            overrides.push((LISTEN, "127.0.0.1:0".into()));
+            overrides.push(("CORELANE_NETWORK_ADVERTISE", "127.0.0.1".into()));
+        }
+        Site::new(setup, overrides)
+    };
+    // A lone core shares the server's CPU, which is idle in one-sided tests.
+    let near = site(if is_local && cpus.count() < 3 { 1 } else { 2 })?;
+    let far = (!is_local).then(|| site(3)).transpose()?;
+    let (_server, address) = start_server(far.as_ref().unwrap_or(&near), setup, cpus.at(1))?;
+
+    drive(&near, setup, cpus.at(0), address, cases, |case, row| {
+        let is_two_sided = matches!(case.test, Test::Latency | Test::Rate | Test::Wake);
+        let server = usize::from(is_two_sided || case.consume);
+        let busy = match (is_local, is_daemon) {
+            (true, _) => 1 + server + usize::from(setup.path == Path::Engine),
+            (false, true) => 4,
+            (false, false) => 2,
+        };
+        let oversubscribed = busy > cpus.count();
+        report(Row {
+            oversubscribed,
+            ..row
+        })
+    })
+}
+
+/// Runs `cases` against the server at `host`.
+pub fn against_server(
+    host: &str,
+    transport: Option<Transport>,
+    setup: &Setup,
+    cpus: &Cpus,
+    cases: &[Case],
+    mut report: impl FnMut(Row) -> Result<()>,
+) -> Result<()> {
+    let mut overrides = one_end(transport, cpus);
+    // The config's port may be taken by the host's own engine, and a client needs none.
+    overrides.push((LISTEN, "127.0.0.1:0".into()));
+    let site = Site::new(setup, overrides)?;
+    let address = format!("{}@{host}", crate::work::SERVER);
+    drive(&site, setup, cpus.at(0), address, cases, |_, row| {
+        report(row)
+    })
+}
+
+/// Serves clients, one at a time, until it is stopped.
+pub fn serve(listen: &str, transport: Option<Transport>, setup: &Setup, cpus: &Cpus) -> Result<()> {
+    let mut overrides = one_end(transport, cpus);
+    overrides.push((LISTEN, listen.into()));
+    let site = Site::new(setup, overrides)?;
+    let (mut server, address) = start_server(&site, setup, cpus.at(0))?;
+    let host = address.rsplit('@').next().unwrap_or_default();
+    println!("ready: run a test with --server {host}");
+    server.next_line().map(drop)
+}
+
+fn one_end(transport: Option<Transport>, cpus: &Cpus) -> Overrides {
+    let mut overrides = core_on(cpus.at(1));
+    overrides.extend(transport.map(|transport| (TRANSPORTS, transport.to_string())));
+    overrides
+}
+
+fn start_server(site: &Site, setup: &Setup, cpu: usize) -> Result<(Child, String)> {
+    let setup = setup.clone();
+    let mut server = site.start(&Role::Server { setup, cpu })?;
+    let address = server.line()?;
+    Ok((server, address))
+}
+
+fn drive(
+    site: &Site,
+    setup: &Setup,
+    cpu: usize,
+    server: String,
+    cases: &[Case],
+    mut report: impl FnMut(&Case, Row) -> Result<()>,
+) -> Result<()> {
+    let mut client = site.start(&Role::Client {
+        setup: setup.clone(),
+        cpu,
+        server,
+        cases: cases.to_vec(),
+    })?;
+    for case in cases {
+        report(case, serde_json::from_str(&client.line()?)?)?;
+    }
+    client.next_line().map(drop)
+}
