@@ -11,6 +11,8 @@ mod plane;
 #[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
+pub mod conformance;
+#[doc(hidden)]
 pub mod net;
 #[doc(hidden)]
 pub mod placement;

@@ -1,5 +1,6 @@
 //! Multi-process test suites for Corelane.
 
+pub mod alone;
 pub mod artifacts;
 pub mod daemon;
 pub mod gpus;
@@ -7,5 +8,6 @@ pub mod link;
 pub mod model;
 pub mod namespaces;
 mod rerun;
+pub mod seccomp;
 pub mod skip;
 pub mod soft_roce;

@@ -1,0 +1,46 @@
+//! Engines in the test's own process.
+
+use corelane_engine::conformance::Rig;
+use corelane_engine::{Config, Engine};
+
+pub type Settings<'a> = &'a [(&'a str, &'a str)];
+
+pub fn config(settings: Settings) -> Config {
+    let mut config = Config::default();
+    let patient = [
+        ("network.peer_timeout", "60s"),
+        ("network.handshake_timeout", "60s"),
+    ];
+    for (key, value) in patient.iter().chain(settings) {
+        config.set(key, value).unwrap();
+    }
+    config
+}
+
+/// As [`config`], with two cores; on one CPU if the process may use no more.
+pub fn two_cores(settings: Settings) -> Config {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let cpus = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+    let mut config = config(settings);
+    for cpu in cpus.take(2) {
+        let mut one = Config::default();
+        one.set("core.cpu", &cpu.to_string()).unwrap();
+        config.cores.extend(one.cores);
+    }
+    config
+}
+
+/// The settings of an engine that serves only remote peers, over `transport`.
+pub fn remote(transport: &str) -> [(&str, &str); 2] {
+    [
+        ("network.listen", "127.0.0.1:0"),
+        ("select.transports", transport),
+    ]
+}
+
+/// Two engines that meet over `transport`, the second with two cores.
+pub fn across(transport: &'static str) -> Rig {
+    let near = Engine::embedded(&config(&remote(transport))).unwrap();
+    let far = Engine::embedded(&two_cores(&remote(transport))).unwrap();
+    Rig::between(near, far, transport)
+}

@@ -1,0 +1,4 @@
+//! Whole engines and their clients: the conformance suite on every path.
+
+mod engines;
+mod paths;
