@@ -65,7 +65,12 @@ impl<M: ThreadMode> Lane<M> {
             None => reserve(self.find_way(peer, len)?).ok_or(ErrorKind::WouldBlock)?,
         };
         // If `fill` panics the slot becomes padding, for which no credit would ever come.
-        let refund = OnUnwind(|| way.refund(units_for(len)));
+        let refund = OnUnwind(|| {
+            way.refund(units_for(len));
+            way.wake();
+        });
+        // Bound again so that it is dropped first: the reader must be woken to free its room.
+        let slot = { slot };
         fill(slot.payload());
         std::mem::forget(refund);
         slot.publish(Label {
