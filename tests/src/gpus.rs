@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use tempfile::TempDir;
 
-use crate::artifacts;
+use crate::{artifacts, rerun};
 
 /// The names that the loader is asked for. A real driver on this host is hidden behind both.
 const CUDA_FILES: [&str; 2] = ["libcuda.so", "libcuda.so.1"];
@@ -281,14 +281,9 @@ const ROLE: &str = "STAND_IN_ROLE";
 
 /// A command that starts the calling test again, in which [`role`] gives `role`.
 pub fn this_test(role: &str) -> Command {
-    let thread = std::thread::current();
-    let test = thread
-        .name()
-        .expect("the test harness names a test's thread");
-    let mut command = Command::new(env::current_exe().expect("the test's own path"));
-    command
-        .args([test, "--exact", "--include-ignored", "--nocapture"])
-        .env(ROLE, role);
+    let line = rerun::this_test();
+    let mut command = Command::new(&line[0]);
+    command.args(&line[1..]).env(ROLE, role);
     command
 }
 
@@ -299,13 +294,5 @@ pub fn role() -> Option<String> {
 
 /// Runs a command from [`this_test`], which must pass.
 pub fn pass(command: &mut Command) {
-    let output = command.output().expect("the test starts again");
-    let printed = String::from_utf8_lossy(&output.stdout);
-    eprint!("{printed}{}", String::from_utf8_lossy(&output.stderr));
-    assert!(
-        output.status.success(),
-        "on the stand-ins: {}",
-        output.status
-    );
-    assert!(printed.contains(" 1 passed"), "the test did not run");
+    rerun::Marker("STAND_IN_TEST").run(command);
 }

@@ -12,7 +12,7 @@ use corelane_tests::gpus::{self, Gpu, count};
 use crate::application::{self, Tensor};
 use crate::{on, pattern, two_gpus};
 
-const PAGE: usize = 4096;
+pub const PAGE: usize = 4096;
 
 fn recognise(address: u64, len: usize) -> Result<Option<Arc<dyn DeviceMemory>>, String> {
     // SAFETY: each test drops the result before its tensor.
@@ -26,7 +26,7 @@ fn slice(tensor: &Tensor, offset: usize) -> Arc<dyn DeviceMemory> {
 }
 
 /// Each of `count` pages, in an order in which no two neighbours stay neighbours.
-fn shuffled(count: usize) -> Vec<Piece> {
+pub fn shuffled(count: usize) -> Vec<Piece> {
     let piece = |page| Piece {
         local: (page * PAGE) as u64,
         remote: (page * 7 % count * PAGE) as u64,
@@ -36,7 +36,7 @@ fn shuffled(count: usize) -> Vec<Piece> {
 }
 
 /// What `remote` holds after `local` has been written to it.
-fn scatter(local: &[u8], remote: &[u8], pieces: &[Piece]) -> Vec<u8> {
+pub fn scatter(local: &[u8], remote: &[u8], pieces: &[Piece]) -> Vec<u8> {
     let mut result = remote.to_vec();
     for piece in pieces {
         let (from, to, len) = (
