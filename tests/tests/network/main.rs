@@ -1,3 +1,5 @@
 //! Engines on different hosts: on the NIC model, on Soft-RoCE, and in network namespaces.
 
 mod cables;
+mod failover;
+mod load;

@@ -200,7 +200,7 @@ impl Switchboard {
             return;
         }
         let since = known.map_or(now, |known| known.since);
-        if links.leads && now - since >= limit {
+        if now - since >= limit {
             let limit = format_duration(limit);
             let reason = format!("no working link for {limit} (network.peer_timeout): {cause}");
             return self.give_up(id, Failure::passing(reason));

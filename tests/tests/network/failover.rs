@@ -1,0 +1,218 @@
+//! Links fail and return under checked traffic between two daemons.
+
+use std::thread;
+use std::time::Duration;
+
+use corelane::{Client, ErrorKind, Op};
+use corelane_engine::net::generate_key;
+use corelane_tests::daemon::{Daemon, Site, eventually};
+use corelane_tests::model::{Fabric, Host, Nic};
+use corelane_tests::{artifacts, namespaces, soft_roce};
+use serde_json::Value;
+
+use crate::load::under_load;
+
+const MIB: usize = 1 << 20;
+
+fn connection(engine: &Daemon) -> Value {
+    engine.stat()["network"]["connections"][0].take()
+}
+
+fn counter(engine: &Daemon, name: &str) -> u64 {
+    engine.stat()["network"]["counters"][name].as_u64().unwrap()
+}
+
+fn rails(engine: &Daemon) -> usize {
+    connection(engine)["rails"].as_array().map_or(0, Vec::len)
+}
+
+fn written(engine: &Daemon, port: &str) -> u64 {
+    let ports = connection(engine)["paths"][0]["rails"].take();
+    let port = ports
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|it| it["name"] == port);
+    port.unwrap()["bytes_written"].as_u64().unwrap()
+}
+
+/// Two modelled hosts on two rails that do not reach each other.
+fn on_the_model(settings: [&str; 2]) -> ([Host; 2], [Daemon; 2]) {
+    let fabric = Fabric::new();
+    let hosts = [(); 2].map(|()| fabric.host([0, 1].map(|rail| Nic::default().rail(rail))));
+    let engines = [0, 1].map(|end| {
+        let network = "network.listen = '127.0.0.1:0'\nnetwork.link_timeout = '20ms'";
+        let site = Site::new().config(&format!("{network}\n{}", settings[end]));
+        site.start_with(|command| hosts[end].apply(command))
+    });
+    (hosts, engines)
+}
+
+#[test]
+fn a_transfer_on_two_rails_survives_100_link_drops() {
+    let (hosts, engines) = on_the_model([
+        "network.peer_timeout = '60s'\nselect.transports = 'rc_mlx5'",
+        "network.peer_timeout = '60s'\nselect.transports = 'rc_verbs'",
+    ]);
+    let near = &engines[0];
+    under_load(&engines, MIB, |load| {
+        for drop in 0..100 {
+            let (port, name) = (
+                hosts[drop / 2 % 2].nic(drop % 2),
+                format!("mlx5_{}:1", drop % 2),
+            );
+            port.set_port_up(false);
+            load.carries_on_once("one rail", || rails(near) == 1);
+            let before = written(near, &name);
+            port.set_port_up(true);
+            load.carries_on_once("the rail's return", || written(near, &name) > before);
+        }
+    });
+    assert_eq!(
+        engines.each_ref().map(|it| counter(it, "handshakes")),
+        [1, 1]
+    );
+    assert_eq!(hosts[0].violations(), [""; 0]);
+    // Two wires and two rails: nothing is left of 200 earlier sets.
+    let queue_pairs = |host: &Host| {
+        (0..2)
+            .map(|nic| host.nic(nic).counters().queue_pairs)
+            .sum::<u64>()
+    };
+    eventually("old queues to go", || {
+        hosts
+            .iter()
+            .all(|host| queue_pairs(host) == 4)
+            .then_some(())
+    });
+}
+
+#[test]
+fn work_outlives_a_failed_queue_pair_moves_to_tcp_with_no_rail_and_comes_back() {
+    let (hosts, engines) = on_the_model(["network.peer_timeout = '60s'"; 2]);
+    let near = &engines[0];
+    under_load(&engines, MIB, |load| {
+        const LOCAL_OPERATION: u8 = 2;
+        for failures in 1..=4 {
+            hosts[0]
+                .nic(failures % 2)
+                .fail_request(3 * failures as u64, LOCAL_OPERATION);
+            load.carries_on_once("new queues", || counter(near, "relinks") >= failures as u64);
+        }
+        // Its requests are carried out, and seem not to be.
+        hosts[0].nic(1).lose_replies(true);
+        load.carries_on_once("one rail", || rails(near) == 1);
+        hosts[1].nic(0).set_port_up(false);
+        load.carries_on_once("tcp", || connection(near)["transport"] == "tcp");
+        near.process
+            .await_log("using tcp although this host has an RDMA NIC");
+        near.process.await_log("carrying on over tcp");
+        let named = || near.stat()["clients"][0]["lanes"][0]["peers"][0]["transport"].take();
+        load.carries_on_once("stat to name tcp", || named() == "tcp");
+
+        hosts[0].nic(1).lose_replies(false);
+        hosts[1].nic(0).set_port_up(true);
+        load.carries_on_once("both rails", || rails(near) == 2 && named() == "rc_mlx5");
+    });
+    assert_eq!(hosts[0].violations(), [""; 0]);
+}
+
+/// Connects two clients, breaks the network, and gives the error of the next operation.
+fn error_after(engines: &[Daemon; 2], break_network: impl FnOnce()) -> String {
+    let [near, far]: [Client; 2] = engines.each_ref().map(|it| it.options().attach().unwrap());
+    let (peer, word) = (near.peer(&far.address()).unwrap(), far.alloc(8).unwrap());
+    let key = word.key();
+    near.run(Op::fetch_add(&peer, &key, 0, 1)).unwrap();
+    break_network();
+    let error = near.run(Op::fetch_add(&peer, &key, 0, 1)).unwrap_err();
+    assert_eq!(
+        (error.kind(), error.outcome_is_unknown()),
+        (ErrorKind::PeerLost, true)
+    );
+    error.to_string()
+}
+
+#[test]
+fn with_no_rail_left_and_tcp_forbidden_work_fails_after_the_time_out() {
+    let (hosts, engines) =
+        on_the_model(["network.peer_timeout = '3s'\nselect.require_rdma = true"; 2]);
+    let error = error_after(&engines, || {
+        (0..2).for_each(|nic| hosts[1].nic(nic).set_port_up(false))
+    });
+    assert!(error.contains("no working link for 3s"), "{error}");
+}
+
+fn in_namespaces(
+    network: &namespaces::Network,
+    peer_timeout: &str,
+) -> ([namespaces::Host; 2], [Daemon; 2]) {
+    let (hosts, sites) = (
+        [(); 2].map(|()| network.host(1)),
+        [(); 2].map(|()| Site::new()),
+    );
+    let key = sites[0].folder().join("key");
+    generate_key(&key).unwrap();
+    let engines = [0, 1].map(|end| {
+        let settings = format!(
+            "[network]\nlisten = 'eth0:7471'\nkey_file = {key:?}\npeer_timeout = '{peer_timeout}'"
+        );
+        let site = sites[end].clone().config(&settings);
+        site.start_with(|command| hosts[end].apply(command))
+    });
+    (hosts, engines)
+}
+
+#[test]
+fn tcp_survives_a_link_that_goes_down_and_up() {
+    artifacts::corelane();
+    namespaces::inside(|network| {
+        let (hosts, engines) = in_namespaces(network, "16s");
+        under_load(&engines, MIB, |load| {
+            // The kernel bridges the short outage. After the long one, its next retransmission
+            // would come seconds later than a new connection.
+            for (end, seconds, reconnects) in [(0, 0.5, 0), (1, 8.5, 1)] {
+                hosts[end].link(0).set_up(false);
+                thread::sleep(Duration::from_secs_f64(seconds));
+                hosts[end].link(0).set_up(true);
+                load.carries_on_once("new sockets", || {
+                    counter(&engines[0], "reconnects") >= reconnects
+                });
+            }
+        });
+        assert_eq!(engines.each_ref().map(|it| counter(it, "lost")), [0, 0]);
+    });
+}
+
+#[test]
+fn a_host_that_stays_silent_is_lost() {
+    artifacts::corelane();
+    namespaces::inside(|network| {
+        let (hosts, engines) = in_namespaces(network, "3s");
+        let error = error_after(&engines, || hosts[1].link(0).set_loss(1.0));
+        assert!(error.contains("no sign of life for 3s"), "{error}");
+    });
+}
+
+#[test]
+fn soft_roce_survives_a_link_that_goes_down_and_up() {
+    artifacts::corelane();
+    soft_roce::in_guest(|links| {
+        let engines = ["rxe0,rxe2", "rxe1,rxe3"].map(|nics| {
+            let network = "[network]\nlisten = '127.0.0.1:0'\npeer_timeout = '60s'\nhandshake_timeout = '60s'";
+            let select = format!("[select]\ntransports = 'rc_verbs'\ndrivers = 'any'\nnics = '{nics}'");
+            Site::new().config(&format!("{network}\n{select}")).start()
+        });
+        let near = &engines[0];
+        under_load(&engines, MIB / 4, |load| {
+            assert_eq!(rails(near), 2);
+            for (link, port) in [(&links[0], "rxe0:1"), (&links[3], "rxe2:1")] {
+                link.set_up(false);
+                load.carries_on_once("one rail", || rails(near) == 1);
+                let before = written(near, port);
+                link.set_up(true);
+                load.carries_on_once("the rail's return", || written(near, port) > before);
+            }
+        });
+        assert_eq!(engines.each_ref().map(|it| counter(it, "lost")), [0, 0]);
+    });
+}
