@@ -154,7 +154,6 @@ fn reasons_name_the_cause() {
         ),
         ("", "", Gda, "decided per client"),
         ("mlx5", "", Gda, "gda.retain_inactive_ctx"),
-        ("mlx5", "", Gda, "no GDA back end"),
     ];
     for (ports, settings, transport, part) in table {
         assert_says(&on(ports, settings).verdict(transport).reason, part);
@@ -162,7 +161,7 @@ fn reasons_name_the_cause() {
 }
 
 #[test]
-fn gda_names_the_setting_only_when_a_context_is_missing() {
+fn gda_is_available_with_a_context_and_names_the_setting_without_one() {
     for (cuda, retain, named) in [
         (Cuda::NoActiveContext, false, true),
         (Cuda::NoActiveContext, true, false),
@@ -172,7 +171,7 @@ fn gda_names_the_setting_only_when_a_context_is_missing() {
         config.gda.retain_inactive_ctx = retain;
         let selection = select(&config, &Ok(host("mlx5")), cuda);
         let verdict = selection.verdict(Gda);
-        assert!(!verdict.available);
+        assert_eq!(verdict.available, !named);
         assert_eq!(
             verdict.reason.contains("gda.retain_inactive_ctx"),
             named,

@@ -154,6 +154,18 @@ impl<M: ThreadMode> Client<M> {
         self.session().hub.is_attached()
     }
 
+    /// The GPU that was named at attach.
+    #[doc(hidden)]
+    pub fn gpu(&self) -> Option<&str> {
+        self.session().options.gpu.as_deref()
+    }
+
+    /// Whether `region` is registered, and with this client.
+    #[doc(hidden)]
+    pub fn owns(&self, region: &Region) -> bool {
+        region.is_live_in(&self.session().hub)
+    }
+
     /// Opens a further lane, in any thread mode, with rings and an address of its own. Threads with
     /// a lane each share nothing on the data path. Regions serve all of a client's lanes.
     pub fn open_lane<N: ThreadMode>(&self) -> Result<Lane<N>> {

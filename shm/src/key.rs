@@ -108,6 +108,11 @@ impl Key {
         self.len
     }
 
+    #[doc(hidden)]
+    pub fn id(&self) -> u128 {
+        self.id
+    }
+
     /// What the key's holder may do.
     pub fn rights(&self) -> Rights {
         self.rights

@@ -16,6 +16,11 @@
 #endif
 
 #define CORELANE_CALL __device__ __forceinline__
+#ifdef __CUDACC__
+#define CORELANE_SHARED_CODE __device__ __noinline__ inline
+#else
+#define CORELANE_SHARED_CODE inline
+#endif
 
 namespace corelane {
 
@@ -402,7 +407,7 @@ CORELANE_CALL void write_command(const State& queue, u64 position, u64 operand, 
 }
 
 // Posts the requests of the lanes in `group`, which all call this with one queue, as one burst.
-__device__ inline Status post(State* state, u32 group, const Request r) {
+CORELANE_SHARED_CODE Status post(State* state, u32 group, const Request r) {
     if (!is_usable(state)) return Status::bad_handle;
     State& queue = *state;
     const Status verdict = check(queue, r);
@@ -531,5 +536,6 @@ CORELANE_CALL Status wait_signal_warp(Queue queue, const u64* signal, u64 least,
 } // namespace corelane
 
 #undef CORELANE_CALL
+#undef CORELANE_SHARED_CODE
 
 #endif

@@ -51,6 +51,11 @@ impl Buffer {
         self.range.facts.address
     }
 
+    /// The length in bytes.
+    pub fn size(&self) -> usize {
+        self.range.len
+    }
+
     /// Copies out the bytes at `offset`.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
         self.copy(Direction::Read, offset, into.into())

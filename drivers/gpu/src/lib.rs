@@ -7,19 +7,23 @@ mod buffer;
 mod context;
 mod cuda;
 mod error;
+mod exercise;
 #[doc(hidden)]
 pub mod identity;
 mod mapping;
 mod memory;
 mod peer;
 mod probe;
+mod queue;
 mod staging;
 
 pub use error::Error;
+pub use queue::{Queue, QueueHandle, QueueKind, QueueOptions};
 #[doc(hidden)]
 pub use {
     buffer::Buffer,
     context::Context,
+    exercise::{Exercise, Kernels},
     mapping::{HostMapping, Kind},
     probe::{Probed, probe},
 };

@@ -71,6 +71,9 @@ pub struct CommandRing {
 }
 
 impl CommandRing {
+    /// The most work that a carrier ever holds for one ring: a step for each command, and a proof.
+    pub const MOST_STEPS: usize = BURSTS * BURST as usize + 1;
+
     /// Takes over a new ring.
     pub fn new(memory: Arc<QueueMemory>) -> Self {
         Self {
@@ -116,11 +119,6 @@ impl CommandRing {
         self.retire();
         self.has_failed = true;
         self.memory.fail(why);
-    }
-
-    /// The position of the next command, which is how many have been taken.
-    pub fn taken(&self) -> u64 {
-        self.next
     }
 
     fn take_burst(&mut self, carrier: &mut impl Carrier) -> bool {

@@ -11,7 +11,7 @@ pub const VERSION: u32 = 1;
 pub const MAX_PUT: u64 = 1 << 30;
 
 /// Why a queue has failed for good. A kernel sees the same numbers as a `corelane::Status`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
 #[repr(u32)]
 #[allow(missing_docs)]

@@ -45,16 +45,13 @@ pub struct Plan<'a> {
 }
 
 impl Plan<'_> {
-    /// What the state's address must be a multiple of.
-    pub const ALIGNMENT: usize = 128;
-
     /// The length of [`Plan::state`].
     pub fn state_len(&self) -> usize {
         let marks = self.gda.map_or(0, |_| self.depth as usize * 8);
         size_of::<State>() + size_of_val(self.locals) + size_of_val(self.remotes) + marks
     }
 
-    /// The queue's first state, for memory at `address`.
+    /// The queue's first state, for memory at `address`, which is a multiple of 128.
     pub fn state(&self, address: u64) -> Vec<u8> {
         let mut state = State::new_zeroed();
         state.version = VERSION;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::facts::{GidEntry, GidKind, LinkLayer, PortFacts};
 
 /// The user's overrides of automatic addressing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AddressOptions {
     /// Use this entry of the GID table.
     pub gid_index: Option<u8>,

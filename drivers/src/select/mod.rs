@@ -269,25 +269,24 @@ fn describe(port: &PortFacts) -> String {
     format!("{} ({driver}{model})", port.name())
 }
 
-/// `gda` has no back end, so the verdict is fixed; the reason also lists what else it would need.
+/// `gda` needs a port and a CUDA context; the reason lists whichever is missing.
 fn judge_gda(config: &Config, ports: &Result<Vec<PortFacts>, Absence>, cuda: Cuda) -> Verdict {
-    let mut reasons = vec!["this version has no GDA back end".to_owned()];
     let needs_context = !config.gda.retain_inactive_ctx;
-    let about_cuda = match cuda {
-        Cuda::PerClient if needs_context => Some(
-            "gda is decided per client, and needs an active CUDA context there or \
-             gda.retain_inactive_ctx = true",
-        ),
-        Cuda::PerClient => Some("gda is decided per client"),
-        Cuda::NoActiveContext if needs_context => {
-            Some("no CUDA context is active, and gda.retain_inactive_ctx is false")
-        }
-        Cuda::NoActiveContext | Cuda::ActiveContext => None,
-    };
-    reasons.extend(about_cuda.map(String::from));
     let on_ports = judge_on_ports(Transport::Gda, config, ports);
-    if !on_ports.available {
-        reasons.push(on_ports.reason);
-    }
-    Verdict::ruled_out(Transport::Gda, reasons.join("; "))
+    let about_cuda = match cuda {
+        Cuda::PerClient if needs_context => {
+            "gda is decided per client, and needs an active CUDA context there or \
+             gda.retain_inactive_ctx = true"
+        }
+        Cuda::PerClient => "gda is decided per client",
+        Cuda::NoActiveContext if needs_context => {
+            "no CUDA context is active, and gda.retain_inactive_ctx is false"
+        }
+        Cuda::NoActiveContext | Cuda::ActiveContext => return on_ports,
+    };
+    let reason = match on_ports.available {
+        true => about_cuda.into(),
+        false => format!("{about_cuda}; {}", on_ports.reason),
+    };
+    Verdict::ruled_out(Transport::Gda, reason)
 }

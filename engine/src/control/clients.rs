@@ -16,6 +16,7 @@ use corelane::abi::duplex::{self, Side};
 use corelane::abi::memory::Process;
 use corelane::abi::socket::Socket;
 use corelane::abi::stage::Port;
+use corelane_drivers::transport::RouteId;
 use rustix::io::Errno;
 
 use super::Control;
@@ -226,6 +227,21 @@ impl Control {
                 if let Some(region) = client.regions.get_mut(&id) {
                     region.note(way);
                 }
+            }
+            (
+                Life::Attached(_),
+                Request::KernelQueue {
+                    queue,
+                    lane,
+                    route,
+                    question,
+                },
+            ) => {
+                let lane = LaneKey { client: id, lane };
+                self.take_kernel_question(lane, queue, RouteId(route), &question, fds);
+            }
+            (Life::Attached(_), Request::CloseKernelQueue { queue }) => {
+                self.close_kernel_queue_of(id, queue)
             }
             (Life::Attached(_), Request::Unlinked { link }) => drop(client.links.remove(&link)),
             _ => self.expel(id, "sent a request that is malformed or out of turn"),

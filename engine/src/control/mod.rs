@@ -3,7 +3,9 @@
 
 mod clients;
 mod folder;
+mod gda_receivers;
 mod joining;
+mod kernel_queues;
 mod listener;
 mod regions;
 mod remote;
@@ -32,6 +34,8 @@ use crate::net::{EngineId, Event, Net};
 use crate::placement::Placement;
 use crate::plane::{AbortOnPanic, ClientId, Command, Report, Runner, Shared};
 use clients::Client;
+use gda_receivers::GdaReceivers;
+use kernel_queues::KernelQueues;
 use listener::Listener;
 use regions::Releasing;
 use remote::Remotes;
@@ -94,6 +98,8 @@ pub(crate) struct Control {
     releasing: Vec<Releasing>,
     routes: Routes,
     remotes: Remotes,
+    kernel_queues: KernelQueues,
+    gda_receivers: GdaReceivers,
     siblings: Option<Siblings>,
     is_stopping: bool,
     shared: Arc<Shared>,
@@ -170,6 +176,7 @@ impl Control {
             match news {
                 News::Core(Report::RouteClosed(route)) => self.forget_route(route),
                 News::Core(Report::Violation { lane, what }) => self.expel(lane.client, what),
+                News::Core(Report::Unused(service)) => drop(service),
                 News::Net(event) => self.hear_network(event),
                 News::Embedded(socket) => self.welcome(socket, true),
                 News::Stat(answer) => drop(answer.send(self.stat())),

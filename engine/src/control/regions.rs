@@ -204,6 +204,8 @@ impl Control {
                 .iter()
                 .for_each(|core| core.command(Command::Recall { client, ids }));
         }
+        drop(directory);
+        self.close_kernel_queues_with(client, RegionId(id));
         self.releasing.push(Releasing {
             client,
             id,

@@ -11,6 +11,7 @@ use corelane_drivers::transport::RouteId;
 use serde::{Deserialize, Serialize};
 
 use super::Control;
+use super::gda_receivers::GdaLetter;
 use super::joining::nobody;
 use super::routes::{Life, Partner, Route};
 use crate::net::{ConnectionId, Event, Remote};
@@ -38,6 +39,7 @@ enum Letter {
     Absent {
         to: RouteId,
     },
+    Gda(GdaLetter),
     /// Answers an `Opened` that came too late. Open routes are closed by a packet, behind the others.
     Close {
         to: RouteId,
@@ -192,6 +194,10 @@ impl Control {
         }
     }
 
+    pub(super) fn tell_gda(&self, connection: ConnectionId, letter: GdaLetter) {
+        self.net.tell(connection, &Letter::Gda(letter));
+    }
+
     fn dial_again(&mut self, host: &str) {
         for (lane, address) in self.remotes.waiting.remove(host).unwrap_or_default() {
             self.dial(lane, address);
@@ -224,7 +230,7 @@ impl Control {
     }
 
     /// This engine's end `id` of a route, if that route runs over `connection`.
-    fn route_on(&self, connection: ConnectionId, id: RouteId) -> Option<&Route> {
+    pub(super) fn route_on(&self, connection: ConnectionId, id: RouteId) -> Option<&Route> {
         self.routes
             .all
             .get(&id)
@@ -299,6 +305,7 @@ impl Control {
                     self.close_route(to, String::new());
                 }
             }
+            Letter::Gda(letter) => self.take_gda_letter(connection, letter),
             Letter::Close { to } => {
                 if self.route_on(connection, to).is_some() {
                     self.close_route(to, "has detached".into());

@@ -128,6 +128,7 @@ impl Control {
         let Some(Route { lane, partner, .. }) = self.routes.all.remove(&id) else {
             return;
         };
+        self.close_kernel_queues_on(lane, id);
         let pair = (lane, partner);
         if self.routes.by_pair.get(&pair) == Some(&id) {
             self.routes.by_pair.remove(&pair);

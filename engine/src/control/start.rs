@@ -110,6 +110,8 @@ impl Control {
             names: HashMap::new(),
             releasing: Vec::new(),
             routes: Default::default(),
+            kernel_queues: Default::default(),
+            gda_receivers: Default::default(),
             remotes: Default::default(),
             siblings: folder.map(Siblings::new),
             is_stopping: false,

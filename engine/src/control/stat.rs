@@ -95,10 +95,9 @@ impl Control {
             })
         });
         let mut peers = self.peers();
-        let clients = self
-            .clients
-            .iter()
-            .filter_map(|(&id, client)| describe(id, client, &mut peers));
+        let clients = self.clients.iter().filter_map(|(&id, client)| {
+            describe(id, client, &mut peers, self.describe_kernel_queues(id))
+        });
         json!({
             "engine": self.id.to_string(),
             "version": env!("CARGO_PKG_VERSION"),
@@ -154,6 +153,7 @@ fn describe(
     id: ClientId,
     client: &Client,
     peers: &mut HashMap<LaneKey, Vec<(String, String, &str)>>,
+    kernel_queues: Vec<Value>,
 ) -> Option<Value> {
     let member = client.member()?;
     let lanes = client.lanes.iter().map(|(&number, lane)| {
@@ -174,6 +174,7 @@ fn describe(
         "regions": client.regions.len(),
         "region_bytes": client.region_bytes,
         "gpu_regions": client.regions.values().filter_map(Registered::describe_gpu).collect::<Vec<_>>(),
+        "kernel_queues": kernel_queues,
         "lanes": lanes.collect::<Vec<_>>(),
     }))
 }

@@ -85,6 +85,10 @@ impl Ledger {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub fn connection(&self, id: ConnectionId) -> Option<ConnectionReport> {
+        self.pages().open.get(&id).map(|(report, _)| report.clone())
+    }
+
     pub fn snapshot(&self, listening: Option<String>) -> Snapshot {
         let path = |(core, counters): &(usize, Arc<PathCounters>)| PathReport {
             core: *core,

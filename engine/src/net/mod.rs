@@ -131,6 +131,11 @@ impl Net {
             .post(Command::Tell(connection, Letter::new(message)));
     }
 
+    /// An open connection's transport and rails as they are now, without its paths.
+    pub fn connection(&self, connection: ConnectionId) -> Option<ConnectionReport> {
+        self.ledger.connection(connection)
+    }
+
     /// The connections and counters as they are now.
     pub fn snapshot(&self) -> Snapshot {
         self.ledger.snapshot(self.advertised.clone())

@@ -3,11 +3,12 @@
 #![forbid(unsafe_code)]
 
 use corelane::abi::duplex::{Inlet, Outlet};
+use corelane_drivers::kernel::Failure;
 use corelane_drivers::protocol::{NewPath, PathId};
 use corelane_drivers::transport::{Fault, RegionId, RouteId};
 
 use super::lane::Lane;
-use super::{ClientId, Core, LaneKey};
+use super::{ClientId, Core, LaneKey, QueueId, Service};
 
 pub(crate) struct NewLane {
     pub key: LaneKey,
@@ -45,6 +46,8 @@ pub(crate) enum Command {
         route: RouteId,
         cause: String,
     },
+    OpenKernelQueue(QueueId, Service),
+    CloseKernelQueue(QueueId, Failure),
     Install(NewPath),
     ClosePath(PathId),
     /// Lets go of a retired region, known by these ids.
@@ -59,6 +62,8 @@ pub(crate) enum Command {
 
 pub(crate) enum Report {
     RouteClosed(RouteId),
+    /// To be dropped by the control thread, as destroying a queue pair is slow.
+    Unused(Service),
     /// The lane did what no correct library does, and has been closed.
     Violation {
         lane: LaneKey,
@@ -106,6 +111,8 @@ impl Core {
             Command::CloseRoute { route, cause } => {
                 switch.close_route(route, cause.as_bytes().into())
             }
+            Command::OpenKernelQueue(id, service) => self.open_kernel_queue(id, service),
+            Command::CloseKernelQueue(id, why) => self.close_kernel_queue(id, why),
             Command::Install(path) => network.install(path),
             Command::ClosePath(path) => network.close(path, Fault::PeerLost),
             Command::Recall { client, ids } => {

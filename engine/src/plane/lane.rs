@@ -9,7 +9,7 @@ use corelane::abi::duplex::Outlet;
 use corelane::abi::record::{MAX_DEPTH, WINDOW};
 use corelane::abi::ring::{Class, Label, UNIT};
 use corelane_drivers::protocol::PathId;
-use corelane_drivers::transport::{Notice, Piece, RouteId, Token};
+use corelane_drivers::transport::{Fault, Notice, Piece, RouteId, Token};
 
 use super::LaneKey;
 use super::backlog::Backlog;
@@ -47,14 +47,25 @@ pub(super) struct Lane {
     pub jobs: VecDeque<Job>,
     /// The slices that the lane has had in this round.
     pub served: u32,
+    /// For a command ring's lane, which has no client to tell: how its operations have ended.
+    pub outcomes: Option<Vec<(u64, Result<(), Fault>)>>,
 }
 
 impl Lane {
     pub fn new(key: LaneKey, completions: Outlet, weight: u32) -> Self {
         Self {
+            completions: Some(completions),
+            outcomes: None,
+            ..Self::for_commands(key, weight)
+        }
+    }
+
+    pub fn for_commands(key: LaneKey, weight: u32) -> Self {
+        Self {
             key,
             weight,
-            completions: Some(completions),
+            completions: None,
+            outcomes: Some(Vec::new()),
             backlog: Backlog::default(),
             senders: 0,
             is_touched: false,
@@ -119,6 +130,14 @@ impl Lane {
     /// credit for, or posts beyond, what it has not read.
     pub fn is_overrun(&self) -> bool {
         self.backlog.bytes() > self.senders * 2 * WINDOW as usize * UNIT + MAX_DEPTH * 256
+    }
+
+    pub fn words_in_flight(&self) -> Vec<u64> {
+        self.flights
+            .iter()
+            .flatten()
+            .map(|flight| flight.word)
+            .collect()
     }
 
     /// The place of the operation that the client calls `word`.

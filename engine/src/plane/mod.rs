@@ -10,6 +10,7 @@ mod copying;
 mod directory;
 mod handle;
 mod inbox;
+mod kernel_queues;
 mod lane;
 mod routes;
 mod runner;
@@ -27,6 +28,7 @@ pub(crate) use commands::{Command, Far, NewLane, Report};
 pub(crate) use directory::{ClientId, Directory};
 pub(crate) use handle::{Handle, LaneKey, Shared};
 pub(crate) use inbox::Inbox;
+pub(crate) use kernel_queues::{Destination, QueueId, Service};
 pub(crate) use routes::{MAX_CORES, route_id};
 pub(crate) use runner::{AbortOnPanic, Runner};
 
@@ -43,6 +45,7 @@ pub(crate) struct Core {
     inbox: Inbox,
     switch: Switch,
     network: Network,
+    kernel_queues: Vec<(QueueId, Service)>,
     handle: Arc<Handle>,
     /// The drain that the control thread waits for, or 0.
     draining: u32,
@@ -64,6 +67,7 @@ impl Core {
             inbox,
             switch: Switch::new(index, shared),
             network,
+            kernel_queues: Vec::new(),
             handle,
             draining: 0,
             is_stopped: false,
@@ -79,6 +83,7 @@ impl Core {
             self.obey_commands();
         }
         worked |= self.take_submissions();
+        worked |= !self.kernel_queues.is_empty() && self.serve_kernel_queues();
         worked |= self.network.flush(&mut self.switch);
         worked |= self.network.poll(&mut self.switch);
         worked |= self.switch.publish(&mut self.network);
@@ -104,6 +109,8 @@ impl Core {
         match rest {
             Rest::Busy => Some(Duration::ZERO),
             _ if self.draining != 0 || self.switch.awaits_other_threads() => Some(NAP),
+            // A GPU cannot wake a core.
+            _ if !self.kernel_queues.is_empty() => Some(NAP),
             Rest::For(timeout) => Some(timeout),
             Rest::UntilWoken => None,
         }

@@ -281,21 +281,35 @@ impl Switch {
         far: Far,
         work: Work,
     ) -> Result<(), Violation> {
+        if self.lane(index).in_flight >= self.shared.in_flight {
+            return Err("has more work in flight than limits.in_flight allows");
+        }
+        if self.lane(index).flight(word).is_some() {
+            return Err("gave two operations one token");
+        }
+        self.launch(network, index, word, route, far, work);
+        Ok(())
+    }
+
+    /// Starts checked work, at a place among the lane's flights that is free.
+    #[inline]
+    pub fn launch(
+        &mut self,
+        network: &mut Network,
+        index: usize,
+        word: u64,
+        route: RouteId,
+        far: Far,
+        work: Work,
+    ) {
         self.tokens_used += 1;
         let token = Token(token_for(self.tokens_used, index, word));
         let (to, path) = match far {
             Far::Local { to, .. } => (to, None),
             Far::Remote { to, path } => (to, Some(path)),
         };
-        if self.lane(index).in_flight >= self.shared.in_flight {
-            return Err("has more work in flight than limits.in_flight allows");
-        }
         let lane = self.lane(index);
-        let place = lane.flight(word);
-        if place.is_some() {
-            return Err("gave two operations one token");
-        }
-        *place = Some(Flight {
+        *lane.flight(word) = Some(Flight {
             word,
             token,
             route,
@@ -315,10 +329,9 @@ impl Switch {
             Far::Local { client, .. } => self.start_local(index, client, transfer),
             Far::Remote { path, .. } => network.start(path, transfer),
         }
-        Ok(())
     }
 
-    fn cancel(&mut self, network: &mut Network, index: usize, word: u64) {
+    pub fn cancel(&mut self, network: &mut Network, index: usize, word: u64) {
         match self
             .lane(index)
             .flight(word)

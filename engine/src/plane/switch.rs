@@ -84,6 +84,14 @@ impl Switch {
     }
 
     pub fn add_lane(&mut self, lane: Lane) -> usize {
+        let key = lane.key;
+        let index = self.place_lane(lane);
+        self.by_key.insert(key, index);
+        index
+    }
+
+    /// Gives an index to a lane that no key leads to.
+    pub fn place_lane(&mut self, lane: Lane) -> usize {
         let index = self
             .lanes
             .iter()
@@ -92,9 +100,13 @@ impl Switch {
                 self.lanes.push(None);
                 self.lanes.len() - 1
             });
-        self.by_key.insert(lane.key, index);
         self.lanes[index] = Some(lane);
         index
+    }
+
+    /// Undoes [`Switch::place_lane`], for a lane with nothing in flight.
+    pub fn free_lane(&mut self, index: usize) {
+        self.lanes[index] = None;
     }
 
     pub fn close_lane(&mut self, network: &mut Network, index: usize, cause: &str) {
@@ -122,6 +134,9 @@ impl Switch {
 
     /// Tells a lane how an operation has ended.
     pub fn report(&mut self, index: usize, word: u64, outcome: Result<u64, Failure>) {
+        if let Some(outcomes) = &mut self.lane(index).outcomes {
+            return outcomes.push((word, outcome.map(drop).map_err(|failure| failure.fault)));
+        }
         let label = Label {
             kind: record::DONE,
             route: 0,

@@ -53,6 +53,16 @@ pub enum Request {
         id: u128,
         way: GpuWay,
     },
+    /// A question from GPU support about a kernel's queue on a route, as JSON.
+    KernelQueue {
+        queue: u64,
+        lane: u32,
+        route: u32,
+        question: String,
+    },
+    CloseKernelQueue {
+        queue: u64,
+    },
     /// May be sent without attaching.
     Stat,
 }
@@ -95,6 +105,10 @@ pub enum Reply {
     /// Nothing of the engine's, and no NIC, touches the region any more.
     Released {
         id: u128,
+    },
+    KernelQueue {
+        queue: u64,
+        answer: String,
     },
     /// Comes with a file of JSON.
     Stat,

@@ -25,5 +25,7 @@ pub mod stage;
 mod sync;
 pub mod view;
 
+pub use crate::session::KernelLine;
+
 /// The version of the shared layout and of the attach protocol.
 pub const VERSION: u32 = 1;

@@ -34,8 +34,8 @@ pub(crate) use way::Way;
 use crate::abi::address::Address;
 use crate::abi::fork::Birthplace;
 use crate::abi::poller::Poller;
-use crate::session::{Mailbox, Session};
-use crate::{Error, ErrorKind, Peer, Result, Single, ThreadMode};
+use crate::session::{KernelLine, Mailbox, Session};
+use crate::{Error, ErrorKind, Op, Peer, Result, Single, ThreadMode};
 use guard::Guarded;
 use pending::Loads;
 use posting::Admission;
@@ -115,6 +115,15 @@ impl<M: ThreadMode> Lane<M> {
         let mut state = self.lock();
         state.read_mail();
         Ok(state.book.peer_at(parsed))
+    }
+
+    /// Reaches `peer`, and opens a line about a kernel's queue to it; `None` if it is direct.
+    #[doc(hidden)]
+    pub fn kernel_line(&self, peer: &Peer) -> Result<Option<KernelLine>> {
+        self.run(Op::flush(peer))?;
+        let way = peer.resolved().way().filter(|way| !way.is_direct());
+        way.map(|way| KernelLine::new(&self.session, self.number, way.route()))
+            .transpose()
     }
 
     #[inline(always)]

@@ -168,6 +168,7 @@ impl Hub {
             }
             Reply::Registered { id, refusal } => state.regions.judge(id, refusal.map(refused)),
             Reply::Released { id } => state.regions.release_by_engine(id),
+            Reply::KernelQueue { queue, answer } => state.answer_kernel_line(queue, answer),
             Reply::Stat => {}
         }
     }
@@ -194,6 +195,7 @@ impl State {
             }
         }
         self.regions.forget_engine();
+        self.cut_kernel_lines();
         for entry in self.lanes.values_mut() {
             entry.verdict.get_or_insert(Ok(()));
             entry.mailbox.post(Mail::EngineLost(cause.clone()));

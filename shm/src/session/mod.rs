@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod attachment;
+mod kernel_line;
 mod mailbox;
 mod neighbour;
 mod regions;
@@ -20,6 +21,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{env, fmt, mem, process};
 
+pub use kernel_line::KernelLine;
 pub(crate) use mailbox::{Mail, Mailbox};
 pub(crate) use neighbour::{Grant, Membership, Neighbour};
 
@@ -90,6 +92,7 @@ struct State {
     lanes_opened: u32,
     regions: Regions,
     contacts: BTreeMap<u64, Contact>,
+    kernel_lines: BTreeMap<u64, kernel_line::LineEntry>,
     tokens_used: u64,
     is_stopping: bool,
 }
@@ -235,7 +238,7 @@ impl Hub {
         found
     }
 
-    fn await_answer(&self, find: impl FnMut(&State) -> Option<Result<()>>) -> Result<()> {
+    fn await_answer<T>(&self, find: impl FnMut(&State) -> Option<Result<T>>) -> Result<T> {
         self.wait(self.patience, find).unwrap_or_else(|| {
             let why = format!(
                 "the engine did not answer within {:?}; is it paused?",

@@ -1,4 +1,4 @@
-//! A stand-in for libcuda, for tests: made-up GPUs with contexts, memory and copies, but no kernels.
+//! A stand-in for libcuda, for tests: made-up GPUs with contexts, memory, copies and kernels.
 //!
 //! Each function has the signature and the contract of its namesake in cuda.h, and is as strict as
 //! that contract allows. A broken rule is recorded as a line that starts with `violation:`.
@@ -10,6 +10,7 @@
 mod contexts;
 #[allow(dead_code, reason = "each stand-in reads its own part")]
 mod host;
+mod kernels;
 mod memory;
 mod sharing;
 mod state;

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use memmap2::{MmapMut, MmapRaw};
 use rustix::fs::{FlockOperation, MemfdFlags, flock, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 use crate::state::{Handle, Outcome, Refusal, STATE, State, answer, in_context, require};
 use crate::{ALREADY_REGISTERED, INVALID_VALUE, NOT_PERMITTED, NOT_SUPPORTED, Status, has};
@@ -30,6 +30,20 @@ pub struct Allocation {
     pub file: File,
     pub bytes: MmapRaw,
     address: u64,
+}
+
+impl Allocation {
+    /// Shows the bytes at the device address, as a kernel needs, or hides them again.
+    pub fn expose(&self, shown: bool) {
+        let access = if shown {
+            ProtFlags::READ | ProtFlags::WRITE
+        } else {
+            ProtFlags::empty()
+        };
+        let (at, flags) = (self.address as *mut _, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: the range is this allocation's.
+        unsafe { mmap(at, self.bytes.len(), access, flags, &self.file, 0) }.expect("a mapping");
+    }
 }
 
 impl Drop for Allocation {

@@ -118,6 +118,7 @@ pub extern "C" fn cuStreamCreate(stream: &mut Handle, flags: c_uint) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
+    crate::kernels::finish(stream);
     in_context("cuStreamSynchronize", |state, context| {
         state.stream(context, stream)?;
         state.run(stream, usize::MAX)

@@ -125,3 +125,27 @@ fn the_header_and_the_example_compile_to_machine_code_for_sm_80_and_sm_90() {
         "{refusal}"
     );
 }
+
+#[test]
+fn the_ptx_in_the_programs_is_that_of_the_present_header() {
+    let Some(nvrtc) = Nvrtc::load() else {
+        skip!("{MISSING}")
+    };
+    let ptx = nvrtc
+        .compile("kernels/exercise.cu", "compute_70", "PTX")
+        .unwrap();
+    let ptx = CStr::from_bytes_until_nul(&ptx).unwrap().to_string_lossy();
+    // NVRTC keeps every constant as a global, though no instruction names one.
+    let is_code =
+        |line: &&str| !(line.is_empty() || line.starts_with("//") || line.starts_with(".global"));
+    let code = ptx.lines().map(str::trim).filter(is_code);
+    let mut fresh = String::from("// Compiled from exercise.cu by NVRTC. Do not edit.\n");
+    fresh.extend(code.flat_map(|line| [line, "\n"]));
+    assert!(!fresh.contains("_INTERNAL_"));
+    let kept = gpu_file("kernels/exercise.ptx");
+    if env::var_os("RENEW_PTX").is_some() {
+        fs::write(&kept, &fresh).unwrap();
+    }
+    let is_current = fs::read_to_string(kept).unwrap() == fresh;
+    assert!(is_current, "run this test with RENEW_PTX=1");
+}

@@ -34,7 +34,7 @@ pub fn gpu_file(path: &str) -> PathBuf {
 }
 
 /// Many test processes need the library, so it is kept under a name that its sources decide.
-fn build() -> PathBuf {
+pub fn build() -> PathBuf {
     let main = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kernels/on_host.cpp");
     let mut sources = DefaultHasher::new();
     fs::read(main).unwrap().hash(&mut sources);

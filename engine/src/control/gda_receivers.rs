@@ -1,0 +1,155 @@
+//! The ends of GDA queues that lead to this engine's clients, and the letters that broker them.
+
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+
+use corelane_drivers::kernel::dialogue::{MAX_REGIONS, Received, Refusal};
+use corelane_drivers::kernel::{Failure, GdaEndpoint, GdaReceiver};
+use corelane_drivers::transport::{AtomicDomain, RegionId, Rights, RouteId};
+use serde::{Deserialize, Serialize};
+
+use super::Control;
+use super::kernel_queues::MOST_QUEUES;
+use crate::net::ConnectionId;
+use crate::plane::{ClientId, QueueId};
+
+/// A queue goes by the id that its sender's engine gave it.
+#[derive(Serialize, Deserialize)]
+pub(super) enum GdaLetter {
+    Offer(QueueId, Offer),
+    Answer(QueueId, Result<Received, Refusal>),
+    SenderGone(QueueId),
+    ReceiverGone(QueueId, Failure),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Offer {
+    /// The route's end at the receiving engine, whose client must own the targets.
+    pub to: RouteId,
+    /// The receiving engine's end of a rail.
+    pub port: String,
+    pub sender: GdaEndpoint,
+    pub targets: Vec<u128>,
+    pub is_sole_adder: bool,
+}
+
+pub(super) type GdaReceivers = BTreeMap<(ConnectionId, QueueId), Receiver>;
+
+pub(super) struct Receiver {
+    pub client: ClientId,
+    pub route: RouteId,
+    pub targets: Vec<RegionId>,
+    _end: GdaReceiver,
+}
+
+impl Control {
+    pub(super) fn take_gda_letter(&mut self, connection: ConnectionId, letter: GdaLetter) {
+        match letter {
+            GdaLetter::Offer(id, offer) => {
+                let answer = self.accept_gda(connection, id, offer);
+                self.tell_gda(connection, GdaLetter::Answer(id, answer));
+            }
+            GdaLetter::Answer(id, answer) => self.take_gda_answer(connection, id, answer),
+            GdaLetter::SenderGone(id) => drop(self.gda_receivers.remove(&(connection, id))),
+            GdaLetter::ReceiverGone(id, why) => self.lose_gda_receiver(connection, id, why),
+        }
+    }
+
+    fn accept_gda(
+        &mut self,
+        connection: ConnectionId,
+        id: QueueId,
+        offer: Offer,
+    ) -> Result<Received, Refusal> {
+        let client = self
+            .route_on(connection, offer.to)
+            .ok_or("the peer is gone")?
+            .lane
+            .client;
+        let open = self
+            .gda_receivers
+            .values()
+            .filter(|receiver| receiver.client == client);
+        if open.count() >= MOST_QUEUES || offer.targets.len() > MAX_REGIONS {
+            return Err(format!(
+                "{MOST_QUEUES} GDA queues, of {MAX_REGIONS} regions, may lead to a client"
+            )
+            .into());
+        }
+        let mut sites = self
+            .gda_rails(connection)?
+            .into_iter()
+            .map(|rail| rail.local);
+        let site = sites.find(|site| format!("{}:{}", site.device, site.port) == offer.port);
+        let site = site.ok_or("the rail has gone out of use")?;
+
+        let ids: Vec<_> = offer.targets.into_iter().map(RegionId).collect();
+        let find = |(number, id): (usize, &RegionId)| {
+            let entry = self
+                .shared
+                .directory
+                .edit()
+                .regions
+                .get(&(client, *id))
+                .cloned();
+            let (region, rights) = entry.ok_or_else(|| {
+                format!("the key of remote region {number} is stale or another client's")
+            })?;
+            let owner = match &region.domain {
+                AtomicDomain::Nic(name) => Some(name.clone()),
+                _ => None,
+            };
+            if rights.contains(Rights::ATOMIC)
+                && !offer.is_sole_adder
+                && owner.as_ref() != Some(&site.device)
+            {
+                let reason = format!(
+                    "the atomics of remote region {number} are not {0}'s; register it with \
+                     AtomicDomain::Nic(\"{0}\") or without the atomic right, or open the queue with sole_adder",
+                    site.device
+                );
+                return Err(Refusal {
+                    reason,
+                    try_nic: owner,
+                });
+            }
+            Ok((region, rights))
+        };
+        let regions = ids
+            .iter()
+            .enumerate()
+            .map(find)
+            .collect::<Result<Vec<_>, Refusal>>()?;
+
+        let mut end = GdaReceiver::new(&site, &offer.sender)?;
+        let targets = regions
+            .into_iter()
+            .map(|(region, rights)| end.add_target(region, rights));
+        let targets = targets.collect::<Result<_, _>>()?;
+        let received = Received {
+            endpoint: end.endpoint(),
+            targets,
+        };
+        let receiver = Receiver {
+            client,
+            route: offer.to,
+            targets: ids,
+            _end: end,
+        };
+        self.gda_receivers.insert((connection, id), receiver);
+        Ok(received)
+    }
+
+    /// Once this returns, no NIC touches those receivers' regions for them.
+    pub(super) fn close_gda_receivers(&mut self, why: Failure, test: impl Fn(&Receiver) -> bool) {
+        let closing = self
+            .gda_receivers
+            .iter()
+            .filter(|(_, receiver)| test(receiver));
+        for (connection, id) in closing.map(|(key, _)| *key).collect::<Vec<_>>() {
+            self.tell_gda(connection, GdaLetter::ReceiverGone(id, why));
+            self.gda_receivers.remove(&(connection, id));
+        }
+    }
+}

@@ -1,0 +1,396 @@
+//! Kernels' queues, at the engine of the client that opens them: the questions that it answers, and
+//! each queue's life. `gda_receivers` is the other end of a GDA queue.
+
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use corelane::abi::control::Reply;
+use corelane_config::Transport;
+use corelane_drivers::kernel::dialogue::{
+    Answer, Ask, GdaRail, GdaWish, MAX_REGIONS, Opening, Received, Refusal,
+};
+use corelane_drivers::kernel::{Failure, GdaSender, QueueMemory, Site, Window};
+use corelane_drivers::topology::{Location, sysfs_root};
+use corelane_drivers::transport::{Region, RegionId, RouteId};
+use serde_json::{Value, json};
+
+use super::Control;
+use super::clients::{descriptor, explain};
+use super::gda_receivers::{GdaLetter, Offer};
+use super::routes::{Life, Partner, Route};
+use crate::net::ConnectionId;
+use crate::plane::{ClientId, Command, Destination, Far, LaneKey, QueueId, Service};
+
+/// The most queues that one client may open, and the most GDA queues that may lead to it.
+pub(super) const MOST_QUEUES: usize = 1024;
+
+pub(super) type KernelQueues = BTreeMap<QueueId, KernelQueue>;
+
+pub(super) struct KernelQueue {
+    lane: LaneKey,
+    /// The client's name for it.
+    number: u64,
+    route: RouteId,
+    core: usize,
+    memory: Arc<QueueMemory>,
+    sources: Vec<RegionId>,
+    kind: Kind,
+}
+
+enum Kind {
+    CommandRing,
+    /// The peer's engine has yet to answer. The sender is here if a core is to ring for it.
+    Offered(ConnectionId, Option<(Box<GdaSender>, Vec<Window>)>),
+    RungByKernel(ConnectionId),
+    RungByCore(ConnectionId),
+}
+
+impl Kind {
+    fn connection(&self) -> Option<ConnectionId> {
+        match self {
+            Self::CommandRing => None,
+            Self::Offered(on, _) | Self::RungByKernel(on) | Self::RungByCore(on) => Some(*on),
+        }
+    }
+}
+
+impl Control {
+    pub(super) fn take_kernel_question(
+        &mut self,
+        lane: LaneKey,
+        number: u64,
+        route: RouteId,
+        question: &str,
+        fds: &[OwnedFd],
+    ) {
+        let answer = match serde_json::from_str(question) {
+            Ok(Ask::Rails { gpu }) => self
+                .rails_towards(lane, route, gpu.as_deref())
+                .map(|rails| Some(Answer::Rails(rails))),
+            Ok(Ask::Open(opening)) => self.open_kernel_queue(lane, number, route, opening, fds),
+            Err(_) => {
+                return self.expel(
+                    lane.client,
+                    "asked something about a kernel's queue that makes no sense",
+                );
+            }
+        };
+        if let Some(answer) = answer.unwrap_or_else(|refusal| Some(Answer::Refused(refusal))) {
+            self.answer(lane.client, number, &answer);
+        }
+    }
+
+    fn answer(&self, client: ClientId, queue: u64, answer: &Answer) {
+        let answer = serde_json::to_string(answer).expect("an answer is plain data");
+        if let Some(client) = self.clients.get(&client) {
+            client.tell(Reply::KernelQueue { queue, answer });
+        }
+    }
+
+    fn open_route(&self, lane: LaneKey, id: RouteId) -> Result<(&Route, Far), Refusal> {
+        match self.routes.all.get(&id) {
+            Some(
+                route @ Route {
+                    life: Life::Open { far, .. },
+                    ..
+                },
+            ) if route.lane == lane => Ok((route, *far)),
+            _ => Err("the peer is gone".into()),
+        }
+    }
+
+    /// The rails of a connection that a GDA queue may use.
+    pub(super) fn gda_rails(&self, connection: ConnectionId) -> Result<Vec<GdaRail>, Refusal> {
+        let allowed = &self.config.select.transports;
+        if !allowed.allows(Transport::Gda) {
+            return Err(format!("gda is not allowed by select.transports = \"{allowed}\"").into());
+        }
+        let report = self
+            .net
+            .connection(connection)
+            .ok_or("the peer's engine is gone")?;
+        let rail = |name: &String| {
+            let (local, remote) = name.split_once(" -> ")?;
+            Some(GdaRail {
+                name: name.clone(),
+                local: Site::named(local, &self.config)?,
+                remote: remote.into(),
+            })
+        };
+        let rails: Vec<_> = report.rails.iter().filter_map(rail).collect();
+        if rails.is_empty() {
+            return Err(format!("the peer is reached over {}", report.transport).into());
+        }
+        Ok(rails)
+    }
+
+    fn connection_of(&self, lane: LaneKey, route: RouteId) -> Result<ConnectionId, Refusal> {
+        match self.open_route(lane, route)?.0.partner {
+            Partner::Remote(connection, _) => Ok(connection),
+            Partner::Local(_) => Err("the peer is on this host".into()),
+        }
+    }
+
+    fn rails_towards(
+        &self,
+        lane: LaneKey,
+        route: RouteId,
+        gpu: Option<&str>,
+    ) -> Result<Vec<GdaRail>, Refusal> {
+        let mut rails = self.gda_rails(self.connection_of(lane, route)?)?;
+        let is_address = |gpu: &&str| {
+            gpu.bytes()
+                .all(|byte| byte.is_ascii_hexdigit() || b":.".contains(&byte))
+        };
+        if let Some(gpu) = gpu.filter(is_address) {
+            let (root, gpu) = (sysfs_root(), Location::of_pci_device(&sysfs_root(), gpu));
+            rails.sort_by_cached_key(|rail| {
+                gpu.distance(&Location::of_nic(&root, &rail.local.device))
+            });
+        }
+        Ok(rails)
+    }
+
+    /// Gives no answer while the peer's engine has yet to give its own.
+    fn open_kernel_queue(
+        &mut self,
+        lane: LaneKey,
+        number: u64,
+        route: RouteId,
+        Opening {
+            depth,
+            sources,
+            targets,
+            gda,
+        }: Opening,
+        fds: &[OwnedFd],
+    ) -> Result<Option<Answer>, Refusal> {
+        let (&Route { core, .. }, far) = self.open_route(lane, route)?;
+        let open = self
+            .kernel_queues
+            .values()
+            .filter(|queue| queue.lane.client == lane.client);
+        if open.count() >= MOST_QUEUES || sources.len().max(targets.len()) > MAX_REGIONS {
+            return Err(format!(
+                "a client may have {MOST_QUEUES} queues, of {MAX_REGIONS} regions a side"
+            )
+            .into());
+        }
+        let memory = descriptor(fds).and_then(|fd| QueueMemory::map(fd.as_fd(), depth));
+        let memory = Arc::new(memory.map_err(|cause| explain("map a queue", &cause))?);
+        let client = &self.clients[&lane.client];
+        let find = |id| {
+            Some(Arc::clone(&client.regions.get(id)?.region)).filter(|region| !region.is_retired())
+        };
+        let regions: Option<Vec<_>> = sources.iter().map(find).collect();
+        let regions = regions.ok_or("a local region has been deregistered")?;
+        let weight = client.member().map_or(1, |member| {
+            self.config.limits.weights.of(&member.name.to_string())
+        });
+
+        let id = QueueId(self.new_token());
+        let (kind, answer) = match gda {
+            Some(wish) => {
+                let (Far::Local { to, .. } | Far::Remote { to, .. }) = far;
+                let connection = self.connection_of(lane, route)?;
+                (
+                    self.offer_gda(connection, (id, to), wish, &memory, regions, targets)?,
+                    None,
+                )
+            }
+            None => {
+                let targets = targets.into_iter().map(RegionId).collect();
+                let to = Destination {
+                    lane,
+                    route,
+                    far,
+                    sources: regions,
+                    targets,
+                };
+                let service = Service::commands(Arc::clone(&memory), to, weight);
+                self.shared.cores[core].command(Command::OpenKernelQueue(id, service));
+                (Kind::CommandRing, Some(Answer::CommandRing))
+            }
+        };
+        let sources = sources.into_iter().map(RegionId).collect();
+        self.kernel_queues.insert(
+            id,
+            KernelQueue {
+                lane,
+                number,
+                route,
+                core,
+                memory,
+                sources,
+                kind,
+            },
+        );
+        Ok(answer)
+    }
+
+    fn offer_gda(
+        &self,
+        connection: ConnectionId,
+        (queue, to): (QueueId, RouteId),
+        wish: GdaWish,
+        memory: &Arc<QueueMemory>,
+        sources: Vec<Arc<Region>>,
+        targets: Vec<u128>,
+    ) -> Result<Kind, Refusal> {
+        let rail = self
+            .gda_rails(connection)?
+            .into_iter()
+            .find(|rail| rail.name == wish.rail);
+        let rail = rail.ok_or("the rail has gone out of use")?;
+        let (sender, ours) = match wish.sender {
+            Some(endpoint) => (endpoint, None),
+            None => {
+                let mut sender = Box::new(GdaSender::new(&rail.local, memory)?);
+                let windows = sources.into_iter().map(|region| sender.add_source(region));
+                let windows = windows.collect::<Result<_, _>>()?;
+                (sender.endpoint(), Some((sender, windows)))
+            }
+        };
+        let offer = Offer {
+            to,
+            port: rail.remote,
+            sender,
+            targets,
+            is_sole_adder: wish.is_sole_adder,
+        };
+        self.tell_gda(connection, GdaLetter::Offer(queue, offer));
+        Ok(Kind::Offered(connection, ours))
+    }
+
+    pub(super) fn take_gda_answer(
+        &mut self,
+        connection: ConnectionId,
+        id: QueueId,
+        answer: Result<Received, Refusal>,
+    ) {
+        let is_awaited = |queue: &&mut KernelQueue| matches!(queue.kind, Kind::Offered(on, _) if on == connection);
+        let Some(queue) = self.kernel_queues.get_mut(&id).filter(is_awaited) else {
+            return;
+        };
+        let (client, number) = (queue.lane.client, queue.number);
+        let offered = std::mem::replace(&mut queue.kind, Kind::RungByKernel(connection));
+        let attribute = |refusal: Refusal| Refusal {
+            reason: format!("at the peer's engine, {}", refusal.reason),
+            ..refusal
+        };
+        let opened = answer.map_err(attribute).and_then(|receiver| {
+            let Kind::Offered(_, Some((sender, sources))) = offered else {
+                return Ok(Answer::Gda {
+                    receiver,
+                    relayed: None,
+                });
+            };
+            sender.connect(&receiver.endpoint)?;
+            let relayed = Some((sender.rings(), sources));
+            queue.kind = Kind::RungByCore(connection);
+            self.shared.cores[queue.core]
+                .command(Command::OpenKernelQueue(id, Service::Doorbell(sender)));
+            Ok(Answer::Gda { receiver, relayed })
+        });
+        if opened.is_err() {
+            self.close_kernel_queues(Failure::Closed, |other, _| other == id);
+        }
+        self.answer(client, number, &opened.unwrap_or_else(Answer::Refused));
+    }
+
+    pub(super) fn close_kernel_queue_of(&mut self, client: ClientId, number: u64) {
+        self.close_kernel_queues(Failure::Closed, |_, queue| {
+            (queue.lane.client, queue.number) == (client, number)
+        });
+    }
+
+    pub(super) fn lose_gda_receiver(
+        &mut self,
+        connection: ConnectionId,
+        id: QueueId,
+        why: Failure,
+    ) {
+        self.close_kernel_queues(why, |other, queue| {
+            other == id && queue.kind.connection() == Some(connection)
+        });
+    }
+
+    /// Ends all that kernels do along a route of `lane`, in either direction.
+    pub(super) fn close_kernel_queues_on(&mut self, lane: LaneKey, route: RouteId) {
+        let is_open = self
+            .clients
+            .get(&lane.client)
+            .is_some_and(|client| client.lanes.contains_key(&lane.lane));
+        let why = match (is_open, self.is_stopping) {
+            (true, _) => Failure::PeerLost,
+            (false, true) => Failure::Transport,
+            (false, false) => Failure::Closed,
+        };
+        self.close_kernel_queues(why, |_, queue| queue.route == route);
+        self.close_gda_receivers(Failure::PeerLost, |receiver| receiver.route == route);
+    }
+
+    /// Ends all that kernels do with a region, which they would otherwise keep for good.
+    pub(super) fn close_kernel_queues_with(&mut self, client: ClientId, region: RegionId) {
+        self.close_kernel_queues(Failure::Revoked, |_, queue| {
+            queue.lane.client == client && queue.sources.contains(&region)
+        });
+        self.close_gda_receivers(Failure::Revoked, |receiver| {
+            receiver.client == client && receiver.targets.contains(&region)
+        });
+    }
+
+    fn close_kernel_queues(&mut self, why: Failure, test: impl Fn(QueueId, &KernelQueue) -> bool) {
+        let ids: Vec<_> = self
+            .kernel_queues
+            .iter()
+            .filter(|(id, queue)| test(**id, queue))
+            .map(|(id, _)| *id)
+            .collect();
+        for id in ids {
+            let Some(queue) = self.kernel_queues.remove(&id) else {
+                continue;
+            };
+            match queue.kind {
+                // Its core tells the kernel, once it has counted what had completed.
+                Kind::CommandRing => {}
+                Kind::Offered(..) => self.answer(
+                    queue.lane.client,
+                    queue.number,
+                    &Answer::Refused(why.into()),
+                ),
+                _ => queue.memory.fail(why),
+            }
+            if let Kind::CommandRing | Kind::RungByCore(_) = queue.kind {
+                self.shared.cores[queue.core].command(Command::CloseKernelQueue(id, why));
+            }
+            if let Some(connection) = queue.kind.connection() {
+                self.tell_gda(connection, GdaLetter::SenderGone(id));
+            }
+        }
+    }
+
+    /// A client's queues, for `stat`.
+    pub(super) fn describe_kernel_queues(&self, client: ClientId) -> Vec<Value> {
+        let describe = |queue: &KernelQueue| {
+            let kind = match queue.kind {
+                Kind::CommandRing => "command_ring",
+                Kind::RungByKernel(_) => "gda",
+                Kind::RungByCore(_) => "gda_rung_by_core",
+                Kind::Offered(..) => return None,
+            };
+            let Life::Open { peer, .. } = &self.routes.all.get(&queue.route)?.life else {
+                return None;
+            };
+            Some(json!({"peer": peer.addresses[0].to_string(), "kind": kind}))
+        };
+        self.kernel_queues
+            .values()
+            .filter(|queue| queue.lane.client == client)
+            .filter_map(describe)
+            .collect()
+    }
+}
