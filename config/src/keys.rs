@@ -57,6 +57,8 @@ pub(crate) const KEYS: &[Key] = keys! {
     engine.group = word,
         "A group, by name or number, whose members may attach. Unset: only the engine's user.",
         example = r#""corelane""#;
+    engine.join_users = switch,
+        "Let clients of different users reach each other, always through the engine.";
     engine.idle = idle,
         "What a core with no work does: \"spin\", \"sleep\", or \"adaptive\" (spin, then sleep).";
     engine.spin = parse_duration,

@@ -34,6 +34,8 @@ pub struct Engine {
     pub socket: Option<PathBuf>,
     /// A group, by name or number, whose members may attach beside the engine's own user.
     pub group: Option<String>,
+    /// Whether clients of different users may reach each other.
+    pub join_users: bool,
     /// What a core does when it has no work.
     pub idle: Idle,
     /// How long [`Idle::Adaptive`] spins before it sleeps.
@@ -49,6 +51,7 @@ impl Default for Engine {
         Self {
             socket: None,
             group: None,
+ join_users: false,
             idle: Idle::default(),
             spin: Duration::from_micros(200),
             drain: Duration::from_secs(5),

@@ -21,6 +21,7 @@ use rustix::io::Errno;
 
 use super::Control;
 use super::regions::Registered;
+use super::users::User;
 use crate::placement::{CpuSet, GpuSite, allowed_cpus_of};
 use crate::plane::{ClientId, Command, LaneKey, NewLane};
 
@@ -31,7 +32,7 @@ const MOST_LINKS: usize = 1 << 14;
 
 pub(super) struct Client {
     pub channel: Channel,
-    pub uid: u32,
+    pub user: User,
     pub pid: Option<i32>,
     is_embedded: bool,
     pub life: Life,
@@ -125,9 +126,7 @@ impl Control {
         };
         let (lanes, regions, links) = Default::default();
         let client = Client {
-            channel,
-            uid,
-            pid,
+            channel, user: User::new(uid), pid,
             is_embedded,
             life: Life::Connected,
             lanes,
@@ -445,7 +444,7 @@ impl Client {
         // The engine's rights over another user's process are not that user's to borrow.
         let pid = self
             .pid
-            .filter(|_| self.uid == rustix::process::geteuid().as_raw());
+            .filter(|_| self.user.owns_engine);
         match pid {
             _ if self.is_embedded => Reach::InProcess,
             Some(pid) if (Process { pid, address }).holds(cookie) => Reach::ProcessVm(pid),

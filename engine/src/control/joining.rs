@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::Control;
 use super::clients::explain;
 use super::routes::Partner;
+use super::users::kept_apart;
 use crate::plane::{Far, LaneKey};
 
 /// A client with so many unread answers is paused, and is sent no more descriptors for now.
@@ -140,7 +141,11 @@ impl Control {
             return Ok(());
         };
         let clients = [lane, other].map(|key| &self.clients[&key.client]);
-        let is_trusted = clients[0].uid == clients[1].uid;
+        let is_trusted = clients[0].user.is_same(clients[1].user);
+        if !is_trusted && !self.config.engine.join_users {
+            self.report_absence(lane, dialled.clone(), kept_apart(dialled), false);
+            return Ok(());
+        }
         let wants_direct = clients
             .iter()
             .all(|client| client.member().is_some_and(|it| it.allows_direct));

@@ -13,6 +13,7 @@ mod routes;
 mod siblings;
 mod start;
 mod stat;
+mod users;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;

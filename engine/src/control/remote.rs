@@ -14,6 +14,7 @@ use super::Control;
 use super::gda_receivers::GdaLetter;
 use super::joining::nobody;
 use super::routes::{Life, Partner, Route};
+use super::users::{User, kept_apart};
 use crate::net::{ConnectionId, Event, Remote};
 use crate::plane::{Command, Far, LaneKey};
 
@@ -22,24 +23,27 @@ const SAME_HOST: Duration = Duration::from_secs(1);
 /// The most spellings of one lane's address that go into an introduction.
 const SPELLINGS: usize = 8;
 
-/// `route` is the sender's end of a route, and `to` the receiver's.
+/// One end of a route: its number at its engine, and the id and the user of its lane.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct End { route: RouteId, id: u64, user: User, joins_users: bool }
+
+impl End {
+    fn may_reach(self, other: Self) -> bool {
+        self.user.is_same(other.user) || self.joins_users && other.joins_users
+    }
+}
+
+/// `end` is the sender's end of a route, and `to` the receiver's.
 #[derive(Serialize, Deserialize)]
 enum Letter {
     Open {
-        route: RouteId,
-        from: LaneName,
-        id: u64,
-        lane: LaneName,
+        from: LaneName, end: End, lane: LaneName,
     },
-    Opened {
-        route: RouteId,
-        to: RouteId,
-        id: u64,
-    },
-    Absent {
-        to: RouteId,
+    Opened { end: End, to: RouteId,
     },
     Gda(GdaLetter),
+    /// There is no such lane, or else it is kept apart from the sender's user.
+ Absent { to: RouteId, is_kept_apart: bool },
     /// Answers an `Opened` that came too late. Open routes are closed by a packet, behind the others.
     Close {
         to: RouteId,
@@ -103,6 +107,11 @@ impl Control {
         }
     }
 
+    fn end(&self, lane: LaneKey, route: RouteId) -> End {
+        let client = &self.clients[&lane.client];
+        End { route, id: client.lanes[&lane.lane].id, user: client.user, joins_users: self.config.engine.join_users }
+    }
+
     fn open_remote(&mut self, lane: LaneKey, connection: ConnectionId, address: Address) {
         let Some(card) = self.card(lane) else { return };
         let partner = Partner::Remote(connection, address.lane.clone());
@@ -124,11 +133,7 @@ impl Control {
                 let route = self.expect_route(lane, partner, vec![address]);
                 self.net.tell(
                     connection,
-                    &Letter::Open {
-                        route,
-                        from: card.address.lane,
-                        id: card.id,
-                        lane: wanted,
+                    &Letter::Open { from: card.address.lane, end: self.end(lane, route), lane: wanted,
                     },
                 );
             }
@@ -240,67 +245,32 @@ impl Control {
     fn take_letter(&mut self, connection: ConnectionId, letter: Letter) {
         let leads_to = |route: &Route, end| matches!(route.life, Life::Open { far: Far::Remote { to, .. }, .. } if to == end);
         match letter {
-            Letter::Open {
-                route: theirs,
-                from,
-                id,
-                lane,
-            } => {
+            Letter::Open { from, end: theirs, lane } => {
                 let lane = self.find_lane(&lane).filter(|_| from.check().is_ok());
-                let Some((lane, card)) = lane.and_then(|lane| Some((lane, self.card(lane)?)))
-                else {
-                    return self.net.tell(connection, &Letter::Absent { to: theirs });
+                let Some(lane) = lane.filter(|&lane| self.end(lane, theirs.route).may_reach(theirs)) else {
+                    return self.net.tell(connection, &Letter::Absent { to: theirs.route, is_kept_apart: lane.is_some() });
                 };
                 let partner = Partner::Remote(connection, from);
                 // When both dial at once, each engine's letter answers the other's. An open route
                 // to an earlier lane of that name stays until its last packets have come.
                 let ours = match self.routes.between(lane, &partner) {
-                    Some((
-                        ours,
-                        Route {
-                            life: Life::Opening(_),
-                            ..
-                        },
-                    )) => ours,
+                    Some((ours, Route { life: Life::Opening(_), .. })) => ours,
                     _ => self.expect_route(lane, partner, Vec::new()),
                 };
-                self.connect_remote(connection, ours, theirs, id);
-                self.net.tell(
-                    connection,
-                    &Letter::Opened {
-                        route: ours,
-                        to: theirs,
-                        id: card.id,
-                    },
-                );
+                self.connect_remote(connection, ours, theirs);
+                self.net.tell(connection, &Letter::Opened { end: self.end(lane, ours), to: theirs.route });
             }
-            Letter::Opened {
-                route: theirs,
-                to: ours,
-                id,
-            } => match self.route_on(connection, ours) {
-                Some(Route {
-                    life: Life::Opening(_),
-                    ..
-                }) => self.connect_remote(connection, ours, theirs, id),
-                Some(route) if leads_to(route, theirs) => {}
-                _ => self.net.tell(connection, &Letter::Close { to: theirs }),
+            Letter::Opened { end: theirs, to: ours } => match self.route_on(connection, ours) {
+                Some(Route { life: Life::Opening(_), .. }) => self.connect_remote(connection, ours, theirs),
+                Some(route) if leads_to(route, theirs.route) => {}
+                _ => self.net.tell(connection, &Letter::Close { to: theirs.route }),
             },
-            Letter::Absent { to } => {
-                if let Some(Route {
-                    lane,
-                    life: Life::Opening(dialled),
-                    ..
-                }) = self.route_on(connection, to)
-                {
+            Letter::Absent { to, is_kept_apart } => {
+                if let Some(Route { lane, life: Life::Opening(dialled), .. }) = self.route_on(connection, to) {
                     for address in dialled {
                         let place = format!("at {}", address.host.as_deref().unwrap_or_default());
-                        self.report_absence(
-                            *lane,
-                            address.clone(),
-                            nobody(&address.lane, &place),
-                            true,
-                        );
+                        let reason = if is_kept_apart { kept_apart(address) } else { nobody(&address.lane, &place) };
+                        self.report_absence(*lane, address.clone(), reason, !is_kept_apart);
                     }
                     self.close_route(to, String::new());
                 }
@@ -317,15 +287,11 @@ impl Control {
     fn connect_remote(
         &mut self,
         connection: ConnectionId,
-        ours: RouteId,
-        theirs: RouteId,
-        id: u64,
+        ours: RouteId, theirs: End,
     ) {
         let (
             Some(remote),
-            Some(Route {
-                core,
-                partner: Partner::Remote(_, name),
+            Some(Route { lane, core, partner: Partner::Remote(_, name),
                 ..
             }),
         ) = (
@@ -344,16 +310,14 @@ impl Control {
         let hosts = [host_of(remote)]
             .into_iter()
             .chain(spellings.map(|(host, _)| host.clone()));
-        let peer = Introduction {
-            id,
+        let peer = Introduction { id: theirs.id,
             addresses: hosts.map(|host| name.at(Some(&host))).collect(),
             transport: remote.transport.to_string(),
-            is_trusted: true,
+            is_trusted: self.clients[&lane.client].user.is_same(theirs.user),
         };
         self.connect_route(
             ours,
-            Far::Remote {
-                to: theirs,
+            Far::Remote { to: theirs.route,
                 path: remote.paths[*core],
             },
             peer,

@@ -131,7 +131,7 @@ impl Control {
 
     /// A direct link is never given to another user.
     fn is_own(&self, lane: LaneKey) -> bool {
-        self.clients[&lane.client].uid == rustix::process::geteuid().as_raw()
+        self.clients[&lane.client].user.owns_engine
     }
 
     pub(super) fn hear_sibling(&mut self, token: u64) {

@@ -164,7 +164,7 @@ fn describe(
     Some(json!({
         "name": member.name.to_string(),
         "pid": client.pid,
-        "uid": client.uid,
+        "uid": client.user.uid,
         "thread_mode": member.level,
         "foreign_memory": match member.reach {
             Reach::InProcess => "in_process",

@@ -167,6 +167,6 @@ pub struct Introduction {
     /// Every address that is known to lead to it, starting with the one to show.
     pub addresses: Vec<Address>,
     pub transport: String,
-    /// Whether it may be given a region's `offer_id`: it is this user's, or behind a trusted engine.
+    /// Whether it may be given a region's `offer_id`: it is this user's.
     pub is_trusted: bool,
 }

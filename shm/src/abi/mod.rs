@@ -11,6 +11,7 @@ pub mod duplex;
 pub mod fault;
 pub mod folder;
 pub mod fork;
+mod headroom;
 pub mod idle;
 pub mod inline;
 pub mod memory;

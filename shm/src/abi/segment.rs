@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 
+use super::headroom::headroom;
 use super::view::ViewMut;
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -55,6 +56,11 @@ impl Segment {
             return Ok(made);
         }
         let len = len.max(1);
+        // Asking costs about as much as backing a small segment does.
+        if let Some(left) = (len >= HUGE_PAGE).then(headroom).flatten().filter(|&left| left < len as u64) {
+            let why = format!("the host and this process's control group have only {} MiB left", left >> 20);
+            return Err(io::Error::new(io::ErrorKind::OutOfMemory, why));
+        }
         let fd = Self::sparse(name, len)?;
         let segment = Self::map(fd.as_fd(), len)?;
         // Faulting through the mapping is what lets transparent huge pages back it.
