@@ -51,7 +51,7 @@ impl Default for Engine {
         Self {
             socket: None,
             group: None,
- join_users: false,
+            join_users: false,
             idle: Idle::default(),
             spin: Duration::from_micros(200),
             drain: Duration::from_secs(5),

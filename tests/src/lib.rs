@@ -1,5 +1,6 @@
 //! Multi-process test suites for Corelane.
 
+pub mod actor;
 pub mod alone;
 pub mod artifacts;
 pub mod daemon;

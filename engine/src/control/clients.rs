@@ -126,7 +126,9 @@ impl Control {
         };
         let (lanes, regions, links) = Default::default();
         let client = Client {
-            channel, user: User::new(uid), pid,
+            channel,
+            user: User::new(uid),
+            pid,
             is_embedded,
             life: Life::Connected,
             lanes,
@@ -442,9 +444,7 @@ impl Client {
     fn probe(&self, address: u64, cookie: u128) -> Reach {
         static DENIED: Once = Once::new();
         // The engine's rights over another user's process are not that user's to borrow.
-        let pid = self
-            .pid
-            .filter(|_| self.user.owns_engine);
+        let pid = self.pid.filter(|_| self.user.owns_engine);
         match pid {
             _ if self.is_embedded => Reach::InProcess,
             Some(pid) if (Process { pid, address }).holds(cookie) => Reach::ProcessVm(pid),

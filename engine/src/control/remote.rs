@@ -25,7 +25,12 @@ const SPELLINGS: usize = 8;
 
 /// One end of a route: its number at its engine, and the id and the user of its lane.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct End { route: RouteId, id: u64, user: User, joins_users: bool }
+struct End {
+    route: RouteId,
+    id: u64,
+    user: User,
+    joins_users: bool,
+}
 
 impl End {
     fn may_reach(self, other: Self) -> bool {
@@ -37,13 +42,20 @@ impl End {
 #[derive(Serialize, Deserialize)]
 enum Letter {
     Open {
-        from: LaneName, end: End, lane: LaneName,
+        from: LaneName,
+        end: End,
+        lane: LaneName,
     },
-    Opened { end: End, to: RouteId,
+    Opened {
+        end: End,
+        to: RouteId,
     },
     Gda(GdaLetter),
     /// There is no such lane, or else it is kept apart from the sender's user.
- Absent { to: RouteId, is_kept_apart: bool },
+    Absent {
+        to: RouteId,
+        is_kept_apart: bool,
+    },
     /// Answers an `Opened` that came too late. Open routes are closed by a packet, behind the others.
     Close {
         to: RouteId,
@@ -109,7 +121,12 @@ impl Control {
 
     fn end(&self, lane: LaneKey, route: RouteId) -> End {
         let client = &self.clients[&lane.client];
-        End { route, id: client.lanes[&lane.lane].id, user: client.user, joins_users: self.config.engine.join_users }
+        End {
+            route,
+            id: client.lanes[&lane.lane].id,
+            user: client.user,
+            joins_users: self.config.engine.join_users,
+        }
     }
 
     fn open_remote(&mut self, lane: LaneKey, connection: ConnectionId, address: Address) {
@@ -133,7 +150,10 @@ impl Control {
                 let route = self.expect_route(lane, partner, vec![address]);
                 self.net.tell(
                     connection,
-                    &Letter::Open { from: card.address.lane, end: self.end(lane, route), lane: wanted,
+                    &Letter::Open {
+                        from: card.address.lane,
+                        end: self.end(lane, route),
+                        lane: wanted,
                     },
                 );
             }
@@ -245,31 +265,72 @@ impl Control {
     fn take_letter(&mut self, connection: ConnectionId, letter: Letter) {
         let leads_to = |route: &Route, end| matches!(route.life, Life::Open { far: Far::Remote { to, .. }, .. } if to == end);
         match letter {
-            Letter::Open { from, end: theirs, lane } => {
+            Letter::Open {
+                from,
+                end: theirs,
+                lane,
+            } => {
                 let lane = self.find_lane(&lane).filter(|_| from.check().is_ok());
-                let Some(lane) = lane.filter(|&lane| self.end(lane, theirs.route).may_reach(theirs)) else {
-                    return self.net.tell(connection, &Letter::Absent { to: theirs.route, is_kept_apart: lane.is_some() });
+                let Some(lane) =
+                    lane.filter(|&lane| self.end(lane, theirs.route).may_reach(theirs))
+                else {
+                    return self.net.tell(
+                        connection,
+                        &Letter::Absent {
+                            to: theirs.route,
+                            is_kept_apart: lane.is_some(),
+                        },
+                    );
                 };
                 let partner = Partner::Remote(connection, from);
                 // When both dial at once, each engine's letter answers the other's. An open route
                 // to an earlier lane of that name stays until its last packets have come.
                 let ours = match self.routes.between(lane, &partner) {
-                    Some((ours, Route { life: Life::Opening(_), .. })) => ours,
+                    Some((
+                        ours,
+                        Route {
+                            life: Life::Opening(_),
+                            ..
+                        },
+                    )) => ours,
                     _ => self.expect_route(lane, partner, Vec::new()),
                 };
                 self.connect_remote(connection, ours, theirs);
-                self.net.tell(connection, &Letter::Opened { end: self.end(lane, ours), to: theirs.route });
+                self.net.tell(
+                    connection,
+                    &Letter::Opened {
+                        end: self.end(lane, ours),
+                        to: theirs.route,
+                    },
+                );
             }
-            Letter::Opened { end: theirs, to: ours } => match self.route_on(connection, ours) {
-                Some(Route { life: Life::Opening(_), .. }) => self.connect_remote(connection, ours, theirs),
+            Letter::Opened {
+                end: theirs,
+                to: ours,
+            } => match self.route_on(connection, ours) {
+                Some(Route {
+                    life: Life::Opening(_),
+                    ..
+                }) => self.connect_remote(connection, ours, theirs),
                 Some(route) if leads_to(route, theirs.route) => {}
-                _ => self.net.tell(connection, &Letter::Close { to: theirs.route }),
+                _ => self
+                    .net
+                    .tell(connection, &Letter::Close { to: theirs.route }),
             },
             Letter::Absent { to, is_kept_apart } => {
-                if let Some(Route { lane, life: Life::Opening(dialled), .. }) = self.route_on(connection, to) {
+                if let Some(Route {
+                    lane,
+                    life: Life::Opening(dialled),
+                    ..
+                }) = self.route_on(connection, to)
+                {
                     for address in dialled {
                         let place = format!("at {}", address.host.as_deref().unwrap_or_default());
-                        let reason = if is_kept_apart { kept_apart(address) } else { nobody(&address.lane, &place) };
+                        let reason = if is_kept_apart {
+                            kept_apart(address)
+                        } else {
+                            nobody(&address.lane, &place)
+                        };
                         self.report_absence(*lane, address.clone(), reason, !is_kept_apart);
                     }
                     self.close_route(to, String::new());
@@ -284,14 +345,13 @@ impl Control {
         }
     }
 
-    fn connect_remote(
-        &mut self,
-        connection: ConnectionId,
-        ours: RouteId, theirs: End,
-    ) {
+    fn connect_remote(&mut self, connection: ConnectionId, ours: RouteId, theirs: End) {
         let (
             Some(remote),
-            Some(Route { lane, core, partner: Partner::Remote(_, name),
+            Some(Route {
+                lane,
+                core,
+                partner: Partner::Remote(_, name),
                 ..
             }),
         ) = (
@@ -310,14 +370,16 @@ impl Control {
         let hosts = [host_of(remote)]
             .into_iter()
             .chain(spellings.map(|(host, _)| host.clone()));
-        let peer = Introduction { id: theirs.id,
+        let peer = Introduction {
+            id: theirs.id,
             addresses: hosts.map(|host| name.at(Some(&host))).collect(),
             transport: remote.transport.to_string(),
             is_trusted: self.clients[&lane.client].user.is_same(theirs.user),
         };
         self.connect_route(
             ours,
-            Far::Remote { to: theirs.route,
+            Far::Remote {
+                to: theirs.route,
                 path: remote.paths[*core],
             },
             peer,

@@ -14,7 +14,10 @@ pub(super) struct User {
 
 impl User {
     pub fn new(uid: u32) -> Self {
-        Self { uid, owns_engine: uid == rustix::process::geteuid().as_raw() }
+        Self {
+            uid,
+            owns_engine: uid == rustix::process::geteuid().as_raw(),
+        }
     }
 
     /// Engines that share a key have one owner, whatever numbers their hosts give it.
@@ -24,5 +27,7 @@ impl User {
 }
 
 pub(super) fn kept_apart(peer: &impl std::fmt::Display) -> String {
-    format!("{peer} belongs to another user; set engine.join_users = true to let different users reach each other")
+    format!(
+        "{peer} belongs to another user; set engine.join_users = true to let different users reach each other"
+    )
 }

@@ -12,9 +12,14 @@ pub(super) fn headroom() -> Option<u64> {
         Some((field(&text, "MemAvailable:")? + field(&text, "SwapFree:").unwrap_or(0)) << 10)
     });
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+    let own = groups
+        .lines()
+        .find_map(|line| line.strip_prefix("0::/"))
+        .unwrap_or_default();
     let root = Path::new("/sys/fs/cgroup");
-    let limits = Path::new(own).ancestors().filter_map(|group| left_in(&root.join(group)));
+    let limits = Path::new(own)
+        .ancestors()
+        .filter_map(|group| left_in(&root.join(group)));
     limits.chain(host).min()
 }
 
@@ -22,7 +27,11 @@ pub(super) fn headroom() -> Option<u64> {
 fn left_in(group: &Path) -> Option<u64> {
     let read = |name| fs::read_to_string(group.join(name)).ok();
     let number = |name| read(name)?.trim().parse::<u64>().ok();
-    let (limit, used, stat) = (number("memory.max")?, number("memory.current")?, read("memory.stat")?);
+    let (limit, used, stat) = (
+        number("memory.max")?,
+        number("memory.current")?,
+        read("memory.stat")?,
+    );
     let cache = field(&stat, "inactive_file")? + field(&stat, "active_file")?;
     Some(limit.saturating_sub(used.saturating_sub(cache)))
 }
@@ -43,7 +52,10 @@ mod tests {
         let group = tempfile::tempdir().unwrap();
         let write = |name, text| fs::write(group.path().join(name), text).unwrap();
         write("memory.current", "900\n");
-        write("memory.stat", "anon 500\nfile 400\ninactive_file 100\nactive_file 200\n");
+        write(
+            "memory.stat",
+            "anon 500\nfile 400\ninactive_file 100\nactive_file 200\n",
+        );
         write("memory.max", "1000\n");
         assert_eq!(super::left_in(group.path()), Some(400));
         write("memory.max", "max\n");

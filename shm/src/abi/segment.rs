@@ -57,8 +57,15 @@ impl Segment {
         }
         let len = len.max(1);
         // Asking costs about as much as backing a small segment does.
-        if let Some(left) = (len >= HUGE_PAGE).then(headroom).flatten().filter(|&left| left < len as u64) {
-            let why = format!("the host and this process's control group have only {} MiB left", left >> 20);
+        if let Some(left) = (len >= HUGE_PAGE)
+            .then(headroom)
+            .flatten()
+            .filter(|&left| left < len as u64)
+        {
+            let why = format!(
+                "the host and this process's control group have only {} MiB left",
+                left >> 20
+            );
             return Err(io::Error::new(io::ErrorKind::OutOfMemory, why));
         }
         let fd = Self::sparse(name, len)?;

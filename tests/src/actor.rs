@@ -1,0 +1,10 @@
+//! What the `actor` program does with a message, by its tag. It drops those with other tags.
+
+/// Sends the message back.
+pub const ECHO: u64 = 1;
+/// Answers with the keys of a shared and of a foreign region, end to end.
+pub const KEYS: u64 = 2;
+/// Forks. The child reports what its calls return, and lives until its input closes.
+pub const FORK: u64 = 3;
+/// The length of each region.
+pub const REGION_LEN: usize = 1 << 20;

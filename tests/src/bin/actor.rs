@@ -1,0 +1,68 @@
+//! A peer in a process of its own, for tests that kill, pause or confine one.
+//!
+//! `actor NAME direct|engine` attaches and answers messages by their tags; see
+//! `corelane_tests::actor`.
+
+use corelane::{Client, Filter, Options, Received, Region};
+use corelane_tests::actor::{ECHO, FORK, KEYS, REGION_LEN};
+
+fn main() -> corelane::Result<()> {
+    let args: Vec<_> = std::env::args().collect();
+    let client: Client = Options::new()
+        .name(&args[1])
+        .direct(args[2] == "direct")
+        .attach()?;
+    let regions = [
+        client.alloc(REGION_LEN)?,
+        client.register(vec![0; REGION_LEN])?,
+    ];
+    loop {
+        if let Err(error) = client
+            .recv(Filter::any())
+            .and_then(|message| answer(&client, &regions, message))
+        {
+            eprintln!("{error}");
+        }
+    }
+}
+
+fn answer(
+    client: &Client,
+    regions: &[Region],
+    Received {
+        peer, tag, data, ..
+    }: Received,
+) -> corelane::Result<()> {
+    match tag {
+        ECHO => client.send(&peer, tag, &data),
+        KEYS => client.send(
+            &peer,
+            tag,
+            &regions
+                .iter()
+                .flat_map(|it| it.key().to_bytes())
+                .collect::<Vec<_>>(),
+        ),
+        FORK => {
+            // SAFETY: the child takes no lock that another thread of the parent could have held,
+            // but the allocator's, which the C library makes safe across a fork.
+            if unsafe { libc::fork() } == 0 {
+                let errors = [
+                    client.try_send(&peer, ECHO, b"from the child").err(),
+                    client.send(&peer, ECHO, b"from the child").err(),
+                    client.recv(Filter::any()).err(),
+                    client.alloc(1).err(),
+                ];
+                eprintln!(
+                    "child: {:?}",
+                    errors.map(|error| error.map(|error| error.kind()))
+                );
+                // Lives on, with all that it inherited, until the test closes its input.
+                let _ = std::io::stdin().read_line(&mut String::new());
+                std::process::exit(0);
+            }
+            Ok(())
+        }
+        _ => Ok(()),
+    }
+}

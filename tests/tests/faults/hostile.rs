@@ -1,0 +1,236 @@
+//! Clients that write garbage, or lie about lengths, keys and cursors.
+
+use corelane::abi::control::{Attach, Reply};
+use corelane::abi::fault::Fault;
+use corelane::abi::record::{self, READ, WRITE};
+use corelane::abi::segment::Segment;
+use corelane::{ErrorKind, Filter, Op, Piece, RegionOptions, Rights};
+use corelane_tests::daemon::{Site, eventually};
+use proptest::prelude::Rng;
+use proptest::test_runner::{RngAlgorithm, TestRng};
+
+use crate::cast::*;
+use crate::rogue::*;
+
+fn seeded(seed: u8) -> TestRng {
+    TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32])
+}
+
+fn noise(random: &mut TestRng, len: usize) -> Vec<u8> {
+    (0..len.div_ceil(8))
+        .flat_map(|_| random.next_u64().to_le_bytes())
+        .take(len)
+        .collect()
+}
+
+/// Records of any kind, with payloads of the lengths that descriptors have, and then noise over the
+/// cursors, the bells and the start of both rings.
+fn scribble(rings: &Rings, route: u32, random: &mut TestRng) {
+    for _ in 0..random.next_u32() % 50 {
+        let len = [0, 8, 16, 32, 40, 56, 80, 3000][random.next_u32() as usize % 8];
+        rings.push(
+            1 + (random.next_u32() % 24) as u8,
+            route,
+            random.next_u64() % 4,
+            &noise(random, len),
+        );
+    }
+    rings.memory.bytes().write(0, &noise(random, 2048));
+    rings.push(31, route, 0, &[]);
+    rings.inlet.socket().nudge();
+}
+
+#[test]
+fn rights_and_bounds_hold_against_a_client_that_bypasses_the_library() {
+    let local = Site::new().start();
+    let [near, far] = two_hosts("");
+    for (home, away) in [(&local, &local), (&near, &far)] {
+        let (owner, bystander) = (client(away, "owner"), client(away, "bystander"));
+        let region = |rights| {
+            owner
+                .alloc_with(4096, &RegionOptions::new().rights(rights))
+                .unwrap()
+        };
+        let regions = [
+            region(Rights::ALL),
+            region(Rights::READ),
+            region(Rights::NONE),
+            region(Rights::ALL),
+            bystander.alloc(4096).unwrap(),
+        ];
+        let [open, readable, closed, dead, others] =
+            regions.each_ref().map(|region| id_of(&region.key()));
+        let mut rogue = Rogue::attach(home, identity("rogue"));
+        let route = rogue.route_to(&owner.address());
+        let piece = |local, remote, len| Piece { local, remote, len };
+        assert_eq!(
+            rogue.copy(READ, route, [OWN, dead], piece(4000, 0, 8)),
+            Ok(())
+        );
+        regions[3].deregister().unwrap();
+
+        for (kind, regions, piece, fault) in [
+            (WRITE, [OWN, readable], piece(0, 0, 8), Fault::Denied),
+            (READ, [OWN, closed], piece(0, 0, 8), Fault::Denied),
+            (WRITE, [OWN, dead], piece(0, 0, 8), Fault::BadKey),
+            (WRITE, [OWN, others], piece(0, 0, 8), Fault::BadKey),
+            (WRITE, [OWN, open ^ 1], piece(0, 0, 8), Fault::BadKey),
+            (READ, [open, open], piece(0, 0, 8), Fault::BadKey),
+            (WRITE, [OWN, open], piece(0, 4089, 8), Fault::OutOfBounds),
+            (
+                WRITE,
+                [OWN, open],
+                piece(0, u64::MAX - 3, 8),
+                Fault::OutOfBounds,
+            ),
+            (
+                WRITE,
+                [OWN, open],
+                piece(OWN_LEN - 7, 0, 8),
+                Fault::OutOfBounds,
+            ),
+            (READ, [OWN, open], piece(8, 8, u64::MAX), Fault::OutOfBounds),
+        ] {
+            assert_eq!(
+                rogue.copy(kind, route, regions, piece),
+                Err(fault),
+                "{piece:?}"
+            );
+        }
+        assert_eq!(
+            rogue.copy(WRITE, route + 1, [OWN, open], piece(0, 0, 8)),
+            Err(Fault::PeerLost)
+        );
+        assert_eq!(rogue.fetch_add(route, readable, 0), Err(Fault::Denied));
+        assert_eq!(rogue.fetch_add(route, open, 4), Err(Fault::Misaligned));
+        assert_eq!(rogue.fetch_add(route, open, 4096), Err(Fault::OutOfBounds));
+        assert!(
+            regions
+                .iter()
+                .all(|region| region.bytes().view().to_vec() == [0; 4096])
+        );
+
+        assert_eq!(
+            rogue.copy(WRITE, route, [OWN, open], piece(0, 4088, 8)),
+            Ok(())
+        );
+        assert_eq!(
+            regions[0].bytes().view().to_vec()[4087..],
+            [0, 0xbd, 0xbd, 0xbd, 0xbd, 0xbd, 0xbd, 0xbd, 0xbd]
+        );
+    }
+}
+
+#[test]
+fn garbage_in_a_submission_ring_detaches_only_its_writer() {
+    let daemon = Site::new().start();
+    let (_target, me) = (actor(&daemon, "target", "engine"), client(&daemon, "me"));
+    let target = me.peer("target").unwrap();
+    let (keys, local) = (keys(&me, &target), me.alloc(WHOLE.len as usize).unwrap());
+    for seed in 0..40 {
+        let mut rogue = Rogue::attach(&daemon, identity(&format!("rogue{seed}")));
+        let route = rogue.route_to("target");
+        scribble(&rogue.core, route, &mut seeded(seed));
+        assert!(rogue.fate().contains("has detached rogue"), "seed {seed}");
+        echo(&me, &target);
+    }
+    keys.iter()
+        .for_each(|key| assert_holds(&me, &target, &local, key, 0));
+}
+
+#[test]
+fn garbage_in_a_direct_ring_cuts_off_only_its_writer() {
+    let daemon = Site::new().start();
+    let (_friend, me) = (actor(&daemon, "friend", "direct"), client(&daemon, "me"));
+    let friend = me.peer("friend").unwrap();
+    for seed in 0..40 {
+        let name = format!("rogue{seed}");
+        let rogue = Rogue::attach(
+            &daemon,
+            Attach {
+                allows_direct: true,
+                ..identity(&name)
+            },
+        );
+        rogue.dial("me");
+        let (Reply::Joined { side, .. }, mut fds) = rogue.caller.hear() else {
+            panic!("not joined")
+        };
+        let rings = Rings::open(fds.remove(0), fds.remove(0), side);
+        let peer = me.peer(&name).unwrap();
+        me.post(Op::send_buffer(&peer, 0, vec![0; 1 << 20]))
+            .unwrap();
+        scribble(&rings, 0, &mut seeded(seed));
+        let loss = eventually("the rogue to be cut off", || {
+            me.poll().is_none().then(|| peer.loss())?
+        });
+        assert!(
+            loss.to_string().contains("broke the protocol"),
+            "seed {seed}: {loss}"
+        );
+        echo(&me, &friend);
+    }
+}
+
+#[test]
+fn a_sender_that_ignores_its_window_is_detached() {
+    let daemon = Site::new().start();
+    let receiver = client(&daemon, "receiver");
+    let mut rogue = Rogue::attach(&daemon, identity("rogue"));
+    let route = rogue.route_to("receiver");
+    for tag in 0..20 {
+        eventually("room", || {
+            rogue
+                .core
+                .push(record::MESSAGE, route, tag, &[0; 16_000])
+                .then_some(())
+        });
+    }
+    assert!(
+        rogue
+            .fate()
+            .contains("sent more than its peer has room for")
+    );
+    let peer = receiver.recv(Filter::any()).unwrap().peer;
+    let (count, error) = (1..)
+        .find_map(|count| Some((count, receiver.recv(Filter::any().from(&peer)).err()?)))
+        .unwrap();
+    assert_eq!((count, error.kind()), (16, ErrorKind::PeerLost));
+}
+
+#[test]
+fn a_client_that_never_reads_its_completions_is_detached() {
+    let daemon = Site::new().start();
+    let rogue = Rogue::attach(&daemon, identity("rogue"));
+    let fate = eventually("the rogue to be detached", || {
+        (0..100_000)
+            .take_while(|_| rogue.core.push(record::NOP, 0, 0, &[]))
+            .count();
+        rogue.caller.try_hear()
+    });
+    assert!(
+        matches!(&fate.0, Reply::Refused { reason } if reason.contains("does not read")),
+        "{fate:?}"
+    );
+    client(&daemon, "next").run(Op::nop()).unwrap();
+}
+
+#[test]
+fn a_segment_that_is_short_or_could_shrink_is_refused() {
+    let daemon = Site::new().start();
+    let rogue = Rogue::attach(&daemon, identity("rogue"));
+    let unsealed = tempfile::tempfile().unwrap();
+    unsealed.set_len(8192).unwrap();
+    for (fd, why) in [
+        (Segment::sparse("short", 4096).unwrap(), "has 4096 bytes"),
+        (unsealed.into(), "not a memfd sealed"),
+    ] {
+        let (reply, _) = rogue.caller.ask(&shared(1, 8192), vec![fd]);
+        assert!(
+            matches!(&reply, Reply::Registered { refusal: Some(it), .. } if it.contains(why)),
+            "{reply:?}"
+        );
+    }
+    rogue.caller.0.socket().send(b"{\"Dial\":7}", &[]).unwrap();
+    assert!(rogue.fate().contains("not a request"));
+}
