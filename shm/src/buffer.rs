@@ -127,6 +127,10 @@ impl Buffer {
         })
     }
 
+    pub(crate) fn grows(&self) -> bool {
+        matches!(self.0, Held::Vec(_))
+    }
+
     /// Makes room for a message of `wanted` bytes, and says whether it fits.
     #[inline]
     pub(crate) fn fit(&mut self, wanted: usize) -> bool {

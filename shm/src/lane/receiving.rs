@@ -152,7 +152,7 @@ impl Book {
         }
     }
 
-    /// Tells a receive what its message is, and fails it unless that fits.
+    /// Tells a receive what its message is, and fails it if a larger buffer would do better.
     fn meet(&mut self, token: Token, index: usize, tag: u64, len: usize) -> bool {
         let sender = &self.links[index]
             .as_ref()
@@ -164,7 +164,7 @@ impl Book {
         let fits = pending
             .buffer
             .as_mut()
-            .is_some_and(|buffer| buffer.fit(len));
+            .is_some_and(|buffer| buffer.grows() || len <= buffer.len());
         if !fits {
             let why =
                 format!("a message of {len} bytes does not fit; receive it into a larger buffer");
@@ -174,6 +174,21 @@ impl Book {
     }
 
     fn accept(&mut self, token: Token, index: usize, arrival: Arrival<'_>) {
+        let len = arrival.len();
+        if !self
+            .table
+            .get(token)
+            .buffer
+            .as_mut()
+            .is_some_and(|buffer| buffer.fit(len))
+        {
+            // Kept, it would fail every receive after this one too.
+            if let Arrival::Offer(offer) = arrival {
+                self.reply(index, record::DECLINE, offer.token.get(), 0);
+            }
+            let why = format!("cannot allocate {len} bytes for a message, which was declined");
+            return self.complete(token, Err(Error::new(ErrorKind::System, why).started(true)));
+        }
         match arrival {
             Arrival::Whole(data) => {
                 let buffer = self.table.get(token).buffer.as_mut();

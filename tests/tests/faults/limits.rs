@@ -49,7 +49,9 @@ fn work_beyond_the_quota_waits_its_turn() {
     let (_actor, me) = (actor(&daemon, "actor", "engine"), client(&daemon, "me"));
     let peer = me.peer("actor").unwrap();
     let ([key, _], local) = (keys(&me, &peer), me.alloc(REGION_LEN).unwrap());
-    (0..100).for_each(|_| drop(me.post(Op::write(&peer, &local, &key, WHOLE)).unwrap()));
+    for _ in 0..100 {
+        me.post(Op::write(&peer, &local, &key, WHOLE)).unwrap();
+    }
     (0..100).for_each(|_| me.wait(PATIENCE).unwrap().result.unwrap());
 }
 
