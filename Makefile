@@ -27,4 +27,5 @@ test:
 	@.ci/setup test || echo "tests that need those packages will print \"skipped\" and why" >&2
 	@.ci/guest || echo "tests on Soft-RoCE will print \"skipped\", unless this host has an RDMA device" >&2
 	@.ci/nvrtc || echo "without NVRTC, the CUDA header is compiled for the host only" >&2
+	@.ci/promtool || echo "without promtool, the format of the metrics is not checked" >&2
 	cargo test --workspace --no-fail-fast

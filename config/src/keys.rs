@@ -123,6 +123,11 @@ pub(crate) const KEYS: &[Key] = keys! {
 
     gda.retain_inactive_ctx = switch,
         "Let the probe for gda retain a CUDA context when the application has none active.";
+
+    metrics.listen = metrics_address,
+        "Where \"corelane run\" serves /metrics for Prometheus, to anyone who can reach it.\n\
+         Unset: nowhere.",
+        example = r#""127.0.0.1:7472""#;
 };
 
 /// The name of the repeating table.
@@ -188,6 +193,16 @@ fn path(text: &str) -> Result<PathBuf, InvalidValue> {
         ));
     }
     word(text).map(PathBuf::from)
+}
+
+/// The default port is the engine's own.
+fn metrics_address(text: &str) -> Result<Listen, InvalidValue> {
+    match text.parse::<Host>() {
+        Ok(host) => Err(invalid!(
+            "{text:?} names no port; write it like \"{host}:7472\""
+        )),
+        Err(_) => text.parse(),
+    }
 }
 
 fn idle(text: &str) -> Result<Idle, InvalidValue> {

@@ -37,6 +37,6 @@ pub use error::{Error, InvalidValue, Warning};
 pub use listen::{DEFAULT_PORT, Host, Listen};
 pub use lists::{DriverList, NicList, Transport, TransportList};
 pub use render::default_file;
-pub use settings::{Config, Engine, Gda, Idle, Limits, Network, Rdma, Select};
+pub use settings::{Config, Engine, Gda, Idle, Limits, Metrics, Network, Rdma, Select};
 pub use units::{format_duration, format_size, parse_duration, parse_seconds, parse_size};
 pub use weights::Weights;

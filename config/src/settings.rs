@@ -24,6 +24,8 @@ pub struct Config {
     pub rdma: Rdma,
     /// The `[gda]` table.
     pub gda: Gda,
+    /// The `[metrics]` table.
+    pub metrics: Metrics,
 }
 
 /// How clients reach the engine, and how its cores share their time.
@@ -182,4 +184,12 @@ pub struct Rdma {
 pub struct Gda {
     /// Lets the probe for `gda` retain a CUDA primary context when none is active.
     pub retain_inactive_ctx: bool,
+}
+
+/// The Prometheus endpoint of `corelane run`.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Metrics {
+    /// Where to serve `/metrics`. With `None` nothing is served.
+    pub listen: Option<Listen>,
 }

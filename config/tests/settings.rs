@@ -44,6 +44,17 @@ mtu = "1KiB"
 
 [gda]
 retain_inactive_ctx = true
+
+[limits]
+clients = 9
+lanes = 8
+regions = 7
+memory = "1g"
+in_flight = 6
+weights = "a=3"
+
+[metrics]
+listen = "lo:7472"
 "#;
 
 const NO_VARIABLES: [(&str, &str); 0] = [];
@@ -98,6 +109,9 @@ fn every_key_is_read_and_shown() {
                    "require_rdma": true},
         "rdma": {"gid_index": 3, "traffic_class": 106, "service_level": 15, "mtu": 1024},
         "gda": {"retain_inactive_ctx": true},
+        "limits": {"clients": 9, "lanes": 8, "regions": 7, "memory": "1GiB", "in_flight": 6,
+                   "weights": "a=3"},
+        "metrics": {"listen": "lo:7472"},
     });
     assert_eq!(as_json(&config), expected);
 }

@@ -179,11 +179,19 @@ impl Daemon {
     /// The `host:port` at which it listens.
     #[track_caller]
     pub fn address(&self) -> &str {
-        let (_, address) = self
-            .ready
-            .rsplit_once("address=")
-            .expect("network.listen is set");
-        address.trim()
+        self.announced("address=").expect("network.listen is set")
+    }
+
+    /// The `host:port` at which it serves metrics.
+    #[track_caller]
+    pub fn metrics_address(&self) -> &str {
+        self.announced("metrics=").expect("metrics.listen is set")
+    }
+
+    fn announced(&self, name: &str) -> Option<&str> {
+        self.ready
+            .split_whitespace()
+            .find_map(|field| field.strip_prefix(name))
     }
 
     /// What `corelane stat --json` would print.

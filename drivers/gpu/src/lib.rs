@@ -25,7 +25,7 @@ pub use {
     context::Context,
     exercise::{Exercise, Kernels},
     mapping::{HostMapping, Kind},
-    probe::{Probed, probe},
+    probe::{Probed, exports_dma_buf, probe},
 };
 
 /// Has every client in this process recognise CUDA device pointers from now on. This neither

@@ -25,7 +25,7 @@ impl Failure {
         Self::of_kind(message, true)
     }
 
-    fn of_kind(message: impl Display, is_usage: bool) -> Self {
+    pub fn of_kind(message: impl Display, is_usage: bool) -> Self {
         Self {
             message: message.to_string(),
             is_usage,

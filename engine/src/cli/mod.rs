@@ -1,14 +1,19 @@
 //! The `corelane` program: its command line, and the way from there to each command.
 
+mod doctor;
 mod failure;
 mod info;
 mod logging;
+mod manual;
+mod metrics;
 mod output;
 mod run;
 mod settings;
 mod signals;
 mod stat;
 mod stream;
+mod systemd;
+mod top;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -19,18 +24,26 @@ use corelane_config::parse_seconds;
 
 use failure::{Failure, Outcome};
 
-const ENVIRONMENT: &str = "\
-Environment:
-  CORELANE_SOCKET         the attach socket, for the engine and every client
-  CORELANE_NAMESPACE      the namespace of clients' names
-  CORELANE_LOG            off, error, warn, info, debug or trace; add \",json\" for JSON lines
-  CORELANE_<TABLE>_<KEY>  overrides a config key
+#[rustfmt::skip]
+const ENVIRONMENT: [(&str, &str); 4] = [
+    ("CORELANE_SOCKET", "The attach socket, for the engine and every client"),
+    ("CORELANE_NAMESPACE", "The namespace of clients' names"),
+    ("CORELANE_LOG", "off, error, warn, info, debug or trace; add \",json\" for JSON lines"),
+    ("CORELANE_<TABLE>_<KEY>", "Overrides a config key"),
+];
+const EXIT_STATUS: &str = "0, 1 for a failure, 2 for bad usage or config";
 
-Exit status: 0, 1 for a failure, 2 for bad usage or config.";
+fn epilogue() -> String {
+    let variables = ENVIRONMENT.map(|(name, meaning)| format!("  {name:<24}{meaning}\n"));
+    format!(
+        "Environment:\n{}\nExit status: {EXIT_STATUS}",
+        variables.concat()
+    )
+}
 
 /// Moves data between processes over shared memory, RDMA and TCP.
 #[derive(Parser)]
-#[command(name = "corelane", bin_name = "corelane", version, after_help = ENVIRONMENT)]
+#[command(name = "corelane", bin_name = "corelane", version, after_help = epilogue())]
 enum Command {
     /// Runs this host's engine until SIGTERM or SIGINT
     Run(ConfigFile),
@@ -67,6 +80,33 @@ enum Command {
     },
     /// Shows the running engine's cores, clients, peers, connections and counters
     Stat(Format),
+    /// Shows the running engine's rates and latencies, live
+    Top {
+        /// The time between two frames
+        #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = parse_seconds)]
+        interval: Duration,
+        /// Stops after so many frames
+        #[arg(long, short = 'n', value_name = "N")]
+        count: Option<u64>,
+    },
+    /// Finds what is wrong with this host, and says how to mend it
+    Doctor {
+        /// Other engines to shake hands with
+        #[arg(value_name = "HOST[:PORT]", value_parser = doctor::engine_address)]
+        peers: Vec<String>,
+        #[command(flatten)]
+        file: ConfigFile,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Prints a shell's completion script
+    Completions {
+        /// bash, elvish, fish, powershell or zsh
+        #[arg(hide_possible_values = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Prints the manual page, for "man -l -"
+    Manual,
 }
 
 #[derive(Subcommand)]
@@ -124,6 +164,14 @@ impl Command {
             Self::Send { peer, timeout } => stream::send(&peer, timeout),
             Self::Recv { name, timeout } => stream::recv(&name, timeout.unwrap_or(Duration::MAX)),
             Self::Stat(format) => stat::show(format.json),
+            Self::Top { interval, count } => top::watch(interval, count),
+            Self::Doctor {
+                peers,
+                file,
+                format,
+            } => doctor::examine(&file.load()?, &peers, format.json),
+            Self::Completions { shell } => output::print(&manual::completions(shell)),
+            Self::Manual => output::print(&manual::page()),
         }
     }
 }

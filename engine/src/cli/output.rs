@@ -11,15 +11,21 @@ use super::{Failure, Outcome};
 
 /// Writes `text`. A reader that has had enough, such as `head`, is no failure.
 pub(super) fn print(text: &str) -> Outcome {
+    offer(text).map(drop)
+}
+
+/// As [`print`], and says whether the reader is still there.
+pub(super) fn offer(text: &str) -> Outcome<bool> {
     let mut stdout = io::stdout().lock();
     match stdout
         .write_all(text.as_bytes())
         .and_then(|()| stdout.flush())
     {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failure::new(format!(
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => Err(Failure::new(format!(
             "cannot write to standard output: {error}"
         ))),
-        _ => Ok(()),
     }
 }
 
@@ -63,7 +69,8 @@ pub(super) fn bytes(amount: f64) -> String {
     )
 }
 
-fn scaled(mut amount: f64, step: f64, units: &[&str]) -> String {
+/// `amount` in the largest of `units`, each `step` times the last, that it fills.
+pub(super) fn scaled(mut amount: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while amount >= step && unit + 1 < units.len() {
         (amount, unit) = (amount / step, unit + 1);

@@ -6,18 +6,30 @@ use std::fmt::Write;
 
 use rustix::process::{Resource, getrlimit, setrlimit};
 
-use super::{Outcome, output, signals};
+use super::metrics::Endpoint;
+use super::{Outcome, output, signals, systemd};
 use crate::{Config, Engine};
 
 pub(super) fn run(config: &Config) -> Outcome {
     let stop_requests = signals::stop_requests()?;
     raise_limits();
     let engine = Engine::daemon(config)?;
-    output::print(&ready_line(&engine))?;
+    let metrics = config
+        .metrics
+        .listen
+        .as_ref()
+        .map(Endpoint::bind)
+        .transpose()?;
+    if let (Some(endpoint), Some(socket)) = (&metrics, engine.socket()) {
+        endpoint.serve(socket)?;
+    }
+    output::print(&ready_line(&engine, metrics.as_ref()))?;
+    systemd::notify("READY=1");
 
     if let Ok(signal) = stop_requests.recv() {
         tracing::info!("{signal}: draining");
     }
+    systemd::notify("STOPPING=1");
     drop(engine);
     tracing::info!("stopped");
     Ok(())
@@ -25,7 +37,7 @@ pub(super) fn run(config: &Config) -> Outcome {
 
 /// Every client costs descriptors and every NIC registration locked memory, and the usual soft
 /// limits are far below the hard ones.
-fn raise_limits() {
+pub(super) fn raise_limits() {
     for resource in [Resource::Nofile, Resource::Memlock] {
         let mut limit = getrlimit(resource);
         limit.current = limit.maximum;
@@ -34,10 +46,13 @@ fn raise_limits() {
     }
 }
 
-fn ready_line(engine: &Engine) -> String {
+fn ready_line(engine: &Engine, metrics: Option<&Endpoint>) -> String {
     let mut line = String::from("ready");
     if let Some(socket) = engine.socket() {
         let _ = write!(line, " socket={}", socket.display());
+    }
+    if let Some(Endpoint { address, .. }) = metrics {
+        let _ = write!(line, " metrics={address}");
     }
     if let Some(address) = engine.advertised() {
         let _ = write!(line, " address={address}");

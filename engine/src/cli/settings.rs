@@ -17,6 +17,12 @@ pub(super) fn load(file: Option<&Path>) -> Outcome<Config> {
 
 pub(super) fn check(file: &Path, as_json: bool) -> Outcome {
     let config = load(Some(file))?;
+    if file
+        .metadata()
+        .is_ok_and(|file| file.is_file() && file.len() == 0)
+    {
+        tracing::warn!("{} is empty, so it sets nothing", file.display());
+    }
     output::print(&match as_json {
         true => config.to_json() + "\n",
         false => config.to_toml(),

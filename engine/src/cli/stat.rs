@@ -44,6 +44,12 @@ pub(super) fn headline(stat: &Value) -> String {
     ))
 }
 
+/// Each of a core's buckets of transfer times, as its limit in nanoseconds and its count.
+pub(super) fn latency_buckets(core: &Value) -> impl Iterator<Item = (u64, u64)> {
+    let buckets = items(&core["latency"]["buckets"]).iter();
+    buckets.filter_map(|bucket| Some((bucket[0].as_u64()?, bucket[1].as_u64()?)))
+}
+
 fn size(value: &Value) -> String {
     bytes(value.as_f64().unwrap_or(0.0))
 }

@@ -23,7 +23,7 @@ use super::Control;
 use super::regions::Registered;
 use super::users::User;
 use crate::placement::{CpuSet, GpuSite, allowed_cpus_of};
-use crate::plane::{ClientId, Command, LaneKey, NewLane};
+use crate::plane::{ClientId, Command, LaneKey, NewLane, Traffic};
 
 /// Requests taken from one client before the others get their turn.
 const REQUESTS_A_TURN: usize = 64;
@@ -70,10 +70,10 @@ pub(super) enum Reach {
     Staged,
 }
 
-#[derive(Clone, Copy)]
 pub(super) struct Lane {
     pub id: u64,
     pub core: usize,
+    pub traffic: Arc<Traffic>,
 }
 
 impl Client {
@@ -343,14 +343,16 @@ impl Control {
         let failed = |cause| explain("open a lane", &cause);
         let [near, far] = duplex::create().map_err(failed)?;
         let (completions, submissions) = duplex::open(far, Side::Far).map_err(failed)?;
+        let traffic = Arc::<Traffic>::default();
         self.shared.cores[core].command(Command::OpenLane(NewLane {
             key,
             completions,
             submissions,
             weight,
+            traffic: Arc::clone(&traffic),
         }));
         self.loads[core] += 1;
-        client.lanes.insert(key.lane, Lane { id, core });
+        client.lanes.insert(key.lane, Lane { id, core, traffic });
         client.channel.send(
             &Reply::Lane {
                 lane: key.lane,

@@ -88,10 +88,12 @@ impl Control {
             json!({
                 "cpu": self.inline_core().is_none().then(|| self.placement.cores()[index].cpu),
                 "lanes": self.loads[index],
-                "packets": counters.packets.get(),
-                "transfers": counters.transfers.get(),
+                "packets": counters.traffic.packets.get(),
+                "transfers": counters.traffic.transfers.get(),
+                "bytes": counters.traffic.bytes.get(),
                 "bytes_copied": counters.bytes_copied.get(),
                 "sleeps": counters.sleeps.get(),
+                "latency": counters.latencies.to_json(),
             })
         });
         let mut peers = self.peers();
@@ -159,7 +161,14 @@ fn describe(
     let lanes = client.lanes.iter().map(|(&number, lane)| {
         let peers = peers.remove(&LaneKey { client: id, lane: number }).unwrap_or_default().into_iter();
         let peers = peers.map(|(address, transport, path)| json!({"address": address, "transport": transport, "path": path}));
-        json!({"lane": number, "core": lane.core, "peers": peers.collect::<Vec<_>>()})
+        json!({
+            "lane": number,
+            "core": lane.core,
+            "packets": lane.traffic.packets.get(),
+            "transfers": lane.traffic.transfers.get(),
+            "bytes": lane.traffic.bytes.get(),
+            "peers": peers.collect::<Vec<_>>(),
+        })
     });
     Some(json!({
         "name": member.name.to_string(),

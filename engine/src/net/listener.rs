@@ -48,6 +48,11 @@ impl Listener {
     }
 }
 
+/// A non-blocking listener and its public address, for a service that asks for no key.
+pub(crate) fn listen_openly(listen: &Listen) -> Result<(TcpListener, String), Error> {
+    Listener::bind(listen, None, true).map(|bound| (bound.socket, bound.advertised))
+}
+
 pub(super) fn is_loopback(ip: IpAddr) -> bool {
     ip.to_canonical().is_loopback()
 }

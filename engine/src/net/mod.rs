@@ -37,6 +37,7 @@ pub use error::Error;
 pub use event::{ConnectionId, EngineId, Event, Remote};
 pub use key::generate_key;
 pub use ledger::{ConnectionReport, Counters, PathReport, Snapshot};
+pub(crate) use listener::listen_openly;
 pub use survey::{Survey, survey};
 
 use handshake::{Credentials, Hello};

@@ -2,13 +2,15 @@
 
 #![forbid(unsafe_code)]
 
+use std::sync::Arc;
+
 use corelane::abi::duplex::{Inlet, Outlet};
 use corelane_drivers::kernel::Failure;
 use corelane_drivers::protocol::{NewPath, PathId};
 use corelane_drivers::transport::{Fault, RegionId, RouteId};
 
 use super::lane::Lane;
-use super::{ClientId, Core, LaneKey, QueueId, Service};
+use super::{ClientId, Core, LaneKey, QueueId, Service, Traffic};
 
 pub(crate) struct NewLane {
     pub key: LaneKey,
@@ -16,6 +18,7 @@ pub(crate) struct NewLane {
     pub submissions: Inlet,
     /// The lane's share of the core's copying, in slices a round.
     pub weight: u32,
+    pub traffic: Arc<Traffic>,
 }
 
 /// The other end of a route.
@@ -88,8 +91,9 @@ impl Core {
                 completions,
                 submissions,
                 weight,
+                traffic,
             }) => {
-                let index = switch.add_lane(Lane::new(key, completions, weight));
+                let index = switch.add_lane(Lane::new(key, completions, weight, traffic));
                 if self.submissions.insert(index, submissions).is_err() {
                     self.expel(index, "could not be watched, for want of kernel memory");
                 }

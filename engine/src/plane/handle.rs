@@ -12,6 +12,7 @@ use corelane_drivers::transport::RouteId;
 use crossbeam_queue::SegQueue;
 
 use super::inbox::{Inbox, Slot};
+use super::latency::Latencies;
 use super::{ClientId, Command, Directory, Report};
 
 /// Names a lane within an engine.
@@ -47,17 +48,26 @@ impl Count {
     }
 }
 
+/// What one lane, or all of a core's, have given the core. Written by the core alone.
+#[derive(Debug, Default)]
+#[repr(align(64))]
+pub(crate) struct Traffic {
+    pub packets: Count,
+    /// Reads, writes, atomics and flushes.
+    pub transfers: Count,
+    /// Of the packets, reads and writes.
+    pub bytes: Count,
+}
+
 /// Written by the core alone, on cache lines of their own.
 #[derive(Debug, Default)]
 #[repr(align(128))]
 pub(crate) struct Counters {
-    /// Packets that this core's lanes sent.
-    pub packets: Count,
-    /// Reads, writes, atomics and flushes that they posted.
-    pub transfers: Count,
+    pub traffic: Traffic,
     /// Bytes copied between two clients of this engine.
     pub bytes_copied: Count,
     pub sleeps: Count,
+    pub latencies: Latencies,
 }
 
 /// The way to one core from other threads.

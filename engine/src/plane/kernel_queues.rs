@@ -169,10 +169,6 @@ impl Dispatch<'_> {
                 .switch
                 .report(self.index, word, Err(Fault::OutOfBounds.not_started()));
         };
-        self.switch.shared.cores[self.switch.index]
-            .counters
-            .transfers
-            .add(1);
         self.switch.launch(
             self.network,
             self.index,

@@ -3,6 +3,8 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
 
 use corelane::View;
 use corelane::abi::duplex::Outlet;
@@ -11,9 +13,9 @@ use corelane::abi::ring::{Class, Label, UNIT};
 use corelane_drivers::protocol::PathId;
 use corelane_drivers::transport::{Fault, Notice, Piece, RouteId, Token};
 
-use super::LaneKey;
 use super::backlog::Backlog;
 use super::copying::Job;
+use super::{LaneKey, Traffic};
 
 /// An operation that the core has taken and not completed.
 #[derive(Clone, Copy)]
@@ -24,11 +26,14 @@ pub(super) struct Flight {
     pub route: RouteId,
     /// The path that carries it, if it is not local.
     pub path: Option<PathId>,
+    /// When the core took it, if it is one of those that are timed.
+    pub began: Option<Instant>,
 }
 
 pub(super) struct Lane {
     pub key: LaneKey,
     pub weight: u32,
+    pub traffic: Arc<Traffic>,
     /// `None` once the lane is closed. It keeps its index until its flights have ended.
     completions: Option<Outlet>,
     backlog: Backlog,
@@ -52,10 +57,11 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    pub fn new(key: LaneKey, completions: Outlet, weight: u32) -> Self {
+    pub fn new(key: LaneKey, completions: Outlet, weight: u32, traffic: Arc<Traffic>) -> Self {
         Self {
             completions: Some(completions),
             outcomes: None,
+            traffic,
             ..Self::for_commands(key, weight)
         }
     }
@@ -64,6 +70,7 @@ impl Lane {
         Self {
             key,
             weight,
+            traffic: Arc::default(),
             completions: None,
             outcomes: Some(Vec::new()),
             backlog: Backlog::default(),

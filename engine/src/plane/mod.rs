@@ -12,6 +12,7 @@ mod handle;
 mod inbox;
 mod kernel_queues;
 mod lane;
+mod latency;
 mod routes;
 mod runner;
 mod submissions;
@@ -26,7 +27,7 @@ use corelane_drivers::protocol::{Chores, Network, Rest};
 
 pub(crate) use commands::{Command, Far, NewLane, Report};
 pub(crate) use directory::{ClientId, Directory};
-pub(crate) use handle::{Handle, LaneKey, Shared};
+pub(crate) use handle::{Handle, LaneKey, Shared, Traffic};
 pub(crate) use inbox::Inbox;
 pub(crate) use kernel_queues::{Destination, QueueId, Service};
 pub(crate) use routes::{MAX_CORES, route_id};

@@ -5,6 +5,7 @@
 
 use std::mem;
 use std::sync::Arc;
+use std::time::Instant;
 
 use corelane::abi::piece::MAX_PIECES;
 use corelane::abi::record::{self, AtomicRequest, CopyHead, MAX_EAGER, WINDOW};
@@ -18,8 +19,9 @@ use corelane_drivers::transport::{
 use zerocopy::IntoBytes;
 
 use super::lane::Flight;
+use super::latency::SAMPLING;
 use super::switch::{Switch, token_for};
-use super::{Core, Far};
+use super::{Core, Far, Traffic};
 
 /// The ring units that one lane gets in a turn, so that none keeps the others waiting.
 const BURST: u64 = 1024;
@@ -60,7 +62,7 @@ impl Core {
         let Some(inlet) = self.submissions.get(index) else {
             return Ok(());
         };
-        let (mut spent, mut packets) = (0, 0);
+        let (mut spent, mut packets, mut bytes) = (0, 0, 0);
         while spent < budget
             && let Some(Record { label, payload }) = inlet
                 .ring()
@@ -71,6 +73,7 @@ impl Core {
             match label.kind {
                 record::MESSAGE..=record::CREDIT => {
                     packets += 1;
+                    bytes += payload.len() as u64;
                     self.switch
                         .send_packet(&mut self.network, index, label, payload)?;
                 }
@@ -91,12 +94,21 @@ impl Core {
             inlet.ring().advance();
         }
         inlet.release();
-        self.handle.counters.packets.add(packets);
+        self.switch.count(index, |traffic| {
+            traffic.packets.add(packets);
+            traffic.bytes.add(bytes);
+        });
         Ok(())
     }
 }
 
 impl Switch {
+    #[inline(always)]
+    fn count(&mut self, index: usize, add: impl Fn(&Traffic)) {
+        add(&self.lane(index).traffic);
+        add(&self.shared.cores[self.index].counters.traffic);
+    }
+
     #[inline(always)]
     fn send_packet(
         &mut self,
@@ -177,7 +189,6 @@ impl Switch {
             record::FLUSH => Ok(Work::Flush),
             _ => return Err("wrote a record of an unknown kind"),
         };
-        self.shared.cores[self.index].counters.transfers.add(1);
         match (work, self.far_end(index, route)) {
             (Ok(work), Some(far)) => return self.start(network, index, word, route, far, work),
             (Err(fault), Some(_)) => self.report(index, word, Err(fault.not_started())),
@@ -302,6 +313,19 @@ impl Switch {
         far: Far,
         work: Work,
     ) {
+        let bytes = match &work {
+            Work::Copy(copy) => copy
+                .pieces
+                .iter()
+                .map(|piece| piece.len)
+                .fold(0, u64::wrapping_add),
+            _ => 0,
+        };
+        self.count(index, |traffic| {
+            traffic.transfers.add(1);
+            traffic.bytes.add(bytes);
+        });
+        let began = self.tokens_used.is_multiple_of(SAMPLING).then(Instant::now);
         self.tokens_used += 1;
         let token = Token(token_for(self.tokens_used, index, word));
         let (to, path) = match far {
@@ -314,6 +338,7 @@ impl Switch {
             token,
             route,
             path,
+            began,
         });
         lane.in_flight += 1;
         if let Work::Copy(copy) = &work {

@@ -291,6 +291,12 @@ impl Host for Switch {
                 self.spare_bytes.push(notice.payload);
             }
         }
+        if let Some(began) = flight.began {
+            self.shared.cores[self.index]
+                .counters
+                .latencies
+                .record(began.elapsed());
+        }
         self.report(index, flight.word, outcome);
     }
 }

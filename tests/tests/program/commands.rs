@@ -13,6 +13,8 @@ fn the_default_file_checks_and_changes_nothing() {
     let check =
         |site: &Site| run(&mut site.command(&["config", "check", "engine.toml", "--json"])).json();
     let defaults = check(&site);
+    let empty = run(&mut site.command(&["config", "check", "engine.toml"]));
+    assert!(empty.log.contains("engine.toml is empty"), "{empty:#?}");
     let site = site
         .clone()
         .config(&run(&mut site.command(&["config", "default"])).success());

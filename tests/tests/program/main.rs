@@ -1,7 +1,9 @@
 //! The `corelane` program, run as a user runs it.
 
 mod commands;
+mod doctor;
 mod lifecycle;
+mod monitoring;
 mod placement;
 mod streams;
 mod wire_up;

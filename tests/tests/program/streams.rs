@@ -3,9 +3,10 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::process::{ChildStdin, Stdio};
+use std::sync::mpsc::{self, Sender};
 use std::thread;
 
-use corelane_tests::daemon::{Daemon, Process, Signal, Site, eventually, run};
+use corelane_tests::daemon::{Daemon, PATIENCE, Process, Signal, Site, eventually, run};
 use corelane_tests::model::{Fabric, Nic};
 use sha2::{Digest, Sha256};
 
@@ -31,7 +32,7 @@ fn write_stream(mut to: impl Write, len: usize) -> Vec<u8> {
     hash.finalize().to_vec()
 }
 
-fn read_stream(mut from: impl Read) -> (usize, Vec<u8>) {
+fn read_stream(mut from: impl Read, progress: Sender<()>) -> (usize, Vec<u8>) {
     let (mut hash, mut len, mut block) = (Sha256::new(), 0, vec![0; 1 << 20]);
     loop {
         match from.read(&mut block).unwrap() {
@@ -39,6 +40,7 @@ fn read_stream(mut from: impl Read) -> (usize, Vec<u8>) {
             count => {
                 hash.update(&block[..count]);
                 len += count;
+                progress.send(()).unwrap();
             }
         }
     }
@@ -57,7 +59,9 @@ fn check_stream(from: &Site, to: &Site, peer: &str, len: usize, transport: &str)
     let mut receiver = Process::spawn(to.command(&["recv", "sink"]).stdout(Stdio::piped()));
     let output = receiver.stdout();
     let writing = thread::spawn(move || write_stream(input, len));
-    let reading = thread::spawn(move || read_stream(output));
+    let (progress, has_moved) = mpsc::channel();
+    let reading = thread::spawn(move || read_stream(output, progress));
+    while has_moved.recv_timeout(PATIENCE).is_ok() {}
     for end in [sender, receiver] {
         let ended = end.finish();
         assert!(
