@@ -131,6 +131,8 @@ pub struct Transfer {
     pub token: Token,
     /// Whose share it uses.
     pub flow: Flow,
+    /// The size of that share beside other flows'; at least 1.
+    pub weight: u32,
     /// The route's end at the remote engine, whose client must own the region.
     pub to: RouteId,
     /// What to do.

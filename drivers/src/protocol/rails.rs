@@ -77,6 +77,12 @@ struct Track {
     marks_arrived: u32,
 }
 
+impl Track {
+    fn has_room(&self) -> bool {
+        self.unfinished_bytes < WINDOW && self.rail.room() > 0
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Rails {
     tracks: Vec<Track>,
@@ -131,12 +137,15 @@ impl Rails {
         self.expects_marks || self.tracks.iter().any(|track| !track.posted.is_empty())
     }
 
+    pub fn has_room(&self) -> bool {
+        self.tracks.iter().any(Track::has_room)
+    }
+
     /// The rail among `allowed` with the least unfinished work, if any can take more.
     pub fn least_busy(&self, allowed: RailSet) -> Option<usize> {
-        let has_room = |track: &Track| track.unfinished_bytes < WINDOW && track.rail.room() > 0;
         allowed
             .iter()
-            .filter(|&rail| has_room(&self.tracks[rail]))
+            .filter(|&rail| self.tracks[rail].has_room())
             .min_by_key(|&rail| self.tracks[rail].unfinished_bytes)
     }
 

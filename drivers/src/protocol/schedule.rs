@@ -1,7 +1,8 @@
 //! Decides whose slice goes next: deficit round robin over flows, within a window for each route.
 //!
 //! A route whose window is full leaves the round, so a peer that answers late holds up nobody else.
-//! The routes of one flow divide its quantum among them.
+//! The routes of one flow divide its quantum among them. Quantum and window grow with the flow's
+//! weight, so that it counts whichever of the two holds the flow back.
 
 #![forbid(unsafe_code)]
 
@@ -11,9 +12,13 @@ use rustc_hash::FxHashMap;
 
 use crate::transport::{Flow, RouteId, Token};
 
+/// The most that a weight multiplies a window by, which bounds what the other end has to hold.
+const MOST_WINDOWS: u32 = 16;
+
 /// One route's transfers, oldest first.
 struct Share {
     flow: Flow,
+    weight: u32,
     queue: VecDeque<Token>,
     /// What it may still spend in this round. A slice may overdraw it.
     deficit: i64,
@@ -47,14 +52,16 @@ impl Schedule {
         self.round.len()
     }
 
-    pub fn push(&mut self, route: RouteId, flow: Flow, token: Token) {
+    pub fn push(&mut self, route: RouteId, flow: Flow, weight: u32, token: Token) {
         let share = self.shares.entry(route).or_insert_with(|| Share {
             flow,
+            weight: 1,
             queue: VecDeque::new(),
             deficit: 0,
             outstanding: 0,
             in_round: false,
         });
+        share.weight = weight.max(1);
         share.queue.push_back(token);
         if !share.in_round {
             self.update(route, |_| ());
@@ -68,7 +75,8 @@ impl Schedule {
             if share.deficit > 0 {
                 return share.queue.front().copied();
             }
-            share.deficit += (self.quantum / i64::from(self.routes_of[&share.flow])).max(1);
+            let quantum = self.quantum * i64::from(share.weight);
+            share.deficit += (quantum / i64::from(self.routes_of[&share.flow])).max(1);
             self.round.rotate_left(1);
         }
     }
@@ -124,7 +132,8 @@ impl Schedule {
             return;
         };
         change(share);
-        let belongs = !share.queue.is_empty() && share.outstanding < self.window;
+        let window = (self.window).saturating_mul(share.weight.min(MOST_WINDOWS).into());
+        let belongs = !share.queue.is_empty() && share.outstanding < window;
         if belongs == share.in_round {
             return;
         }
@@ -164,7 +173,7 @@ mod tests {
     fn with_flows(flows: &[u32], window: u64) -> Schedule {
         let mut schedule = Schedule::new(1000, window);
         for (index, &flow) in flows.iter().enumerate() {
-            schedule.push(RouteId(index as u32), Flow(flow), Token(index as u64));
+            schedule.push(RouteId(index as u32), Flow(flow), 1, Token(index as u64));
         }
         schedule
     }

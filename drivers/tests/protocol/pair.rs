@@ -161,7 +161,7 @@ pub struct End {
     rest: Rest,
     stage: Stage,
     port: Arc<Port>,
-    staged: HashMap<u128, Arc<Segment>>,
+    staged: HashMap<u128, Memory>,
     _owner: Socket,
 }
 
@@ -247,7 +247,8 @@ impl End {
             region: Arc::new(region),
             segment: Arc::new(segment),
         };
-        self.staged.insert(id, owned.segment.clone());
+        let owners = Memory::shared(Segment::map(fd.as_fd(), len).unwrap(), len);
+        self.staged.insert(id, owners);
         self.clients
             .regions
             .insert(owned.id(), (owned.region.clone(), Rights::ALL));
@@ -265,7 +266,7 @@ impl End {
         let served = Cell::new(0);
         self.stage.serve(|id| {
             served.set(served.get() + 1);
-            self.staged.get(&id).map(|segment| segment.bytes())
+            self.staged.get(&id)
         });
         served.get()
     }
@@ -411,6 +412,10 @@ impl Pair {
     }
 
     pub fn start_on(&mut self, flow: u32, work: Work) -> Token {
+        self.start_weighted(flow, 1, work)
+    }
+
+    pub fn start_weighted(&mut self, flow: u32, weight: u32, work: Work) -> Token {
         self.next_token += 1;
         let (token, to) = (Token(self.next_token), RouteId(ROUTE.0 + flow));
         self.a.network().start(
@@ -418,6 +423,7 @@ impl Pair {
             Transfer {
                 token,
                 flow: Flow(flow),
+                weight,
                 to,
                 work,
             },

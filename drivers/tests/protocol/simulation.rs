@@ -143,6 +143,7 @@ impl Traffic {
             Transfer {
                 token,
                 flow: Flow(flow),
+                weight: 1 + flow,
                 to: RouteId(flow),
                 work,
             },

@@ -74,6 +74,7 @@ fn steady_traffic_allocates_nothing() {
         let transfer = |(work, token)| Transfer {
             token: Token(token),
             flow: Flow(0),
+            weight: 1,
             to: ROUTE,
             work,
         };

@@ -308,6 +308,31 @@ fn short_transfer_of_another_flow_overtakes_a_long_one() {
 }
 
 #[test]
+fn saturating_flows_share_a_path_by_their_weights() {
+    for link in [Link::Tcp, Link::Rails] {
+        for work in [write, read] {
+            let mut pair = Pair::new(link);
+            let (local, remote) = (
+                pair.a.region(&pattern(1, MIB)),
+                pair.b.region(&vec![0; MIB]),
+            );
+            for flow in [0, 1] {
+                let leased = pair.start_on(flow, work(&local, &remote, 1));
+                assert_eq!(pair.finish(leased), Ok(0));
+            }
+            // One slice finishes at a time, as on a NIC.
+            (pair.tracks.iter()).for_each(|track| track.conditions().pace = Some(1));
+            let [heavy, light] = [(0, 3), (1, 1)].map(|(flow, weight)| {
+                [(); 200].map(|()| pair.start_weighted(flow, weight, work(&local, &remote, MIB)))
+            });
+            assert_eq!(pair.finish(heavy[179]), Ok(0));
+            let share = light.iter().filter(|&&it| pair.is_complete(it)).count();
+            assert!((54..=66).contains(&share), "{share} on {link:?}");
+        }
+    }
+}
+
+#[test]
 fn closed_connection_fails_pending_work_and_frees_regions() {
     let mut pair = Pair::new(Link::Tcp);
     let local = pair.a.region(&pattern(1, 8 * MIB));

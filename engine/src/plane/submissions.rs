@@ -347,6 +347,7 @@ impl Switch {
         let transfer = Transfer {
             token,
             flow: Flow(index as u32),
+            weight: lane.weight,
             to,
             work,
         };

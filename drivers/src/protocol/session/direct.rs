@@ -155,7 +155,9 @@ impl Session {
     pub(super) fn post_on_rails(&mut self) {
         self.post_marks();
         let mut skipped = 0;
+        // With every rail busy nobody is passed over, or the weights would count for nothing.
         while skipped < self.schedules[Way::Rails as usize].contenders()
+            && self.rails.has_room()
             && let Some(token) = self.schedules[Way::Rails as usize].next()
         {
             if self.post_on_a_rail(token) {

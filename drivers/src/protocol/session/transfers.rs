@@ -41,7 +41,10 @@ impl Session {
     pub(super) fn enqueue(&mut self, token: Token, way: Way) {
         if let Some(job) = self.jobs.get_mut(&token) {
             job.stage = Stage::Queued(way);
-            self.schedules[way as usize].push(job.transfer.to, job.transfer.flow, token);
+            let Transfer {
+                to, flow, weight, ..
+            } = job.transfer;
+            self.schedules[way as usize].push(to, flow, weight, token);
         }
     }
 
