@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 /// Idle turns between two looks at the clock.
-const TURNS_A_LOOK: u32 = 32;
+const TURNS_A_LOOK: u32 = 16;
 /// How long a thread spins between offers of its CPU while nobody has been taking them.
 const YIELD_EVERY: Duration = Duration::from_micros(8);
 /// A `sched_yield` that takes this long has run another thread.

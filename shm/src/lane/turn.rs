@@ -32,7 +32,7 @@ pub(super) struct State {
     pub inline_core: Option<Arc<dyn InlineCore>>,
     /// Whether the inline core was just readied for a sleep, which one more turn would undo.
     pub core_is_resting: bool,
-    /// The ring in which a turn last found a message for a caller that reads in place.
+    /// The ring that a turn last read.
     pub current: usize,
     /// How many more results callers may take before a turn is due, for fairness.
     pub credit: u32,
@@ -124,9 +124,10 @@ impl State {
 
     /// Says whether the ring's next record is a message for the caller.
     fn read_ring(&mut self, index: usize, wanted: Option<&Filter<'_>>) -> bool {
+        self.current = index;
         match self.read_records(index, wanted, BURST) {
-            Halt::Done => return false,
-            Halt::Wanted => self.current = index,
+            Halt::Done => {}
+            Halt::Wanted => return true,
             Halt::Corrupt if index == CORE => {
                 self.rings.remove(CORE);
                 self.book.core = Err(Error::new(
@@ -139,7 +140,7 @@ impl State {
                 self.book.expel(index);
             }
         }
-        self.current == index && wanted.is_some()
+        false
     }
 
     fn read_records(&mut self, index: usize, wanted: Option<&Filter<'_>>, most: usize) -> Halt {

@@ -18,7 +18,7 @@ use super::guard::Guard;
 use super::{Lane, State};
 use crate::ThreadMode;
 use crate::abi::clock::Moment;
-use crate::abi::idle::Pacer;
+use crate::abi::idle::{Idle, Pacer};
 use crate::abi::inline::InlineCore;
 use crate::abi::poller::Poller;
 
@@ -92,6 +92,20 @@ impl State {
         }
     }
 
+    /// Watches only the ring that was last in use, for about a quarter of a microsecond. An answer
+    /// is then seen sooner than by whole turns.
+    #[inline(always)]
+    fn linger(&mut self) {
+        if let Some(inlet) = self.rings.get(self.current) {
+            for _ in 0..12 {
+                if inlet.is_ready() {
+                    return;
+                }
+                std::hint::spin_loop();
+            }
+        }
+    }
+
     /// Asks to be woken by anything that arrives, and says how long a sleep may last if none has.
     fn prepare_to_sleep(&mut self) -> Option<Option<Duration>> {
         let rest = self.inline_core.as_ref().and_then(|core| core.rest());
@@ -124,6 +138,7 @@ impl<M: ThreadMode> Lane<M> {
             self.session.options.idle,
             self.bedroom.is_crowded.load(Relaxed),
         );
+        let lingers = self.session.options.idle != Idle::Sleep && self.session.core.is_none();
         let mut began = None;
         let mut left = || timeout.saturating_sub(began.get_or_insert_with(Instant::now).elapsed());
         let (mut attempts, mut is_sleepy) = (0u32, false);
@@ -147,6 +162,10 @@ impl<M: ThreadMode> Lane<M> {
             }
             match rest.filter(|_| !has_worked) {
                 Some(rest) => self.sleep(state, rest, left()),
+                None if lingers && !has_worked && !pacer.is_crowded() => {
+                    state.linger();
+                    drop(state);
+                }
                 None => drop(state),
             }
             if has_worked {
