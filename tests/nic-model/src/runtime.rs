@@ -59,9 +59,10 @@ fn load() -> Result<Host, String> {
     // SAFETY: the loader runs this before the program has started a thread.
     unsafe { env::set_var("SYSFS_PATH", root) };
     if let Some(bytes) = host.settings.memlock {
-        // So that a program which explains a refusal finds the same limit.
+        // So that a program which explains a refusal finds the same limit, and cannot raise it.
         let mut limit = getrlimit(Resource::Memlock);
-        limit.current = Some(bytes.min(limit.maximum.unwrap_or(bytes)));
+        limit.maximum = Some(bytes.min(limit.maximum.unwrap_or(bytes)));
+        limit.current = limit.maximum;
         setrlimit(Resource::Memlock, limit).map_err(|error| failed(error.into()))?;
     }
     Ok(host)

@@ -1,4 +1,5 @@
 //! Whole engines and their clients: the conformance suite on every path.
 
 mod engines;
+mod networks;
 mod paths;

@@ -2,4 +2,8 @@
 
 mod cables;
 mod failover;
+mod hosts;
+mod late_dma;
 mod load;
+mod locked_memory;
+mod rails;

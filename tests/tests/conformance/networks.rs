@@ -1,0 +1,30 @@
+//! The conformance suite on networks that the kernel runs: lossy virtual cables.
+
+use corelane_engine::conformance::{Host, Rig};
+use corelane_tests::daemon::{PATIENCE, Site, run};
+use corelane_tests::namespaces;
+
+#[test]
+fn tcp_between_namespaces_with_packet_loss() {
+    namespaces::inside(|network| {
+        let keeper = Site::new();
+        run(&mut keeper.command(&["keygen", "key"])).success();
+        let key = keeper.folder().join("key");
+        let settings =
+            format!("[network]\nlisten = 'eth0:7471'\nkey_file = {key:?}\npeer_timeout = '120s'");
+        let hosts = [network.host(1), network.host(1)];
+        let cable = hosts[1].link(0);
+        cable.set_loss(0.01);
+        let daemons = hosts.each_ref().map(|host| {
+            let site = Site::new().config(&settings);
+            site.start_with(|command| host.apply(command))
+        });
+        let [near, far] = daemons.each_ref().map(|it| Host::Daemon(it.socket()));
+        Rig::between(near, far, "tcp").patience(PATIENCE).check("");
+        assert!(
+            cable.lost() >= 20,
+            "only {} packets were lost",
+            cable.lost()
+        );
+    });
+}
