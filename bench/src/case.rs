@@ -51,8 +51,8 @@ choice! {
     Path { #[default] Direct, Engine }
 }
 choice! {
-    /// Who allocates the regions: the library, or the application.
-    Memory { #[default] Shared, Foreign }
+    /// Whose memory the regions are: the library's, the application's, or a GPU's.
+    Memory { #[default] Shared, Foreign, Gpu }
 }
 choice! {
     /// Where the engine runs: in a process of its own, or turned by the measuring thread.
@@ -169,6 +169,11 @@ impl Case {
             Ok(())
         };
         let Self { test, size, .. } = *self;
+        let is_one_sided = matches!(test, Test::Write | Test::Read | Test::Pages | Test::Atomic);
+        demand(
+            self.memory != Memory::Gpu || is_one_sided && !self.consume,
+            "--memory gpu is for write, read, pages and atomic, without --consume",
+        )?;
         let counts = [self.burst, self.window.unwrap_or(1)];
         demand(
             counts.iter().all(|it| (1..=MOST_IN_FLIGHT).contains(it)),

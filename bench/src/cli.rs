@@ -143,7 +143,7 @@ pub struct Flags {
     /// The length of a page list [default: 32 MiB of pages]
     #[arg(long, value_name = "N")]
     pages: Option<usize>,
-    /// Who allocates the regions: the library, or the application
+    /// Whose memory the regions are: the library's, the application's, or a GPU's
     #[arg(long, default_value_t)]
     memory: Memory,
     /// For latency: begin this many round trips a second, and time each from when it was due

@@ -11,8 +11,13 @@ mod message;
 mod one_sided;
 mod rate;
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
-use corelane::{Client, Completion, ErrorKind, Filter, Key, Peer, Piece, Region, ThreadMode};
+use corelane::{
+    Client, Completion, ErrorKind, Filter, Key, Peer, Piece, Region, RegionOptions, ThreadMode,
+};
+use corelane_gpu::{Buffer, Context as GpuContext};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -45,6 +50,17 @@ struct End<'a, M: ThreadMode> {
     source: Region,
     /// Starts as zeros.
     sink: Region,
+    /// What holds the regions, for GPU memory.
+    gpu: Option<Arc<GpuContext>>,
+}
+
+/// The first GPU; for the server the second, if there is one.
+fn gpu_for(is_server: bool) -> Result<Arc<GpuContext>> {
+    let context = match GpuContext::create(is_server.then_some("1")) {
+        Err(corelane_gpu::Error::Name(_)) => GpuContext::create(None),
+        context => context,
+    };
+    context.context("--memory gpu needs a GPU")
 }
 
 impl<'a, M: ThreadMode> End<'a, M> {
@@ -55,11 +71,16 @@ impl<'a, M: ThreadMode> End<'a, M> {
             _ => (!is_server, is_server),
         };
         let len = |is_used| if is_used { case.span().max(8) } else { 8 };
-        let region = |bytes: Vec<u8>| match case.memory {
-            Memory::Foreign => client.register(bytes),
-            Memory::Shared => client
-                .alloc(bytes.len())
-                .inspect(|it| it.bytes().write(0, &bytes)),
+        let gpu = (case.memory == Memory::Gpu)
+            .then(|| gpu_for(is_server))
+            .transpose()?;
+        let region = |bytes: Vec<u8>| {
+            let region = match &gpu {
+                Some(gpu) => Buffer::region(gpu, client, bytes.len(), &RegionOptions::new()),
+                None if case.memory == Memory::Foreign => return client.register(bytes),
+                None => client.alloc(bytes.len()),
+            }?;
+            region.write(0, &bytes).map(|()| region)
         };
         Ok(Self {
             client,
@@ -67,6 +88,7 @@ impl<'a, M: ThreadMode> End<'a, M> {
             case,
             source: region(pattern::bytes(0, len(sends)))?,
             sink: region(vec![0; len(receives)])?,
+            gpu,
         })
     }
 
@@ -115,7 +137,15 @@ impl<'a, M: ThreadMode> End<'a, M> {
             _ => vec![straight(0, size)],
         };
         let source = pattern::bytes(0, self.case.span());
-        pattern::arrived(&source, self.sink.bytes().view(), &pieces)
+        self.sunk()
+            .is_ok_and(|sink| pattern::arrived(&source, (&sink).into(), &pieces))
+    }
+
+    /// The sink's bytes.
+    fn sunk(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.sink.len()];
+        self.sink.read(0, &mut bytes)?;
+        Ok(bytes)
     }
 }
 
@@ -172,7 +202,7 @@ pub fn measure<M: ThreadMode>(
         pass,
     );
     Ok(row
-        .variant(describe(case, setup, transport, path))
+        .variant(describe(&end, setup, transport, path))
         .with("burst", case.burst)
         .with("pages", case.pieces())
         .with("thread_mode", M::LEVEL.to_string())
@@ -181,7 +211,8 @@ pub fn measure<M: ThreadMode>(
         .with("engine", setup.hosting.to_string()))
 }
 
-fn describe(case: &Case, setup: &Setup, transport: &str, path: Path) -> String {
+fn describe<M: ThreadMode>(end: &End<'_, M>, setup: &Setup, transport: &str, path: Path) -> String {
+    let case = end.case;
     let is_local = transport == "shm";
     let offered = case.offered.map(format_rate);
     let words = [
@@ -190,6 +221,9 @@ fn describe(case: &Case, setup: &Setup, transport: &str, path: Path) -> String {
         offered.map(|rate| format!("{rate} offered")),
         case.consume.then(|| "read by the target".into()),
         (case.memory == Memory::Foreign).then(|| "foreign memory".into()),
+        end.gpu
+            .as_ref()
+            .map(|gpu| format!("{} memory", gpu.model().unwrap_or("GPU"))),
         (setup.mode != Default::default()).then(|| format!("{} mode", setup.mode)),
         (is_local && path == Path::Engine).then(|| "through the engine".into()),
         (!is_local).then(|| format!("{} engines", setup.hosting)),
@@ -237,7 +271,7 @@ fn answer<M: ThreadMode>(end: &End<'_, M>) -> Result<()> {
     pass.is_sound = is_sound
         && match test {
             Test::Nop | Test::Read => true,
-            Test::Atomic => end.sink.bytes().view().to_vec() == ops.to_ne_bytes(),
+            Test::Atomic => end.sunk()? == ops.to_ne_bytes(),
             _ => end.sink_is_right(),
         };
     end.say(REPORT, &pass)

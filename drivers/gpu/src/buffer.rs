@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use corelane::abi::device::DeviceMemory;
 use corelane::abi::memory::Direction;
-use corelane::{Piece, ViewMut};
+use corelane::{Client, ErrorKind, Piece, Region, RegionOptions, ThreadMode, ViewMut};
 
 use crate::cuda::call;
 use crate::memory::Range;
@@ -44,6 +44,25 @@ impl Buffer {
             range,
             _allocation: allocation,
         })
+    }
+
+    /// Allocates `len` zeroed bytes, and registers them with `client`. They are freed with the region.
+    pub fn region<M: ThreadMode>(
+        context: &Arc<Context>,
+        client: &Client<M>,
+        len: usize,
+        options: &RegionOptions,
+    ) -> corelane::Result<Region> {
+        crate::enable();
+        let buffer = Self::new(context, len).map_err(|error| {
+            corelane::Error::new(
+                ErrorKind::System,
+                format!("cannot allocate GPU memory: {error}"),
+            )
+        })?;
+        let start = std::ptr::without_provenance_mut(buffer.address() as usize);
+        // SAFETY: the buffer is the owner, and is used no more.
+        unsafe { client.register_raw(start, len, buffer, options) }
     }
 
     /// The device pointer.

@@ -88,6 +88,11 @@ impl Context {
         &self.device.uuid
     }
 
+    /// The product's name.
+    pub fn model(&self) -> Option<&str> {
+        self.device.model.as_deref()
+    }
+
     /// The GPU's address as sysfs spells it.
     pub fn pci_address(&self) -> Option<&str> {
         self.device.pci_address.as_deref()

@@ -82,7 +82,7 @@ impl Openings {
     fn close(&self, base: u64) {
         let (_entered, mut bases) = (self.context.enter(), self.bases());
         if let Some(position) = bases.iter().position(|&other| other == base) {
-            // SAFETY: balances one opening. Each copy holds its opening until it ends.
+            // SAFETY: balances one opening, whose copies have ended.
             let _ = unsafe { call!(cuIpcCloseMemHandle(bases.swap_remove(position))) };
         }
     }
@@ -139,9 +139,16 @@ impl Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        if let (Some(base), Some(copier)) = (self.opened, self.copier.upgrade()) {
-            copier.openings.close(base);
+        // A copy keeps its context's copier alive.
+        let Some(copier) = self.copier.upgrade() else {
+            return;
+        };
+        if let Ok(entered) = copier.context.enter() {
+            let _ = copier.between_gpus.drain(&entered);
         }
+        self.opened
+            .into_iter()
+            .for_each(|base| copier.openings.close(base));
     }
 }
 
@@ -151,7 +158,7 @@ impl PeerMemory for Peer {
     }
 
     fn start(
-        self: Arc<Self>,
+        &self,
         direction: Direction,
         local: &Arc<dyn DeviceMemory>,
         pieces: &[Piece],
@@ -175,13 +182,14 @@ impl PeerMemory for Peer {
         } = &*own.copier;
         let done = Event::new(context).map_err(inaccessible)?;
         let entered = context.enter().map_err(inaccessible)?;
-        // SAFETY: the pieces fit, and the result holds both ranges until the event has happened.
+        // SAFETY: the pieces fit, the result holds our range until the event has happened, and
+        // dropping `self` waits for the stream.
         unsafe { between_gpus.copy(&entered, &mut batch, &done) }.map_err(inaccessible)?;
         drop(entered);
         Ok(Box::new(Copying {
             done,
             context: context.clone(),
-            _peer: self,
+
             _local: local.clone(),
         }))
     }
@@ -191,7 +199,7 @@ impl PeerMemory for Peer {
 struct Copying {
     done: Event,
     context: Arc<Context>,
-    _peer: Arc<Peer>,
+
     _local: Arc<dyn DeviceMemory>,
 }
 

@@ -20,10 +20,11 @@ pub(super) fn show(as_json: bool) -> Outcome {
         .map(|(name, count)| format!("{} {count}", name.replace('_', " ")))
         .collect();
     output::print(&format!(
-        "{}\n\n{}{}{}{}{}network: {}\n",
+        "{}\n\n{}{}{}{}{}{}network: {}\n",
         headline(&stat),
         cores(&stat),
         clients(&stat),
+        gpu_regions(&stat),
         peers(&stat),
         connections(&stat),
         rails(&stat),
@@ -96,6 +97,27 @@ fn clients(stat: &Value) -> Table<7> {
             regions,
             size(&client["region_bytes"]),
         ]);
+    }
+    table
+}
+
+fn gpu_regions(stat: &Value) -> Table<4> {
+    let mut table = Table::new(["CLIENT", "GPU", "REGION", "WAYS"]);
+    for client in items(&stat["clients"]) {
+        for region in items(&client["gpu_regions"]) {
+            let ways: Vec<_> = items(&region["ways"]).iter().map(word).collect();
+            let ways = if ways.is_empty() {
+                "none yet".into()
+            } else {
+                ways.join(", ")
+            };
+            table.row([
+                word(&client["name"]),
+                word(&region["gpu"]),
+                size(&region["bytes"]),
+                ways,
+            ]);
+        }
     }
     table
 }

@@ -4,9 +4,10 @@
 
 use std::fmt;
 use std::ops::Deref;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use corelane::{Client, Piece, Region, RegionOptions};
+use corelane_gpu::{Buffer, Context};
 
 /// The most bytes of a [`pattern`].
 pub(super) const LONGEST: usize = 5 << 20;
@@ -57,40 +58,15 @@ pub(super) fn piece(local: usize, remote: usize, len: usize) -> Piece {
     }
 }
 
-/// How an application reaches the bytes of its own region.
-pub trait Access {
-    /// Copies bytes out, from `offset` on.
-    fn read(&self, offset: usize, into: &mut [u8]);
-    /// Copies bytes in, from `offset` on.
-    fn write(&self, offset: usize, from: &[u8]);
-}
-
-impl Access for Region {
-    fn read(&self, offset: usize, into: &mut [u8]) {
-        self.bytes().view().read(offset, into);
-    }
-
-    fn write(&self, offset: usize, from: &[u8]) {
-        self.bytes().write(offset, from);
-    }
-}
-
-/// A region, and the way to its bytes.
+/// A region, with the accessors that the cases need.
 pub struct Area {
     region: Region,
-    access: Box<dyn Access>,
 }
 
 impl Area {
-    /// A region whose bytes are reached through `access`, as a GPU's are.
-    pub fn new(region: Region, access: impl Access + 'static) -> Self {
-        let access = Box::new(access);
-        Self { region, access }
-    }
-
     pub(super) fn get(&self, offset: usize, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len];
-        self.access.read(offset, &mut bytes);
+        self.read(offset, &mut bytes).expect("a region can be read");
         bytes
     }
 
@@ -99,19 +75,19 @@ impl Area {
     }
 
     pub(super) fn set(&self, offset: usize, bytes: &[u8]) {
-        self.access.write(offset, bytes);
+        self.write(offset, bytes).expect("a region can be written");
     }
 
     pub(super) fn number(&self, offset: usize) -> u64 {
         let mut bytes = [0; 8];
-        self.access.read(offset, &mut bytes);
+        self.read(offset, &mut bytes).expect("a region can be read");
         u64::from_ne_bytes(bytes)
     }
 }
 
 impl From<Region> for Area {
     fn from(region: Region) -> Self {
-        Self::new(region.clone(), region)
+        Self { region }
     }
 }
 
@@ -144,6 +120,13 @@ impl RegionKind {
     pub(super) fn shared() -> Self {
         Self::new("shared", |client, len, options| {
             client.alloc_with(len, options).map(Area::from)
+        })
+    }
+
+    /// Memory of the GPU that `context` is on.
+    pub fn gpu(context: Arc<Context>) -> Self {
+        Self::new("gpu", move |client, len, options| {
+            Buffer::region(&context, client, len, options).map(Area::from)
         })
     }
 

@@ -26,7 +26,7 @@ mod transfers;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-pub use memory::{Access, Area, RegionKind, pattern};
+pub use memory::{Area, RegionKind, pattern};
 pub use rig::{Host, Rig};
 
 type Case = (&'static str, fn(&Rig));

@@ -46,6 +46,8 @@ pub struct Rig {
     pub(super) transports: [&'static str; 2],
     pub(super) is_direct: bool,
     pub(super) regions: Vec<RegionKind>,
+    /// Kinds that are checked only beside those of `regions`.
+    partners: Vec<RegionKind>,
     pub(super) patience: Duration,
 }
 
@@ -72,6 +74,7 @@ impl Rig {
             transports: [transport; 2],
             is_direct: transport == "shm",
             regions: vec![RegionKind::shared(), RegionKind::foreign()],
+            partners: Vec::new(),
             patience: Duration::from_secs(30),
         }
     }
@@ -82,8 +85,9 @@ impl Rig {
         self
     }
 
-    /// Adds a kind of region to the shared and foreign ones. Every pairing of kinds is checked.
+    /// Checks this kind of region, alone and beside the shared and foreign ones, in their place.
     pub fn with_region(mut self, kind: RegionKind) -> Self {
+        self.partners.append(&mut self.regions);
         self.regions.push(kind);
         self
     }
@@ -106,7 +110,16 @@ impl Rig {
 
     /// Every kind of region beside every kind.
     pub(super) fn pairings(&self) -> impl Iterator<Item = (&RegionKind, &RegionKind)> {
-        let beside = |first| self.regions.iter().map(move |second| (first, second));
+        let beside = |first| {
+            let both_ways = self
+                .partners
+                .iter()
+                .flat_map(move |other| [(first, other), (other, first)]);
+            self.regions
+                .iter()
+                .map(move |second| (first, second))
+                .chain(both_ways)
+        };
         self.regions.iter().flat_map(beside)
     }
 }

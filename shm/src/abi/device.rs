@@ -113,14 +113,14 @@ pub trait DeviceMemory: Any + Debug + Send + Sync {
     fn open(&self, handle: &[u8], len: usize) -> Result<Arc<dyn PeerMemory>, String>;
 }
 
-/// A peer's GPU memory, mapped for one of this process's GPUs.
+/// A peer's GPU memory, mapped for one of this process's GPUs. Dropping it waits for its copies.
 pub trait PeerMemory: Debug + Send + Sync {
     /// Whether `local` is in the context that this was opened in.
     fn serves(&self, local: &dyn DeviceMemory) -> bool;
 
     /// Starts copying each piece between this memory, at its `remote` offset, and `local`.
     fn start(
-        self: Arc<Self>,
+        &self,
         direction: Direction,
         local: &Arc<dyn DeviceMemory>,
         pieces: &[Piece],

@@ -29,9 +29,6 @@ pub(super) struct Book {
     /// The submission ring, or why there is none.
     pub core: Result<Arc<Outlet>>,
 
-    /// Declared before the links, so that a GPU's copies end before a peer hears goodbye.
-    pub table: Table,
-
     /// The entry at [`CORE`] stays empty.
     pub links: Vec<Option<Box<Link>>>,
     pub by_address: HashMap<Address, usize>,
@@ -41,6 +38,7 @@ pub(super) struct Book {
     /// The links with stored messages, in the order in which they are searched.
     pub stocked: VecDeque<usize>,
 
+    pub table: Table,
     pub loads: Arc<Loads>,
     /// The receives that have not met a message, in order.
     pub receives: VecDeque<Token>,

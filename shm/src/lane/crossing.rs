@@ -20,9 +20,9 @@ const SLICE_BYTES: u64 = 1 << 20;
 /// The progress of one copy. Once it is dropped, nothing touches the local memory.
 pub(super) enum Crossing {
     OnGpu {
-        // Declared first, so that the GPU has finished before either region is let go.
+        // Declared first, so that the GPU has finished before the region is let go.
         copy: Box<dyn DeviceCopy>,
-        _regions: (Arc<Grant>, Region),
+        _local: Region,
     },
     ByHost(Relay),
 }
@@ -30,7 +30,7 @@ pub(super) enum Crossing {
 impl Crossing {
     /// Each piece's `local` offset counts from the start of `local`, which must be on a GPU.
     pub fn start(
-        grant: &Arc<Grant>,
+        grant: &Grant,
         direction: Direction,
         local: &Region,
         pieces: &[Piece],
@@ -44,7 +44,7 @@ impl Crossing {
         let copy = peer.start(direction, device, pieces)?;
         Ok(Self::OnGpu {
             copy,
-            _regions: (Arc::clone(grant), local.clone()),
+            _local: local.clone(),
         })
     }
 

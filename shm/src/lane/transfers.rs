@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+
 use std::task::{Poll, ready};
 
 use zerocopy::IntoBytes;
@@ -60,7 +60,7 @@ pub(super) fn check_atomic(grant: &Grant) -> Result<()> {
 /// Goes on with a copy whose buffer is on a GPU.
 #[cold]
 fn cross(
-    grant: &Arc<Grant>,
+    grant: &Grant,
     direction: Direction,
     buffer: &Buffer,
     load: &mut Load,

@@ -103,7 +103,7 @@ impl Grant {
         Some(opening)
     }
 
-    /// CUDA requires this before the owner may free the memory.
+    /// Waits for the GPU's copies too. CUDA requires both before the owner may free the memory.
     fn close_ipc(&self) {
         *self.ipc() = Ipc::default();
     }

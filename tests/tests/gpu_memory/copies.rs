@@ -231,10 +231,7 @@ fn use_handle(handle: &[u8]) {
     assert!(open(handle, 1000 * PAGE + 1).is_err() && open(&handle[1..], 1).is_err());
     let peer = open(handle, 1000 * PAGE).unwrap();
     for (direction, local) in [(Direction::Write, &source), (Direction::Read, &copy)] {
-        let copying = peer
-            .clone()
-            .start(direction, local, &shuffled(1000))
-            .unwrap();
+        let copying = peer.start(direction, local, &shuffled(1000)).unwrap();
         assert_eq!(
             [copying.poll(), copying.poll()],
             [Poll::Pending, Poll::Ready(Ok(()))]

@@ -3,6 +3,7 @@
 mod application;
 mod copies;
 mod probe;
+mod programs;
 mod regions;
 
 use corelane_tests::gpus::{self, Gpu, StandIns};
