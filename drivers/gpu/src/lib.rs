@@ -1,4 +1,4 @@
-//! GPU support for Corelane. After [`enable`], a client's `register` takes device pointers.
+//! GPU support for Corelane. After [`enable`], a client's `register_raw` takes device pointers.
 //!
 //! libcuda and NVML are loaded at run time, and either may be missing.
 
@@ -16,9 +16,11 @@ mod peer;
 mod probe;
 mod queue;
 mod staging;
+mod verdict;
 
 pub use error::Error;
 pub use queue::{Queue, QueueHandle, QueueKind, QueueOptions};
+pub use verdict::{Gda, probe_gda};
 #[doc(hidden)]
 pub use {
     buffer::Buffer,

@@ -13,6 +13,8 @@ pub const MAX_REGIONS: usize = 16;
 /// From the client, about one route of one lane.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Ask {
+    /// Whether `gda` is available to it, on whatever route.
+    Verdict { has_context: bool },
     /// Which rails a GDA queue could use, for the GPU at this PCI address.
     Rails { gpu: Option<String> },
     /// Comes with the queue's memory.
@@ -53,6 +55,11 @@ pub struct GdaRail {
 /// From the engine.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {
+    /// `gda` is available if the probe, on this port, agrees.
+    Verdict {
+        site: Site,
+        retain_inactive_ctx: bool,
+    },
     /// The nearest first; never none.
     Rails(Vec<GdaRail>),
     CommandRing,

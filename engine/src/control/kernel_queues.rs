@@ -13,6 +13,8 @@ use corelane_drivers::kernel::dialogue::{
     Answer, Ask, GdaRail, GdaWish, MAX_REGIONS, Opening, Received, Refusal,
 };
 use corelane_drivers::kernel::{Failure, GdaSender, QueueMemory, Site, Window};
+use corelane_drivers::rdma;
+use corelane_drivers::select::{Cuda, select};
 use corelane_drivers::topology::{Location, sysfs_root};
 use corelane_drivers::transport::{Region, RegionId, RouteId};
 use serde_json::{Value, json};
@@ -67,6 +69,7 @@ impl Control {
         fds: &[OwnedFd],
     ) {
         let answer = match serde_json::from_str(question) {
+            Ok(Ask::Verdict { has_context }) => self.judge_gda(has_context).map(Some),
             Ok(Ask::Rails { gpu }) => self
                 .rails_towards(lane, route, gpu.as_deref())
                 .map(|rails| Some(Answer::Rails(rails))),
@@ -81,6 +84,25 @@ impl Control {
         if let Some(answer) = answer.unwrap_or_else(|refusal| Some(Answer::Refused(refusal))) {
             self.answer(lane.client, number, &answer);
         }
+    }
+
+    /// Looks at the ports anew, because "unavailable" is never kept.
+    fn judge_gda(&self, has_context: bool) -> Result<Answer, Refusal> {
+        let cuda = if has_context {
+            Cuda::ActiveContext
+        } else {
+            Cuda::NoActiveContext
+        };
+        let selection = select(&self.config, &rdma::ports(), cuda);
+        let verdict = selection.verdict(Transport::Gda);
+        let site = verdict
+            .ports
+            .first()
+            .and_then(|port| Site::named(&port.name(), &self.config));
+        Ok(Answer::Verdict {
+            site: site.ok_or(&verdict.reason)?,
+            retain_inactive_ctx: self.config.gda.retain_inactive_ctx,
+        })
     }
 
     fn answer(&self, client: ClientId, queue: u64, answer: &Answer) {

@@ -126,6 +126,12 @@ impl<M: ThreadMode> Lane<M> {
             .transpose()
     }
 
+    /// Opens a line for questions that concern no peer.
+    #[doc(hidden)]
+    pub fn engine_line(&self) -> Result<KernelLine> {
+        KernelLine::new(&self.session, self.number, 0)
+    }
+
     #[inline(always)]
     fn check_process(&self) -> Result<()> {
         if self.birthplace.is_forked() {

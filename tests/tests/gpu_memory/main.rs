@@ -5,6 +5,7 @@ mod copies;
 mod probe;
 mod programs;
 mod regions;
+mod verdict;
 
 use corelane_tests::gpus::{self, Gpu, StandIns};
 
