@@ -12,3 +12,8 @@ mod rerun;
 pub mod seccomp;
 pub mod skip;
 pub mod soft_roce;
+
+/// Runs the examples of the client library's guide.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/client.md")]
+struct ClientGuide;

@@ -5,6 +5,7 @@ mod doctor;
 mod lifecycle;
 mod monitoring;
 mod placement;
+mod readme;
 mod streams;
 mod wire_up;
 

@@ -1,4 +1,4 @@
-//! With an engine running: `cargo run -p corelane --example ping_pong -- pong`, and again with `ping`.
+//! The README's example, which a test checks against it and runs.
 
 use corelane::Filter;
 
