@@ -9,6 +9,8 @@ use crate::abi::fault::Fault;
 
 /// What went wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+// A whole word, so that an `Error` is two and passes in registers.
+#[repr(usize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// There is no room just now, or the peer has not been found yet. Nothing was done; try again.
@@ -88,8 +90,13 @@ impl ErrorKind {
 #[derive(Clone, PartialEq, Eq)]
 pub struct Error {
     kind: ErrorKind,
+    detail: Option<Arc<Detail>>,
+}
+
+#[derive(PartialEq, Eq)]
+struct Detail {
+    text: String,
     outcome_is_unknown: bool,
-    text: Option<Arc<String>>,
 }
 
 /// The result of a call that can fail.
@@ -99,9 +106,17 @@ impl Error {
     #[doc(hidden)]
     #[cold]
     pub fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
+        Self::from(kind).with(text.into(), false)
+    }
+
+    #[cold]
+    fn with(&self, text: String, outcome_is_unknown: bool) -> Self {
         Self {
-            text: Some(Arc::new(text.into())),
-            ..kind.into()
+            kind: self.kind,
+            detail: Some(Arc::new(Detail {
+                text,
+                outcome_is_unknown,
+            })),
         }
     }
 
@@ -118,17 +133,17 @@ impl Error {
 
     /// Adds to the sentence.
     pub(crate) fn because(self, detail: impl fmt::Display) -> Self {
-        Self {
-            text: Some(Arc::new(format!("{}: {detail}", self.sentence()))),
-            ..self
-        }
+        self.with(
+            format!("{}: {detail}", self.sentence()),
+            self.outcome_is_unknown(),
+        )
     }
 
     pub(crate) fn started(self, outcome_is_unknown: bool) -> Self {
-        Self {
-            outcome_is_unknown,
-            ..self
+        if outcome_is_unknown == self.outcome_is_unknown() {
+            return self;
         }
+        self.with(self.sentence().into(), outcome_is_unknown)
     }
 
     /// What went wrong.
@@ -139,22 +154,20 @@ impl Error {
 
     /// Whether the failed work may have had some or all of its effect. If not, it had none.
     pub fn outcome_is_unknown(&self) -> bool {
-        self.outcome_is_unknown
+        self.detail.as_ref().is_some_and(|it| it.outcome_is_unknown)
     }
 
     fn sentence(&self) -> &str {
-        self.text.as_ref().map_or(self.kind.summary(), |text| text)
+        self.detail
+            .as_ref()
+            .map_or(self.kind.summary(), |it| &it.text)
     }
 }
 
 impl From<ErrorKind> for Error {
     #[inline]
     fn from(kind: ErrorKind) -> Self {
-        Self {
-            kind,
-            outcome_is_unknown: false,
-            text: None,
-        }
+        Self { kind, detail: None }
     }
 }
 
@@ -178,7 +191,7 @@ impl From<Fault> for Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.sentence())?;
-        if self.outcome_is_unknown {
+        if self.outcome_is_unknown() {
             f.write_str(" (the work may have had some or all of its effect)")?;
         }
         Ok(())

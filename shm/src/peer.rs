@@ -3,8 +3,8 @@
 #![forbid(unsafe_code)]
 
 use std::fmt;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use crate::Error;
@@ -34,6 +34,8 @@ struct Shared {
     /// The handle that this one turned out to be another name for.
     same_as: OnceLock<Peer>,
     loss: OnceLock<Error>,
+    /// Whether some call or completion has told the application of the loss.
+    is_mourned: AtomicBool,
 }
 
 impl Peer {
@@ -46,6 +48,7 @@ impl Peer {
             transport: OnceLock::new(),
             same_as: OnceLock::new(),
             loss: OnceLock::new(),
+            is_mourned: false.into(),
         }))
     }
 
@@ -122,6 +125,17 @@ impl Peer {
     pub(crate) fn lose(&self, cause: Error) {
         self.0.loss.get_or_init(|| cause);
         self.bar();
+    }
+
+    /// The loss, for an error that the application will see.
+    pub(crate) fn report_loss(&self) -> Option<Error> {
+        let loss = self.loss()?;
+        self.resolved().0.is_mourned.store(true, Relaxed);
+        Some(loss.clone())
+    }
+
+    pub(crate) fn is_mourned(&self) -> bool {
+        self.0.is_mourned.load(Relaxed)
     }
 
     /// Whether this is the only handle.

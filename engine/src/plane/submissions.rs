@@ -77,14 +77,7 @@ impl Core {
                     self.switch
                         .send_packet(&mut self.network, index, label, payload)?;
                 }
-                record::NOP => self.switch.emit(
-                    index,
-                    Label {
-                        kind: record::DONE,
-                        ..label
-                    },
-                    (&[]).into(),
-                ),
+                record::NOP => self.switch.emit(index, label, (&[]).into()),
                 _ => {
                     spent += WORK;
                     self.switch

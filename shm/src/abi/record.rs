@@ -32,9 +32,9 @@ pub const CREDIT: u8 = 9;
 /// The route's last packet. The payload is the cause, as text.
 pub const CLOSE: u8 = 15;
 
-/// Completes at once. Here and below, the word is the operation's token.
+/// The core sends it straight back.
 pub const NOP: u8 = 16;
-/// [`Piece`]s for the next [`READ`] or [`WRITE`].
+/// [`Piece`]s for the next [`READ`] or [`WRITE`]. Here and below, the word is the operation's token.
 pub const PIECES: u8 = 17;
 /// The notification of the next [`READ`] or [`WRITE`]. The word is its tag.
 pub const NOTICE: u8 = 18;

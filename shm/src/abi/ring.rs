@@ -222,11 +222,7 @@ impl Producer {
     pub fn reserve<const SHARED: bool>(&self, class: Class, len: usize) -> Option<Slot<'_>> {
         assert!(len <= MAX_PAYLOAD);
         let position = self.claim::<SHARED>(class, units_for(len))?;
-        Some(Slot {
-            ring: &self.ring,
-            position,
-            len,
-        })
+        Some(self.slot(position, len))
     }
 
     /// Claims room for all of `records` in one step and writes them. Together they must take no
@@ -247,11 +243,7 @@ impl Producer {
             assert!(position + units_for(len) <= end);
             self.ring
                 .prefetch_for_write(position + Self::PREFETCH_AHEAD);
-            let slot = Slot {
-                ring: &self.ring,
-                position,
-                len,
-            };
+            let slot = self.slot(position, len);
             slot.payload().write(0, record.payload);
             slot.publish(record.label);
             position += units_for(len);
@@ -268,6 +260,17 @@ impl Producer {
         slot.payload().write(0, payload);
         slot.publish(label);
         true
+    }
+
+    /// For room that `claim` has handed out.
+    #[inline(always)]
+    fn slot(&self, position: u64, len: usize) -> Slot<'_> {
+        Slot {
+            unit: self.ring.unit(position),
+            stamp: self.ring.stamp(position),
+            // SAFETY: `claim` never hands out room that straddles the ring's end.
+            payload: unsafe { self.ring.payload(position, len) },
+        }
     }
 
     const PREFETCH_AHEAD: u64 = 16;
@@ -296,11 +299,7 @@ impl Producer {
         };
         if padding > 0 {
             let len = padding as usize * UNIT - PREAMBLE;
-            drop(Slot {
-                ring: &self.ring,
-                position: tail,
-                len,
-            });
+            drop(self.slot(tail, len));
         }
         self.ring
             .prefetch_for_write(tail + padding + Self::PREFETCH_AHEAD);
@@ -324,37 +323,30 @@ impl Producer {
 /// Room for one record. If it is dropped unpublished, the consumer skips it.
 #[derive(Debug)]
 pub struct Slot<'a> {
-    ring: &'a Ring,
-    position: u64,
-    len: usize,
+    unit: &'a Unit,
+    stamp: u64,
+    payload: ViewMut<'a>,
 }
 
 impl Slot<'_> {
     /// Where the payload goes.
     #[inline]
     pub fn payload(&self) -> ViewMut<'_> {
-        // SAFETY: `claim` never hands out room that straddles the ring's end.
-        unsafe { self.ring.payload(self.position, self.len) }
+        self.payload
     }
 
     /// Shows the record to the consumer.
     #[inline]
     pub fn publish(self, label: Label) {
-        self.ring
-            .unit(self.position)
-            .word
-            .store(label.word, Relaxed);
+        self.unit.word.store(label.word, Relaxed);
         self.announce(label.kind, label.route);
         std::mem::forget(self);
     }
 
     #[inline]
     fn announce(&self, kind: u8, route: u32) {
-        let header = Header::new(self.ring.stamp(self.position), kind, self.len, route);
-        self.ring
-            .unit(self.position)
-            .header
-            .store(header.0, Release);
+        let header = Header::new(self.stamp, kind, self.payload.len(), route);
+        self.unit.header.store(header.0, Release);
     }
 }
 

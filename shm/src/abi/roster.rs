@@ -23,6 +23,8 @@ struct Member {
     inlet: Inlet,
     is_hot: bool,
     was_used: bool,
+    /// Whether a wake-up has been reported, and is still in its socket.
+    is_nudged: bool,
 }
 
 /// Rings by index. A ring's index is also its token in the poller.
@@ -61,6 +63,7 @@ impl Roster {
             inlet,
             is_hot: true,
             was_used: true,
+            is_nudged: false,
         });
         self.hot.push(index);
         // Moving between the lists then never allocates.
@@ -152,6 +155,10 @@ impl Roster {
         self.hot.retain(|&index| {
             let member = members[index].as_mut().expect("a listed ring exists");
             if is_idle(member) {
+                // A closed socket is watched no longer: the news of a death comes by another way.
+                if std::mem::take(&mut member.is_nudged) && !member.inlet.socket().take_nudge() {
+                    self.poller.remove(&member.inlet);
+                }
                 member.inlet.bell().arm();
                 member.is_hot = false;
                 cold.push(index);
@@ -169,13 +176,11 @@ impl Roster {
         }
     }
 
-    /// Takes the wake-up that the poller reported for `index`. A closed socket is watched no
-    /// longer: the news of a death comes by another way.
+    /// Notes the wake-up that the poller reported for `index`. Reading it is a system call, which
+    /// is left until the ring is next armed.
     pub fn answer(&mut self, index: usize) {
-        if let Some(Some(member)) = self.members.get(index) {
-            if !member.inlet.socket().take_nudge() {
-                self.poller.remove(&member.inlet);
-            }
+        if let Some(Some(member)) = self.members.get_mut(index) {
+            member.is_nudged = true;
             self.warm(index);
         }
     }

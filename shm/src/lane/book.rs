@@ -13,6 +13,7 @@ use super::pending::{Kind, Loads, Pending, Receipt, Table, Token};
 use crate::abi::address::Address;
 use crate::abi::clock::Moment;
 use crate::abi::duplex::Outlet;
+use crate::abi::record;
 use crate::abi::ring::{Class, Label};
 use crate::session::Hub;
 use crate::{Completion, Error, Peer, Result, View};
@@ -42,7 +43,10 @@ pub(super) struct Book {
     pub loads: Arc<Loads>,
     /// The receives that have not met a message, in order.
     pub receives: VecDeque<Token>,
+    /// Nops that wait for room.
     pub nops: VecDeque<Token>,
+    /// Nops that the core has. It answers them in order, so they need no place in the table.
+    pub nops_with_core: VecDeque<Receipt>,
     /// Operations that the core must still be told to stop.
     pub cancels: VecDeque<Token>,
     /// A page list that the core has only a part of. No other may be started meanwhile.
@@ -81,6 +85,7 @@ impl Book {
             loads,
             receives: VecDeque::new(),
             nops: VecDeque::new(),
+            nops_with_core: VecDeque::new(),
             cancels: VecDeque::new(),
             submitting: None,
             pieces_with_core: 0,
@@ -174,12 +179,12 @@ impl Book {
     }
 
     /// Gives the core a record that draws on no window, and says whether there was room.
-    #[inline]
+    #[inline(always)]
     pub fn submit(&self, kind: u8, route: u32, word: u64, payload: View<'_>) -> bool {
         self.submit_parts(Label { kind, route, word }, payload, (&[]).into())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn submit_parts(&self, label: Label, head: View<'_>, tail: View<'_>) -> bool {
         let Ok(core) = &self.core else { return false };
         let len = head.len() + tail.len();
@@ -197,6 +202,29 @@ impl Book {
         true
     }
 
+    /// Says whether there was room.
+    #[inline(always)]
+    pub fn submit_nop(&mut self, receipt: Receipt) -> bool {
+        let has_room = self.submit(record::NOP, 0, 0, (&[]).into());
+        if has_room {
+            self.nops_with_core.push_back(receipt);
+        }
+        has_room
+    }
+
+    /// Ends the oldest nop that the core has, and says whether there was one.
+    #[inline(always)]
+    pub fn end_nop(&mut self, result: Result<()>) -> bool {
+        let Some(receipt) = self.nops_with_core.pop_front() else {
+            return false;
+        };
+        self.report(
+            receipt,
+            Completion::new(receipt.id, receipt.context, result),
+        );
+        true
+    }
+
     /// Ends an operation that is in no queue.
     #[inline]
     pub fn complete(&mut self, token: Token, result: Result<()>) {
@@ -207,6 +235,9 @@ impl Book {
         let pending = self.table.remove(token);
         if let Some(peer) = pending.peer.as_ref().filter(|_| pending.bars_sends()) {
             peer.unbar();
+        }
+        if result.is_err() {
+            pending.peer.as_ref().and_then(Peer::report_loss);
         }
         if let Some(load) = pending.load {
             self.loads.give(load);

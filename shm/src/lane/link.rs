@@ -130,7 +130,7 @@ impl Direct {
     }
 
     /// The peer's region `id`, if it has been used before and is still lent.
-    #[inline]
+    #[inline(always)]
     pub fn known(&self, id: u128) -> Option<Arc<Grant>> {
         self.grants
             .get(&id)?

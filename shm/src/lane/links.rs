@@ -21,9 +21,9 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 impl Book {
     pub fn peer_at(&mut self, address: Address) -> Peer {
-        let index = match self.by_address.get(&address) {
-            Some(&index) => index,
-            None => self.add_link(&address),
+        let index = match self.by_address.get(&address).copied() {
+            Some(index) if !self.link(index).peer.is_mourned() => index,
+            _ => self.add_link(&address),
         };
         self.link(index).peer.clone()
     }
@@ -227,6 +227,7 @@ impl Book {
         self.core = Err(cause.clone());
         self.cancels.clear();
         self.nops.clear();
+        while self.end_nop(Err(cause.clone())) {}
         (self.submitting, self.pieces_with_core) = (None, 0);
         let indices: Vec<_> = self.by_route.values().copied().collect();
         indices

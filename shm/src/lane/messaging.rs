@@ -109,7 +109,7 @@ impl<M: ThreadMode> Lane<M> {
 
     /// Sends a message of any length, and waits until `data` is free again: for room if the message
     /// is small, and for its receiver if it is longer than [`MAX_IN_PLACE`](crate::MAX_IN_PLACE).
-    #[inline]
+    #[inline(always)]
     pub fn send<'a>(&self, peer: &Peer, tag: u64, data: impl Into<View<'a>>) -> Result<()> {
         let data = data.into();
         let is_sent = data.len() <= MAX_EAGER
@@ -117,14 +117,20 @@ impl<M: ThreadMode> Lane<M> {
                 .clear_way(peer)
                 .is_some_and(|way| push::<M>(way, tag, data));
         if !is_sent {
-            // SAFETY: a send only reads, and `run_borrowed` ends it before `data` can go.
-            let buffer = unsafe { Buffer::from_raw(data.as_ptr().cast_mut(), data.len()) };
-            self.run_borrowed(Op::send_buffer(peer, tag, buffer))?;
+            self.send_slowly(peer, tag, data)?;
         }
         if let Some(core) = &self.session.core {
             core.turn();
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn send_slowly(&self, peer: &Peer, tag: u64, data: View<'_>) -> Result<()> {
+        // SAFETY: a send only reads, and `run_borrowed` ends it before `data` can go.
+        let buffer = unsafe { Buffer::from_raw(data.as_ptr().cast_mut(), data.len()) };
+        self.run_borrowed(Op::send_buffer(peer, tag, buffer))
+            .map(drop)
     }
 
     fn run_borrowed(&self, op: Op<'_>) -> Result<crate::Completion> {
@@ -158,7 +164,7 @@ impl<M: ThreadMode> Lane<M> {
                 state.book.dial(index);
             }
         }
-        let blocked = || peer.loss().cloned().unwrap_or(ErrorKind::WouldBlock.into());
+        let blocked = || peer.report_loss().unwrap_or(ErrorKind::WouldBlock.into());
         peer.resolved().open_way(self.id).ok_or_else(blocked)
     }
 
@@ -201,14 +207,43 @@ impl<M: ThreadMode> Lane<M> {
     ///
     /// # Panics
     /// As [`Lane::try_recv`] does.
-    #[inline]
+    #[inline(always)]
     pub fn recv_with<R>(
         &self,
         filter: Filter<'_>,
         read: impl FnOnce(Message<'_>) -> R,
     ) -> Result<R> {
         self.check_process()?;
-        let mut read = Some(read);
+        let (mut read, mut state) = (Some(read), self.lock());
+        // An answer that comes within a microsecond is taken with the least work after its arrival.
+        for _ in 0..4 {
+            if !state.book.stocked.is_empty() {
+                break;
+            }
+            let (most, mut result) = (state.credit.min(1) as usize, None);
+            state.read_current(&filter, most, &mut |message| {
+                result = read.take().map(|read| read(message))
+            });
+            if let Some(result) = result {
+                return Ok(result);
+            }
+            if !state.turn(Some(&filter)) {
+                if !self.lingers() {
+                    break;
+                }
+                state.linger();
+            }
+        }
+        drop(state);
+        self.await_message(filter, read)
+    }
+
+    #[inline(never)]
+    fn await_message<R>(
+        &self,
+        filter: Filter<'_>,
+        mut read: Option<impl FnOnce(Message<'_>) -> R>,
+    ) -> Result<R> {
         let outcome = self.wait_for(self.timeout(), |state| {
             let mut result = None;
             let count = self.read(state, &filter, 1, |message| {
@@ -301,7 +336,7 @@ impl<M: ThreadMode> Lane<M> {
     fn check_source(&self, state: &mut State, peer: Option<&Peer>) -> Result<()> {
         if let Some(peer) = peer.filter(|peer| peer.open_way(self.id).is_none()) {
             self.check_peer(peer)?;
-            peer.loss().cloned().map_or(Ok(()), Err)?;
+            peer.report_loss().map_or(Ok(()), Err)?;
             state
                 .book
                 .index_of(peer)

@@ -102,8 +102,8 @@ impl<M: ThreadMode> Lane<M> {
     /// The peer at `address`, which is `[namespace:]name[/lane][@host:port]`.
     ///
     /// Nothing is contacted until the peer is first used, and work for a peer that has not appeared
-    /// yet waits until its deadline. After a peer is lost and its last messages have been received,
-    /// this gives its successor.
+    /// yet waits until its deadline. Once a call has failed because a peer is lost, or that peer's last
+    /// messages have been received, this gives its successor.
     pub fn peer(&self, address: &str) -> Result<Peer> {
         self.check_process()?;
         let parsed = Address::parse(address, self.session.hub.namespace()).map_err(|why| {

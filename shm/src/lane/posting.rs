@@ -87,7 +87,9 @@ impl<M: ThreadMode> Lane<M> {
         let burst = ops.drain(..ids.len()).zip(ids);
         match (!ids.is_empty()).then(|| self.state_for_post()).flatten() {
             Some(mut state) => {
-                burst.for_each(|(op, &id)| self.launch_in(&mut state, op, id, false))
+                for (op, &id) in burst {
+                    self.launch_in(&mut state, op, id, false);
+                }
             }
             None => burst.for_each(|(op, &id)| self.launch(op, id, false)),
         }
@@ -146,7 +148,13 @@ impl<M: ThreadMode> Lane<M> {
         let mut state = self.lock();
         state.turn(None);
         let count = state.book.completions.len();
-        completions.extend(state.book.completions.drain(..));
+        if count > 0 && completions.is_empty() && completions.capacity() >= count {
+            // The two buffers change places, so that no completion is moved.
+            let spare = std::mem::take(completions).into();
+            *completions = std::mem::replace(&mut state.book.completions, spare).into();
+        } else {
+            completions.extend(state.book.completions.drain(..));
+        }
         self.admission.note_taken(count);
         count
     }
@@ -220,6 +228,22 @@ impl<M: ThreadMode> Lane<M> {
             context: op.context,
             is_private,
         };
+        if let Op {
+            what: What::Nop,
+            notice: None,
+            ..
+        } = op
+            && state.book.submit_nop(receipt)
+        {
+            state.book.is_stirred = true;
+            return;
+        }
+        self.carry_in(state, op, receipt);
+    }
+
+    #[inline]
+    fn carry_in(&self, state: &mut State, op: Op<'_>, receipt: Receipt) {
+        let id = receipt.id;
         let Some(outcome) = self
             .check(&op)
             .err()

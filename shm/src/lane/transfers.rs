@@ -298,8 +298,10 @@ impl Book {
                 if !self.submit_copy(0, token) {
                     break;
                 }
-            } else if self.submit(record::NOP, 0, token, (&[]).into()) {
-                self.table.get(token).stage = Stage::WithCore;
+            } else if let receipt = self.table.get(token).receipt
+                && self.submit_nop(receipt)
+            {
+                self.table.remove(token);
             } else {
                 break;
             }
@@ -310,7 +312,6 @@ impl Book {
     }
 
     /// Ends an operation that the core held.
-    #[inline]
     pub fn take_outcome(&mut self, token: Token, payload: View<'_>) {
         let Some(pending) = self
             .table
@@ -320,7 +321,7 @@ impl Book {
             return;
         };
         let Some(outcome) = payload.load::<Outcome>() else {
-            return self.complete(token, Ok(()));
+            return;
         };
         self.room_with_core += 1;
         let (kind, stopped, peer) = (pending.kind, pending.stopped, pending.peer.clone());

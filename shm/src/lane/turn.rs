@@ -34,6 +34,8 @@ pub(super) struct State {
     pub core_is_resting: bool,
     /// The ring that a turn last read.
     pub current: usize,
+    /// Whether the turn before that read the same ring.
+    pub is_steady: bool,
     /// How many more results callers may take before a turn is due, for fairness.
     pub credit: u32,
     /// Whether a turn has found work since a waiter last looked.
@@ -66,6 +68,7 @@ impl State {
             inline_core: session.core.clone(),
             core_is_resting: false,
             current: CORE,
+            is_steady: false,
             credit: 0,
             has_worked: false,
             watch: Watch::new(&mailbox.poller, session.core.as_deref())?,
@@ -124,7 +127,7 @@ impl State {
 
     /// Says whether the ring's next record is a message for the caller.
     fn read_ring(&mut self, index: usize, wanted: Option<&Filter<'_>>) -> bool {
-        self.current = index;
+        self.is_steady = mem::replace(&mut self.current, index) == index;
         match self.read_records(index, wanted, BURST) {
             Halt::Done => {}
             Halt::Wanted => return true,
@@ -317,6 +320,7 @@ impl Book {
     ) -> Halt {
         if ring == CORE && label.kind >= record::CLOSE {
             match label.kind {
+                record::NOP => drop(self.end_nop(Ok(()))),
                 record::DONE => self.take_outcome(label.word, payload),
                 kind => self.take_news(kind, label.route, payload),
             }

@@ -95,9 +95,9 @@ impl State {
     /// Watches only the ring that was last in use, for about a quarter of a microsecond. An answer
     /// is then seen sooner than by whole turns.
     #[inline(always)]
-    fn linger(&mut self) {
+    pub fn linger(&mut self) {
         if let Some(inlet) = self.rings.get(self.current) {
-            for _ in 0..12 {
+            for _ in 0..if self.is_steady { 12 } else { 1 } {
                 if inlet.is_ready() {
                     return;
                 }
@@ -127,6 +127,14 @@ impl State {
 }
 
 impl<M: ThreadMode> Lane<M> {
+    /// Whether spinning on a ring can pay: not if its writer needs this thread, or this CPU.
+    #[inline(always)]
+    pub(super) fn lingers(&self) -> bool {
+        self.session.options.idle != Idle::Sleep
+            && self.session.core.is_none()
+            && !self.bedroom.is_crowded.load(Relaxed)
+    }
+
     /// Calls `attempt`, which takes the turns, until it has a result or `timeout` has passed.
     #[inline(always)]
     pub(super) fn wait_for<R>(
@@ -138,7 +146,6 @@ impl<M: ThreadMode> Lane<M> {
             self.session.options.idle,
             self.bedroom.is_crowded.load(Relaxed),
         );
-        let lingers = self.session.options.idle != Idle::Sleep && self.session.core.is_none();
         let mut began = None;
         let mut left = || timeout.saturating_sub(began.get_or_insert_with(Instant::now).elapsed());
         let (mut attempts, mut is_sleepy) = (0u32, false);
@@ -162,7 +169,7 @@ impl<M: ThreadMode> Lane<M> {
             }
             match rest.filter(|_| !has_worked) {
                 Some(rest) => self.sleep(state, rest, left()),
-                None if lingers && !has_worked && !pacer.is_crowded() => {
+                None if !has_worked && self.lingers() => {
                     state.linger();
                     drop(state);
                 }

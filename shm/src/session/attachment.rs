@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::{Hub, Mail, State};
+use super::{HEARD_AT_ONCE, Hub, Mail, State};
 use crate::abi::VERSION;
 use crate::abi::channel::{Channel, Incoming};
 use crate::abi::control::{Reply, Request};
@@ -81,10 +81,12 @@ impl Hub {
     }
 
     pub(super) fn hear_engine(&self, state: &mut State, token: u64) {
-        while let Some(engine) = state
-            .engine
-            .as_mut()
-            .filter(|it| it.token == token && !it.is_dying())
+        let mut heard = 0..HEARD_AT_ONCE;
+        while heard.next().is_some()
+            && let Some(engine) = state
+                .engine
+                .as_mut()
+                .filter(|it| it.token == token && !it.is_dying())
         {
             engine.channel.flush();
             match engine.channel.receive() {

@@ -41,6 +41,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// How long detaching waits for others to let go of foreign memory, before it leaks that instead.
 const FAREWELL: Duration = Duration::from_secs(2);
 
+/// Messages taken from one socket before the others, and the application, get their turn.
+const HEARD_AT_ONCE: usize = 16;
+
 /// Where the engine is.
 pub(crate) enum Origin {
     Daemon(Option<PathBuf>),

@@ -12,7 +12,7 @@ use std::task::Poll;
 use serde::{Deserialize, Serialize};
 
 use super::attachment::out_of_descriptors;
-use super::{Hub, Mail, Mailbox, State};
+use super::{HEARD_AT_ONCE, Hub, Mail, Mailbox, State};
 use crate::abi::address::Address;
 use crate::abi::channel::{Channel, Incoming};
 use crate::abi::control::{Cookie, Introduction, Place, Request};
@@ -309,7 +309,10 @@ impl Hub {
     }
 
     pub(super) fn hear_contact(&self, state: &mut State, token: u64) {
-        while let Some(contact) = state.contacts.get_mut(&token) {
+        let mut heard = 0..HEARD_AT_ONCE;
+        while heard.next().is_some()
+            && let Some(contact) = state.contacts.get_mut(&token)
+        {
             contact.neighbour.channel.flush();
             match contact.neighbour.channel.receive() {
                 Incoming::Message(word, fds) => self.take_word(state, token, word, &fds),

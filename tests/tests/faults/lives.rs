@@ -7,7 +7,7 @@ use corelane::abi::VERSION;
 use corelane::abi::control::{Reply, Request};
 use corelane::abi::stage::Stage;
 use corelane::{Client, ErrorKind, Filter, Op};
-use corelane_tests::actor::{FORK, REGION_LEN};
+use corelane_tests::actor::{ECHO, FORK, REGION_LEN};
 use corelane_tests::daemon::{PATIENCE, Signal, Site, eventually};
 
 use crate::cast::*;
@@ -154,9 +154,12 @@ fn old_keys_never_reach_a_successor() {
         old_keys
             .iter()
             .for_each(|key| write_and_read_back(&me, &old, &local, key, 1));
+        // An answer that is never received must not stand between this client and the successor.
+        me.send(&old, ECHO, b"").unwrap();
+        keys(&me, &old);
         drop(first);
         assert_eq!(
-            me.recv(Filter::any().from(&old)).unwrap_err().kind(),
+            me.recv(Filter::tag(0).from(&old)).unwrap_err().kind(),
             ErrorKind::PeerLost
         );
 
