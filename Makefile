@@ -28,4 +28,8 @@ test:
 	@.ci/guest || echo "tests on Soft-RoCE will print \"skipped\", unless this host has an RDMA device" >&2
 	@.ci/nvrtc || echo "without NVRTC, the CUDA header is compiled for the host only" >&2
 	@.ci/promtool || echo "without promtool, the format of the metrics is not checked" >&2
-	cargo test --workspace --no-fail-fast
+	@.ci/python || echo "without NumPy, the tests of the Python package will print \"skipped\"" >&2
+	cargo build --workspace --lib --bins --tests
+	CORELANE_TEST_PREBUILT=1 cargo test --workspace --no-fail-fast
+
+include bindings/targets.mk

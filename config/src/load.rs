@@ -20,11 +20,30 @@ impl Config {
         file: Option<&Path>,
         variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
     ) -> Result<(Self, Vec<Warning>), Error> {
+        Self::layer(file, variables, &[])
+    }
+
+    /// Like [`load`](Self::load), with `settings` [`set`](Self::set) last, before the check.
+    pub fn load_overridden(
+        file: Option<&Path>,
+        settings: &[(String, String)],
+    ) -> Result<(Self, Vec<Warning>), Error> {
+        Self::layer(file, std::env::vars_os(), settings)
+    }
+
+    fn layer(
+        file: Option<&Path>,
+        variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
+        settings: &[(String, String)],
+    ) -> Result<(Self, Vec<Warning>), Error> {
         let mut config = file.map(file::read).transpose()?.unwrap_or_default();
         let variables = variables
             .into_iter()
             .map(|(name, value)| (name.into(), value.into()));
         let warnings = environment::apply(&mut config, variables)?;
+        for (key, value) in settings {
+            config.set(key, value)?;
+        }
         config.check()?;
         Ok((config, warnings))
     }
@@ -80,7 +99,8 @@ impl Config {
         {
             return Err(Error::Conflict(format!(
                 "network.listen = \"{listen}\" can be reached from other hosts, so it needs \
-                 network.key_file; give every engine the same key file"
+                 network.key_file; make one with \"corelane keygen FILE\", and give every engine \
+                 the same"
             )));
         }
         let allowed = |transport| select.transports.allows(transport);

@@ -3,6 +3,9 @@
 //! Cargo builds neither for a test of another package, so the first use in each process asks it
 //! to. The result is linked into a folder that only this module writes: another `cargo build`
 //! with other features replaces `target/debug/corelane`, but not the file a test is running.
+//!
+//! `make test` builds them all beforehand and sets `CORELANE_TEST_PREBUILT`, since a build of one
+//! package has other features than the workspace's and would compile its dependencies again.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -40,6 +43,21 @@ pub fn stand_in_nvml() -> &'static Path {
     PATH.get_or_init(|| build_library("corelane-stand-in-nvml"))
 }
 
+/// The shared C library. The static one lies beside it.
+pub fn c_library() -> &'static Path {
+    static PATH: OnceLock<PathBuf> = OnceLock::new();
+    PATH.get_or_init(|| {
+        build("corelane-c", &["--lib"], "libcorelane_c.a");
+        build_library("corelane-c")
+    })
+}
+
+/// The Python package's native module.
+pub fn python_module() -> &'static Path {
+    static PATH: OnceLock<PathBuf> = OnceLock::new();
+    PATH.get_or_init(|| build_library("corelane-python"))
+}
+
 fn build_library(package: &str) -> PathBuf {
     let file = format!("lib{}.so", package.replace('-', "_"));
     build(package, &["--lib"], &file)
@@ -56,16 +74,18 @@ fn build(package: &str, target: &[&str], file: &str) -> PathBuf {
     if crate::soft_roce::IN_GUEST.is_set() {
         return kept;
     }
-    let output = cargo_build(profile_dir)
-        .args(["--package", package])
-        .args(target)
-        .output()
-        .expect("cargo starts");
-    assert!(
-        output.status.success(),
-        "cannot build {file}:\n{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    if env::var_os("CORELANE_TEST_PREBUILT").is_none() {
+        let output = cargo_build(profile_dir)
+            .args(["--package", package])
+            .args(target)
+            .output()
+            .expect("cargo starts");
+        assert!(
+            output.status.success(),
+            "cannot build {file}:\n{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+    }
 
     let staged = folder.join(format!(".{file}.{}", std::process::id()));
     fs::create_dir_all(&folder)

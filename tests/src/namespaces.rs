@@ -25,6 +25,11 @@ use crate::skip;
 
 const INSIDE: Marker = Marker("TEST_IN_NAMESPACES");
 
+/// Whether this process is a test that [`inside`] has started again.
+pub fn is_inside() -> bool {
+    INSIDE.is_set()
+}
+
 /// Runs `body` where it can make hosts, with a loopback interface of its own. Skips the test if
 /// this user may not make namespaces.
 ///

@@ -20,9 +20,15 @@ use super::{Failure, Outcome};
 
 static AS_JSON: AtomicBool = AtomicBool::new(false);
 
-pub(super) fn start() -> Outcome {
+/// Logs for a program in another language: only warnings, unless `CORELANE_LOG` says otherwise.
+pub fn log_warnings() {
+    if start(LevelFilter::WARN).is_err() {
+        eprintln!("corelane: nothing is logged, since CORELANE_LOG is not a level such as warn");
+    }
+}
+
+pub(super) fn start(mut level: LevelFilter) -> Outcome {
     let setting = std::env::var_os("CORELANE_LOG").unwrap_or_default();
-    let mut level = LevelFilter::INFO;
     for word in setting.to_string_lossy().split(',').map(str::trim) {
         match word.to_ascii_lowercase().as_str() {
             "" => {}

@@ -21,8 +21,10 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 use corelane_config::parse_seconds;
+use tracing::level_filters::LevelFilter;
 
 use failure::{Failure, Outcome};
+pub use logging::log_warnings;
 
 #[rustfmt::skip]
 const ENVIRONMENT: [(&str, &str); 4] = [
@@ -140,7 +142,7 @@ struct Format {
 /// the process's logging and, for `run`, its signals.
 pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
     match Command::try_parse_from(args) {
-        Ok(command) => match logging::start().and_then(|()| command.execute()) {
+        Ok(command) => match logging::start(LevelFilter::INFO).and_then(|()| command.execute()) {
             Ok(()) => 0,
             Err(failure) => failure.report(),
         },

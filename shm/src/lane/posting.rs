@@ -98,6 +98,13 @@ impl<M: ThreadMode> Lane<M> {
 
     /// Posts an operation and waits for it. Other operations' completions stay for [`Lane::poll`].
     pub fn run(&self, op: Op<'_>) -> Result<Completion> {
+        let completion = self.run_to_completion(op)?;
+        completion.result.clone().map(|()| completion)
+    }
+
+    /// As [`Lane::run`], but an operation that was posted gives its completion even if it failed.
+    #[doc(hidden)]
+    pub fn run_to_completion(&self, op: Op<'_>) -> Result<Completion> {
         self.check_process()?;
         let timeout = op.timeout.unwrap_or(self.timeout());
         let id = self.admit(&op).or_else(|| {
@@ -129,8 +136,7 @@ impl<M: ThreadMode> Lane<M> {
                 take(state)
             })
         });
-        let completion = completion.expect("a wait without a deadline ends with a result");
-        completion.result.clone().map(|()| completion)
+        Ok(completion.expect("a wait without a deadline ends with a result"))
     }
 
     /// Makes progress, and takes a completion if there is one.

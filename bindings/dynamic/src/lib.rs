@@ -1,0 +1,30 @@
+//! Clients whose engine and thread mode are chosen at run time: what the C and Python bindings
+//! have in common. Rust programs use the `corelane` crate, whose types check the mode.
+
+mod attach;
+mod embedded;
+mod lane;
+
+pub use attach::{EngineChoice, Request};
+pub use lane::{AnyLane, Owner, Turn, Typed};
+
+/// Why a binding's call failed.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Failure {
+    /// The client library said no.
+    #[error(transparent)]
+    Library(#[from] corelane::Error),
+    /// The calling thread broke the lane's thread mode. Nothing was done.
+    #[error("{0}")]
+    ThreadMode(&'static str),
+    /// The settings of an embedded engine are wrong.
+    #[error("{0}")]
+    Config(String),
+}
+
+impl Failure {
+    /// An argument makes no sense.
+    pub fn invalid(why: impl Into<String>) -> Self {
+        corelane::Error::new(corelane::ErrorKind::InvalidInput, why).into()
+    }
+}

@@ -1,0 +1,183 @@
+from collections.abc import Generator
+from os import PathLike
+from types import GenericAlias
+from typing import Any, Generic, Literal, Protocol, Self, TypeAlias, TypeVar, final
+
+from numpy import int64, uint64
+from numpy.typing import NDArray
+from typing_extensions import Buffer, disjoint_base
+
+__all__ = [
+    "Client",
+    "Flights",
+    "Key",
+    "Lane",
+    "Message",
+    "Operation",
+    "Peer",
+    "Region",
+    "__version__",
+    "attach",
+    "main",
+]
+
+_Result_co = TypeVar("_Result_co", covariant=True)
+
+class _Tensor(Protocol):
+    def __dlpack__(self) -> object: ...
+
+_Memory: TypeAlias = Buffer | _Tensor
+_Pages: TypeAlias = NDArray[int64] | NDArray[uint64]
+_ThreadMode: TypeAlias = Literal["single", "serialized", "multi"]
+
+__version__: str
+
+def attach(
+    name: str | None = None,
+    *,
+    namespace: str | None = None,
+    thread_mode: _ThreadMode | int = ...,
+    engine: Literal["auto", "daemon", "embedded"] = "auto",
+    socket: str | PathLike[str] | None = None,
+    config_file: str | PathLike[str] | None = None,
+    settings: dict[str, Any] | None = None,
+    gpu: str | int | None = None,
+    direct: bool = True,
+    idle: Literal["adaptive", "spin", "sleep"] = "adaptive",
+    timeout: float = 30.0,
+    depth: int = 1024,
+) -> Client: ...
+def main(arguments: list[str]) -> int: ...
+
+@final
+class Key:
+    def __new__(cls, data: bytes) -> Self: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def rights(self) -> str: ...
+    def __bytes__(self) -> bytes: ...
+
+@final
+class Region:
+    @property
+    def key(self) -> Key: ...
+    @property
+    def nbytes(self) -> int: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_details: object) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class Peer:
+    @property
+    def address(self) -> str: ...
+    @property
+    def transport(self) -> str | None: ...
+
+@final
+class Message:
+    @property
+    def peer(self) -> Peer: ...
+    @property
+    def tag(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def data(self) -> bytes: ...
+
+@final
+class Operation(Generic[_Result_co]):
+    def wait(self) -> _Result_co: ...
+    def done(self) -> bool: ...
+    def cancel(self) -> None: ...
+    def __await__(self) -> Generator[Any, None, _Result_co]: ...
+    def __class_getitem__(cls, result: Any, /) -> GenericAlias: ...
+
+@disjoint_base
+class Lane:
+    @property
+    def address(self) -> str: ...
+    @property
+    def thread_mode(self) -> _ThreadMode: ...
+    def peer(self, address: str) -> Peer: ...
+    def send(
+        self, peer: Peer, data: _Memory, *, tag: int = 0, timeout: float | None = None
+    ) -> Operation[None]: ...
+    def recv(
+        self,
+        peer: Peer | None = None,
+        *,
+        tag: int | None = None,
+        mask: int | None = None,
+        into: _Memory | None = None,
+        timeout: float | None = None,
+    ) -> Operation[Message]: ...
+    def read(
+        self,
+        peer: Peer,
+        local: Region,
+        key: Key,
+        pages: _Pages | None = None,
+        *,
+        notify: tuple[int, _Memory] | None = None,
+        timeout: float | None = None,
+    ) -> Operation[None]: ...
+    def write(
+        self,
+        peer: Peer,
+        local: Region,
+        key: Key,
+        pages: _Pages | None = None,
+        *,
+        notify: tuple[int, _Memory] | None = None,
+        timeout: float | None = None,
+    ) -> Operation[None]: ...
+    def fetch_add(
+        self,
+        peer: Peer,
+        key: Key,
+        offset: int,
+        addend: int,
+        *,
+        timeout: float | None = None,
+    ) -> Operation[int]: ...
+    def compare_swap(
+        self,
+        peer: Peer,
+        key: Key,
+        offset: int,
+        expected: int,
+        new: int,
+        *,
+        timeout: float | None = None,
+    ) -> Operation[int]: ...
+    def flush(self, peer: Peer, *, timeout: float | None = None) -> Operation[None]: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_details: object) -> None: ...
+
+@final
+class Client(Lane):
+    @property
+    def name(self) -> str: ...
+    @property
+    def embedded(self) -> bool: ...
+    def alloc(
+        self, nbytes: int, *, rights: str = "rwa", atomic_nic: str | None = None
+    ) -> Region: ...
+    def register(
+        self,
+        memory: _Memory,
+        *,
+        rights: str | None = None,
+        atomic_nic: str | None = None,
+    ) -> Region: ...
+    def open_lane(self, thread_mode: _ThreadMode | int = ...) -> Lane: ...
+
+@final
+class Flights:
+    def watch(self) -> list[int]: ...
+    def unwatch(self) -> None: ...
+    def look(self) -> tuple[list[int], bool]: ...

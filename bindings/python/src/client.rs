@@ -1,0 +1,204 @@
+//! `attach`, and the `Client` that it gives.
+
+use std::path::PathBuf;
+
+use corelane::{Idle, Options, ThreadLevel};
+use corelane_dynamic::{EngineChoice, Request, Turn, on_lane};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyDict};
+
+use crate::errors::{invalid, raise};
+use crate::flights::without_gil;
+use crate::lane::{Lane, duration};
+use crate::memory::Memory;
+use crate::region::{self, Region};
+
+fn choose<T: Copy>(argument: &str, word: &str, choices: &[(&str, T)]) -> PyResult<T> {
+    let found = choices.iter().find(|choice| choice.0 == word);
+    found.map(|choice| choice.1).ok_or_else(|| {
+        let words: Vec<_> = choices.iter().map(|choice| choice.0).collect();
+        invalid(format!("{argument} is one of {words:?}, not {word:?}"))
+    })
+}
+
+/// A thread mode by its name, or a level from `MPI_Init_thread`.
+#[derive(Clone, Copy)]
+pub enum Mode {
+    Named(ThreadLevel),
+    Mpi(i32),
+}
+
+impl Mode {
+    const DEFAULT: Self = Self::Named(ThreadLevel::Multi);
+
+    fn level(self) -> ThreadLevel {
+        match self {
+            Self::Named(level) => level,
+            Self::Mpi(level) => ThreadLevel::from_mpi(level),
+        }
+    }
+}
+
+impl FromPyObject<'_, '_> for Mode {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let Ok(name) = object.extract::<&str>() else {
+            return object.extract().map(Self::Mpi);
+        };
+        let modes = [
+            ("single", ThreadLevel::Single),
+            ("serialized", ThreadLevel::Serialized),
+            ("multi", ThreadLevel::Multi),
+        ];
+        choose("thread_mode", name, &modes).map(Self::Named)
+    }
+}
+
+fn setting((key, value): (Bound<'_, PyAny>, Bound<'_, PyAny>)) -> PyResult<(String, String)> {
+    let text = match value.cast::<PyBool>() {
+        Ok(flag) => flag.is_true().to_string(),
+        Err(_) => value.str()?.extract()?,
+    };
+    Ok((key.extract()?, text))
+}
+
+/// Attaches to the daemon if one is named or running, and else to an engine in this process.
+///
+/// `settings` and `config_file` are an embedded engine's, and choose one. `thread_mode` is
+/// "single", "serialized", "multi", or a level from MPI. `timeout` is the deadline, in seconds, of
+/// operations that set none.
+#[pyfunction]
+#[pyo3(signature = (
+    name = None, *, namespace = None, thread_mode = Mode::DEFAULT, engine = "auto", socket = None,
+    config_file = None, settings = None, gpu = None, direct = true, idle = "adaptive",
+    timeout = 30.0, depth = 1024,
+))]
+#[allow(clippy::too_many_arguments)]
+pub fn attach<'py>(
+    py: Python<'py>,
+    name: Option<&str>,
+    namespace: Option<&str>,
+    thread_mode: Mode,
+    engine: &str,
+    socket: Option<PathBuf>,
+    config_file: Option<PathBuf>,
+    settings: Option<&Bound<'py, PyDict>>,
+    gpu: Option<&Bound<'py, PyAny>>,
+    direct: bool,
+    idle: &str,
+    timeout: f64,
+    depth: usize,
+) -> PyResult<Bound<'py, Client>> {
+    let idles = [
+        ("adaptive", Idle::default()),
+        ("spin", Idle::Spin),
+        ("sleep", Idle::Sleep),
+    ];
+    let options = Options::new().direct(direct).depth(depth);
+    let options = options
+        .timeout(duration(timeout)?)
+        .idle(choose("idle", idle, &idles)?);
+    let options = name.into_iter().fold(options, Options::name);
+    let options = namespace.into_iter().fold(options, Options::namespace);
+    let options = gpu
+        .map(ToString::to_string)
+        .into_iter()
+        .fold(options, Options::gpu);
+    let engines = [
+        ("auto", EngineChoice::Auto),
+        ("daemon", EngineChoice::Daemon),
+        ("embedded", EngineChoice::Embedded),
+    ];
+    let request = Request {
+        options,
+        engine: choose("engine", engine, &engines)?,
+        socket,
+        config_file,
+        settings: settings
+            .into_iter()
+            .flatten()
+            .map(setting)
+            .collect::<PyResult<_>>()?,
+    };
+    let lane = py
+        .detach(|| request.attach(|| thread_mode.level()))
+        .map_err(raise)?;
+    let embedded = lane.is_embedded();
+    let lane = Lane::new(py, lane)?;
+    let name = |turn: &Turn<'_>| Ok(on_lane!(turn, |lane| lane.client().name().into()));
+    let name = lane.flights.get().with(py, name)?;
+    let client = PyClassInitializer::from(lane).add_subclass(Client { name, embedded });
+    let client = Bound::new(py, client)?;
+    Lane::close_at_exit(&client).map(|()| client)
+}
+
+/// An attached application, and its first lane.
+#[pyclass(module = "corelane", frozen, extends = Lane, get_all)]
+pub struct Client {
+    /// The name that peers use.
+    name: String,
+    /// Whether the engine is in this process.
+    embedded: bool,
+}
+
+/// Makes a call that waits for the engine.
+fn ask<R: Send, E: Into<corelane_dynamic::Failure> + Send>(
+    client: &Bound<'_, Client>,
+    call: impl FnOnce(&Turn<'_>) -> Result<R, E>,
+) -> PyResult<R> {
+    let (py, flights) = (client.py(), client.as_super().get().flights.get());
+    flights.with(py, |turn| without_gil(py, || call(turn)).map_err(raise))
+}
+
+#[pymethods]
+impl Client {
+    /// Allocates a zeroed region of shared memory, the fastest kind.
+    #[pyo3(signature = (nbytes, *, rights = "rwa", atomic_nic = None))]
+    fn alloc(
+        this: &Bound<'_, Self>,
+        nbytes: usize,
+        rights: &str,
+        atomic_nic: Option<String>,
+    ) -> PyResult<Region> {
+        let options = region::options(rights, atomic_nic)?;
+        let alloc = |turn: &Turn<'_>| on_lane!(turn, |it| it.client().alloc_with(nbytes, &options));
+        ask(this, alloc).map(Region::shared)
+    }
+
+    /// Registers anything contiguous that has the buffer protocol or DLPack, without a copy, and
+    /// keeps it alive. Peers get every right, or "r" if it is read-only.
+    #[pyo3(signature = (memory, *, rights = None, atomic_nic = None))]
+    fn register(
+        this: &Bound<'_, Self>,
+        memory: &Bound<'_, PyAny>,
+        rights: Option<&str>,
+        atomic_nic: Option<String>,
+    ) -> PyResult<Region> {
+        let memory = Memory::of(memory)?;
+        let (start, len, is_writable) = (memory.start(), memory.len, memory.is_writable);
+        let rights = rights.unwrap_or(if is_writable { "rwa" } else { "r" });
+        if !is_writable && rights.contains(['w', 'a']) {
+            return Err(invalid("read-only memory can give peers only the right r"));
+        }
+        let options = region::options(rights, atomic_nic)?;
+        let region = ask(this, |turn| {
+            // SAFETY: `memory` keeps the bytes. If they are read-only, neither the rights nor
+            // `Region::for_operation` let anything write them.
+            unsafe {
+                on_lane!(turn, |it| it
+                    .client()
+                    .register_raw(start, len, memory, &options))
+            }
+        })?;
+        Ok(Region::foreign(region, is_writable))
+    }
+
+    /// Opens a further lane, with rings, an address and a thread mode of its own.
+    #[pyo3(signature = (thread_mode = Mode::DEFAULT))]
+    fn open_lane<'py>(this: &Bound<'py, Self>, thread_mode: Mode) -> PyResult<Bound<'py, Lane>> {
+        let lane = ask(this, |turn| turn.open_lane(thread_mode.level()))?;
+        let lane = Bound::new(this.py(), Lane::new(this.py(), lane)?)?;
+        Lane::close_at_exit(&lane).map(|()| lane)
+    }
+}

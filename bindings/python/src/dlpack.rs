@@ -1,0 +1,107 @@
+//! Finds the bytes of a DLPack tensor, such as PyTorch's.
+
+use std::slice;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyCapsule};
+
+use crate::errors::invalid;
+use crate::memory::{Memory, not_contiguous};
+
+const CPU: i32 = 1;
+const CUDA: i32 = 2;
+const CUDA_HOST: i32 = 3;
+const READ_ONLY: u64 = 1;
+const IS_COPIED: u64 = 2;
+
+/// `DLTensor`, with which `DLManagedTensor` starts.
+#[repr(C)]
+struct Tensor {
+    data: *mut u8,
+    device_type: i32,
+    device_id: i32,
+    ndim: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+/// `DLManagedTensorVersioned`.
+#[repr(C)]
+struct Versioned {
+    major: u32,
+    minor: u32,
+    context: usize,
+    deleter: usize,
+    flags: u64,
+    tensor: Tensor,
+}
+
+const _: () = assert!(size_of::<Tensor>() == 48 && size_of::<Versioned>() == 80);
+
+/// The capsule is held and never consumed, so its own destructor frees the tensor.
+pub fn memory_of(object: &Bound<'_, PyAny>) -> PyResult<Memory> {
+    let py = object.py();
+    let version = [("max_version", (1, 0))].into_py_dict(py)?;
+    let capsule = match object.call_method("__dlpack__", (), Some(&version)) {
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => object.call_method0("__dlpack__"),
+        outcome => outcome,
+    };
+    let capsule = capsule?.cast_into::<PyCapsule>()?;
+    // SAFETY: a capsule's name says what it points at, and the major version comes first in each
+    // version of the layout.
+    let (tensor, flags) = unsafe {
+        match capsule.pointer_checked(Some(c"dltensor_versioned")) {
+            Ok(start) if start.cast::<u32>().read() == 1 => {
+                let managed = start.cast::<Versioned>().as_ref();
+                (&managed.tensor, managed.flags)
+            }
+            Ok(_) => return Err(invalid("the tensor is of a DLPack version after 1")),
+            Err(_) => (
+                capsule.pointer_checked(Some(c"dltensor"))?.cast().as_ref(),
+                0,
+            ),
+        }
+    };
+    if ![CPU, CUDA, CUDA_HOST].contains(&tensor.device_type) {
+        let kind = tensor.device_type;
+        let why = format!("the tensor is on DLPack device type {kind}, not on a CPU or a CUDA GPU");
+        return Err(invalid(why));
+    }
+    if flags & IS_COPIED != 0 {
+        return Err(invalid("the tensor gave a copy in place of its own memory"));
+    }
+    Ok(Memory {
+        address: tensor.data as usize + tensor.byte_offset as usize,
+        len: contiguous_len(tensor).ok_or_else(not_contiguous)?,
+        is_writable: flags & READ_ONLY == 0,
+        is_on_gpu: tensor.device_type == CUDA,
+        _holder: capsule.into_any().unbind(),
+    })
+}
+
+fn contiguous_len(tensor: &Tensor) -> Option<usize> {
+    let ndim = usize::try_from(tensor.ndim).ok()?;
+    let axes = |start: *const i64| match start.is_null() {
+        true => &[][..],
+        // SAFETY: a tensor's shape and strides, where it has them, have `ndim` items.
+        false => unsafe { slice::from_raw_parts(start, ndim) },
+    };
+    let (shape, strides) = (axes(tensor.shape), axes(tensor.strides));
+    if shape.contains(&0) {
+        return Some(0);
+    }
+    let mut items = 1i64;
+    for (axis, &extent) in shape.iter().enumerate().rev() {
+        if extent != 1 && strides.get(axis).is_some_and(|&stride| stride != items) {
+            return None;
+        }
+        items = items.checked_mul(extent)?;
+    }
+    let bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
+    Some(usize::try_from(items).ok()?.checked_mul(bits)?.div_ceil(8))
+}

@@ -1,0 +1,286 @@
+//! A lane's operations in flight, and how their completions reach whoever waits for them.
+//!
+//! One thread at a time *leads*: it takes the lane's completions and settles every operation's
+//! outcome, its own or not. Other waiting threads sleep until it steps down. An event loop is one
+//! more candidate, which the others wake through a bell.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+use std::{mem, thread};
+
+use corelane::{Buffer, Completion, Error, Op, OpId, Peer};
+use corelane_dynamic::{AnyLane, Turn, on_lane};
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::errors::{closed, raise};
+use crate::memory::Memory;
+
+/// How long a wait goes without a look at signals.
+const SLICE: Duration = Duration::from_millis(50);
+/// A post that may copy more than this lets other threads run meanwhile.
+const LONG_COPY: u64 = 64 << 10;
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs `work` on this thread, without the GIL.
+pub fn without_gil<R: Send>(py: Python<'_>, work: impl FnOnce() -> R) -> R {
+    struct SameThread<F>(F);
+    // SAFETY: `detach` asks for `Send` only to keep Python's objects out, and no caller's closure
+    // uses one.
+    unsafe impl<F> Send for SameThread<F> {}
+    let work = SameThread(work);
+    py.detach(move || ({ work }.0)())
+}
+
+/// What is kept of a completion.
+pub struct Ended {
+    pub result: Result<(), Error>,
+    pub peer: Option<Peer>,
+    pub tag: u64,
+    pub len: usize,
+    pub value: u64,
+    pub data: Option<Vec<u8>>,
+}
+
+pub type Outcome = Arc<OnceLock<Ended>>;
+
+/// An operation that the lane has accepted.
+pub struct Posted {
+    pub id: OpId,
+    pub ticket: u64,
+    pub outcome: Outcome,
+}
+
+struct Flight {
+    outcome: Outcome,
+    _memory: Option<Arc<Memory>>,
+}
+
+struct Open {
+    lane: AnyLane,
+    /// After `lane`, so that the memory outlives the lane's use of it.
+    flights: Mutex<FxHashMap<u64, Flight>>,
+}
+
+#[derive(Default)]
+struct Lead {
+    is_taken: bool,
+    /// While an event loop watches, the tickets that were settled since it last looked.
+    settled: Option<Vec<u64>>,
+}
+
+/// A lane and its operations in flight. Its methods are for `corelane._loop`.
+#[pyclass(module = "corelane._native", frozen)]
+pub struct Flights {
+    open: Mutex<Option<Arc<Open>>>,
+    tickets: AtomicU64,
+    lead: Mutex<Lead>,
+    stepped_down: Condvar,
+    bell: OwnedFd,
+}
+
+impl Open {
+    fn enter(&self, _gil: Python<'_>) -> PyResult<Turn<'_>> {
+        // SAFETY: one thread at a time has the GIL.
+        unsafe { self.lane.enter() }.map_err(raise)
+    }
+}
+
+impl Flights {
+    pub fn new(lane: AnyLane) -> PyResult<Self> {
+        let flights = Mutex::default();
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        Ok(Self {
+            open: Mutex::new(Some(Arc::new(Open { lane, flights }))),
+            tickets: 0.into(),
+            lead: Mutex::default(),
+            stepped_down: Condvar::new(),
+            bell: bell.map_err(std::io::Error::from)?,
+        })
+    }
+
+    fn open(&self) -> PyResult<Arc<Open>> {
+        let open = lock(&self.open).clone();
+        open.ok_or_else(|| closed("lane"))
+    }
+
+    pub fn is_closed(&self) -> bool {
+        lock(&self.open).is_none()
+    }
+
+    /// Uses the lane, if it is open and its thread mode allows.
+    pub fn with<R>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&Turn<'_>) -> PyResult<R>,
+    ) -> PyResult<R> {
+        call(&self.open()?.enter(py)?)
+    }
+
+    /// Posts what `describe` makes, which may copy `bytes`, and holds `memory` until it completes.
+    pub fn post<'a>(
+        &self,
+        py: Python<'_>,
+        bytes: u64,
+        memory: Option<&Arc<Memory>>,
+        describe: impl Fn() -> Op<'a>,
+    ) -> PyResult<Posted> {
+        let (ticket, outcome) = (self.tickets.fetch_add(1, Relaxed), Outcome::default());
+        let attempt = || {
+            let open = self.open()?;
+            let turn = open.enter(py)?;
+            let flight = Flight {
+                outcome: Arc::clone(&outcome),
+                _memory: memory.cloned(),
+            };
+            lock(&open.flights).insert(ticket, flight);
+            let post = || on_lane!(turn, |lane| lane.post(describe().context(ticket)));
+            let posted = match bytes > LONG_COPY {
+                true => without_gil(py, post),
+                false => post(),
+            };
+            if posted.is_err() {
+                lock(&open.flights).remove(&ticket);
+            }
+            PyResult::Ok(posted)
+        };
+        let id = match attempt()? {
+            Ok(id) => id,
+            Err(_) => {
+                self.poll(py)?;
+                attempt()?.map_err(|full| raise(Error::from(full)))?
+            }
+        };
+        Ok(Posted {
+            id,
+            ticket,
+            outcome,
+        })
+    }
+
+    /// Leads for as long as `take` runs, and settles what it took. `None` if another thread leads.
+    fn lead<R>(
+        &self,
+        py: Python<'_>,
+        is_loop: bool,
+        take: impl FnOnce(&Turn<'_>, &mut Vec<Completion>) -> R,
+    ) -> PyResult<Option<R>> {
+        // Dropped last: freeing memory can run Python code, which may use this lane.
+        let mut landed = Vec::new();
+        let open = self.open()?;
+        let turn = open.enter(py)?;
+        if mem::replace(&mut lock(&self.lead).is_taken, true) {
+            return Ok(None);
+        }
+        let mut completions = Vec::new();
+        let result = take(&turn, &mut completions);
+        let (mut flights, mut lead) = (lock(&open.flights), lock(&self.lead));
+        for completion in completions {
+            if let Some(settled) = &mut lead.settled {
+                settled.push(completion.context);
+            }
+            let flight = flights.remove(&completion.context);
+            let flight = flight.expect("a flight is entered before its post");
+            flight.outcome.get_or_init(|| Ended {
+                result: completion.result,
+                peer: completion.peer,
+                tag: completion.tag,
+                len: completion.len,
+                value: completion.value,
+                data: completion.buffer.and_then(Buffer::into_vec),
+            });
+            landed.push(flight);
+        }
+        lead.is_taken = false;
+        if !is_loop {
+            self.ring(&lead);
+        }
+        if open.lane.level() == corelane::ThreadLevel::Multi {
+            self.stepped_down.notify_all();
+        }
+        Ok(Some(result))
+    }
+
+    fn ring(&self, lead: &Lead) {
+        if lead.settled.is_some() {
+            // Fails only if the bell has been rung 2^64 times.
+            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// Makes progress, unless another thread does.
+    pub fn poll(&self, py: Python<'_>) -> PyResult<()> {
+        let poll = |turn: &Turn<'_>, taken: &mut _| on_lane!(turn, |lane| lane.poll_burst(taken));
+        self.lead(py, false, poll).map(drop)
+    }
+
+    /// Waits without the GIL until something completes, or for a short while.
+    pub fn wait_a_while(&self, py: Python<'_>, outcome: &Outcome) -> PyResult<()> {
+        let wait = |turn: &Turn<'_>, taken: &mut Vec<_>| {
+            on_lane!(turn, |lane| if lane.poll_burst(taken) == 0 {
+                taken.extend(without_gil(py, || lane.wait(SLICE)));
+            })
+        };
+        if self.lead(py, false, wait)?.is_none() {
+            py.detach(|| {
+                let is_led = |lead: &mut Lead| lead.is_taken && outcome.get().is_none();
+                let lead = lock(&self.lead);
+                drop(self.stepped_down.wait_timeout_while(lead, SLICE, is_led));
+            });
+        }
+        Ok(())
+    }
+
+    pub fn close(&self, py: Python<'_>) {
+        let Some(open) = lock(&self.open).take() else {
+            return;
+        };
+        if open.lane.is_forked() {
+            return;
+        }
+        self.ring(&lock(&self.lead));
+        py.detach(move || {
+            // Waiting threads let go within a slice. If one is slower, it closes the lane itself.
+            for _ in (0..1000).take_while(|_| Arc::strong_count(&open) > 1) {
+                thread::sleep(Duration::from_millis(1));
+            }
+            drop(open);
+        });
+    }
+}
+
+#[pymethods]
+impl Flights {
+    /// Starts an event loop's watch, and gives the descriptors on which it must call `look`.
+    fn watch(&self, py: Python<'_>) -> PyResult<[RawFd; 2]> {
+        let lane = self.with(py, |turn| Ok(on_lane!(turn, |it| it.as_fd().as_raw_fd())))?;
+        lock(&self.lead).settled = Some(Vec::new());
+        Ok([lane, self.bell.as_raw_fd()])
+    }
+
+    /// Ends the watch.
+    fn unwatch(&self) {
+        lock(&self.lead).settled = None;
+    }
+
+    /// Makes progress. Gives the tickets that were settled, and whether to call again at once.
+    fn look(&self, py: Python<'_>) -> PyResult<(Vec<u64>, bool)> {
+        // Fails if the bell has not been rung.
+        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        let is_busy = self.lead(py, true, |turn, taken| {
+            on_lane!(turn, |lane| {
+                lane.poll_burst(taken);
+                !lane.arm()
+            })
+        })?;
+        let settled = lock(&self.lead).settled.as_mut().map(mem::take);
+        Ok((settled.unwrap_or_default(), is_busy == Some(true)))
+    }
+}

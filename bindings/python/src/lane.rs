@@ -1,0 +1,321 @@
+//! `Lane`: the operations, from Python's arguments to their posts.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use corelane::{Buffer, Filter, MAX_IN_PLACE, Op, Piece};
+use corelane_dynamic::{AnyLane, on_lane};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::errors::{invalid, raise};
+use crate::flights::Flights;
+use crate::memory::{Memory, copy_pages};
+use crate::operation::{Gives, Operation};
+use crate::peer::Peer;
+use crate::region::{Key, Region};
+
+/// Seconds, as Python gives them. Infinity means no deadline.
+pub fn duration(seconds: f64) -> PyResult<Duration> {
+    if seconds >= 0.0 {
+        return Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+    }
+    Err(invalid(format!("a timeout cannot be {seconds} seconds")))
+}
+
+/// What a message is sent from or received into.
+enum Place {
+    Region(corelane::Region),
+    Memory(Arc<Memory>),
+}
+
+impl Place {
+    fn of(object: &Bound<'_, PyAny>, will_be_written: bool) -> PyResult<Self> {
+        if let Ok(region) = object.cast::<Region>() {
+            return Ok(Self::Region(region.get().for_operation(will_be_written)?));
+        }
+        let memory = Memory::on_host(object)?;
+        if will_be_written && !memory.is_writable {
+            return Err(invalid("cannot receive into read-only memory"));
+        }
+        Ok(Self::Memory(Arc::new(memory)))
+    }
+
+    fn memory(&self) -> Option<&Arc<Memory>> {
+        match self {
+            Self::Region(_) => None,
+            Self::Memory(memory) => Some(memory),
+        }
+    }
+
+    /// # Safety
+    /// The operation that gets the buffer must hold [`Place::memory`].
+    unsafe fn buffer(&self) -> Buffer {
+        match self {
+            Self::Region(region) => region.into(),
+            // SAFETY: the caller's promise, and `of` checked that the memory can be written.
+            Self::Memory(memory) => unsafe { Buffer::from_raw(memory.start(), memory.len) },
+        }
+    }
+}
+
+type CopyOp =
+    for<'a> fn(&'a corelane::Peer, &'a corelane::Region, &'a corelane::Key, &'a [Piece]) -> Op<'a>;
+
+/// The arguments that reads and writes have in common.
+struct Transfer<'a, 'py> {
+    peer: &'a Peer,
+    local: corelane::Region,
+    key: &'a Key,
+    pages: Option<&'a Bound<'py, PyAny>>,
+    notify: Option<(u64, Bound<'py, PyAny>)>,
+    timeout: Option<f64>,
+}
+
+/// Where operations are posted and messages arrive. A client is one, and can open more.
+#[pyclass(module = "corelane", frozen, subclass, weakref)]
+pub struct Lane {
+    pub flights: Py<Flights>,
+    /// "single", "serialized" or "multi".
+    #[pyo3(get)]
+    thread_mode: String,
+}
+
+impl Lane {
+    pub fn new(py: Python<'_>, lane: AnyLane) -> PyResult<Self> {
+        Ok(Self {
+            thread_mode: lane.level().to_string(),
+            flights: Py::new(py, Flights::new(lane)?)?,
+        })
+    }
+
+    /// Has a lane closed when the interpreter exits, so that an embedded engine sends what it holds.
+    pub fn close_at_exit(lane: &Bound<'_, PyAny>) -> PyResult<()> {
+        let open = lane.py().import("corelane._exit")?.getattr("OPEN")?;
+        open.call_method1("add", (lane,)).map(drop)
+    }
+
+    fn post<'a>(
+        &self,
+        py: Python<'_>,
+        gives: Gives,
+        timeout: Option<f64>,
+        (bytes, memory): (u64, Option<&Arc<Memory>>),
+        describe: impl Fn() -> Op<'a>,
+    ) -> PyResult<Operation> {
+        let timeout = timeout.map(duration).transpose()?;
+        let describe = || timeout.into_iter().fold(describe(), Op::timeout);
+        Ok(Operation {
+            posted: self.flights.get().post(py, bytes, memory, describe)?,
+            flights: self.flights.clone_ref(py),
+            gives,
+        })
+    }
+
+    fn transfer(&self, py: Python<'_>, copy: CopyOp, it: Transfer<'_, '_>) -> PyResult<Operation> {
+        thread_local!(static PIECES: Cell<Vec<Piece>> = const { Cell::new(Vec::new()) });
+        let mut pieces = PIECES.take();
+        let (here, there) = (it.local.len() as u64, it.key.0.region_len());
+        match it.pages {
+            Some(pages) => copy_pages(pages, &mut pieces)?,
+            None if here == there => {
+                pieces = vec![Piece {
+                    len: here,
+                    ..Piece::default()
+                }]
+            }
+            None => {
+                return Err(invalid(format!(
+                    "the local region has {here} bytes and the peer's {there}; give pages to copy \
+                     a part"
+                )));
+            }
+        }
+        let notice = match &it.notify {
+            Some((tag, data)) => Some((*tag, Memory::on_host(data)?)),
+            None => None,
+        };
+        let bytes = pieces
+            .iter()
+            .fold(0, |sum: u64, it| sum.wrapping_add(it.len));
+        let operation = self.post(py, Gives::Nothing, it.timeout, (bytes, None), || {
+            let op = copy(&it.peer.0, &it.local, &it.key.0, &pieces);
+            match &notice {
+                Some((tag, data)) => op.notify(*tag, data.view()),
+                None => op,
+            }
+        });
+        PIECES.set(pieces);
+        operation
+    }
+}
+
+#[pymethods]
+#[allow(clippy::too_many_arguments)]
+impl Lane {
+    /// What a peer passes to `peer` to reach this lane.
+    #[getter]
+    fn address(&self, py: Python<'_>) -> PyResult<String> {
+        let flights = self.flights.get();
+        flights.with(py, |turn| Ok(on_lane!(turn, |lane| lane.address())))
+    }
+
+    /// The peer at `[namespace:]name[/lane][@host:port]`. Nothing is contacted until it is first
+    /// used. A lost peer stays lost; ask again for its successor.
+    fn peer(&self, py: Python<'_>, address: &str) -> PyResult<Peer> {
+        self.flights.get().with(py, |turn| {
+            on_lane!(turn, |lane| lane.peer(address))
+                .map(Peer)
+                .map_err(raise)
+        })
+    }
+
+    /// Sends bytes, an array, a tensor or a region. Leave it unchanged until the operation ends.
+    #[pyo3(signature = (peer, data, *, tag = 0, timeout = None))]
+    fn send(
+        &self,
+        peer: &Peer,
+        data: &Bound<'_, PyAny>,
+        tag: u64,
+        timeout: Option<f64>,
+    ) -> PyResult<Operation> {
+        let (py, place) = (data.py(), Place::of(data, false)?);
+        if let Some(small) = place.memory().filter(|it| it.len <= MAX_IN_PLACE) {
+            let copied = || Op::send(&peer.0, tag, small.view());
+            return self.post(py, Gives::Nothing, timeout, (0, None), copied);
+        }
+        self.post(py, Gives::Nothing, timeout, (0, place.memory()), || {
+            // SAFETY: the operation holds the memory.
+            Op::send_buffer(&peer.0, tag, unsafe { place.buffer() })
+        })
+    }
+
+    /// Receives the first message or notification from `peer` whose tag equals `tag` in the bits of
+    /// `mask`. None means any. Its bytes go `into` the given memory, or else into the message.
+    #[pyo3(signature = (peer = None, *, tag = None, mask = None, into = None, timeout = None))]
+    fn recv(
+        &self,
+        py: Python<'_>,
+        peer: Option<&Peer>,
+        tag: Option<u64>,
+        mask: Option<u64>,
+        into: Option<&Bound<'_, PyAny>>,
+        timeout: Option<f64>,
+    ) -> PyResult<Operation> {
+        let filter = tag.map_or(Filter::any(), |tag| Filter::masked(tag, mask.unwrap_or(!0)));
+        let filter = peer.map_or(filter, |peer| filter.from(&peer.0));
+        let Some(place) = into.map(|into| Place::of(into, true)).transpose()? else {
+            let growing = || Op::recv(filter, Vec::new());
+            return self.post(py, Gives::Message, timeout, (0, None), growing);
+        };
+        self.post(py, Gives::Message, timeout, (0, place.memory()), || {
+            // SAFETY: the operation holds the memory.
+            Op::recv(filter, unsafe { place.buffer() })
+        })
+    }
+
+    /// Copies `pages`, or else all, of the peer's region into `local`. `notify` is a tag and bytes
+    /// that the peer receives after the data has moved.
+    #[pyo3(signature = (peer, local, key, pages = None, *, notify = None, timeout = None))]
+    fn read<'py>(
+        &self,
+        py: Python<'py>,
+        peer: &Peer,
+        local: &Region,
+        key: &Key,
+        pages: Option<&Bound<'py, PyAny>>,
+        notify: Option<(u64, Bound<'py, PyAny>)>,
+        timeout: Option<f64>,
+    ) -> PyResult<Operation> {
+        let local = local.for_operation(true)?;
+        let transfer = Transfer {
+            peer,
+            local,
+            key,
+            pages,
+            notify,
+            timeout,
+        };
+        self.transfer(py, |a, b, c, d| Op::read_pages(a, b, c, d), transfer)
+    }
+
+    /// As `read`, from `local` into the peer's region.
+    #[pyo3(signature = (peer, local, key, pages = None, *, notify = None, timeout = None))]
+    fn write<'py>(
+        &self,
+        py: Python<'py>,
+        peer: &Peer,
+        local: &Region,
+        key: &Key,
+        pages: Option<&Bound<'py, PyAny>>,
+        notify: Option<(u64, Bound<'py, PyAny>)>,
+        timeout: Option<f64>,
+    ) -> PyResult<Operation> {
+        let local = local.for_operation(false)?;
+        let transfer = Transfer {
+            peer,
+            local,
+            key,
+            pages,
+            notify,
+            timeout,
+        };
+        self.transfer(py, |a, b, c, d| Op::write_pages(a, b, c, d), transfer)
+    }
+
+    /// Adds to the unsigned 64-bit word at `offset` in the peer's region, and gives its old value.
+    #[pyo3(signature = (peer, key, offset, addend, *, timeout = None))]
+    fn fetch_add(
+        &self,
+        py: Python<'_>,
+        peer: &Peer,
+        key: &Key,
+        offset: u64,
+        addend: i128,
+        timeout: Option<f64>,
+    ) -> PyResult<Operation> {
+        // The sum wraps, so a negative addend subtracts.
+        let add = || Op::fetch_add(&peer.0, &key.0, offset, addend as u64);
+        self.post(py, Gives::Word, timeout, (0, None), add)
+    }
+
+    /// Stores `new` in that word if it equals `expected`, and gives its old value.
+    #[pyo3(signature = (peer, key, offset, expected, new, *, timeout = None))]
+    fn compare_swap(
+        &self,
+        py: Python<'_>,
+        peer: &Peer,
+        key: &Key,
+        offset: u64,
+        expected: u64,
+        new: u64,
+        timeout: Option<f64>,
+    ) -> PyResult<Operation> {
+        let swap = || Op::compare_swap(&peer.0, &key.0, offset, expected, new);
+        self.post(py, Gives::Word, timeout, (0, None), swap)
+    }
+
+    /// Ends after the earlier reads, writes and atomics on `peer`, and holds back later ones.
+    #[pyo3(signature = (peer, *, timeout = None))]
+    fn flush(&self, py: Python<'_>, peer: &Peer, timeout: Option<f64>) -> PyResult<Operation> {
+        self.post(py, Gives::Nothing, timeout, (0, None), || {
+            Op::flush(&peer.0)
+        })
+    }
+
+    /// Closes the lane, from any thread, and abandons its operations. A client detaches when all its
+    /// lanes are closed.
+    fn close(&self, py: Python<'_>) {
+        self.flights.get().close(py);
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_details))]
+    fn __exit__(&self, _details: &Bound<'_, PyTuple>) {
+        self.close(_details.py());
+    }
+}

@@ -1,0 +1,38 @@
+//! `corelane._native`, the core of the Python package. `corelane/_native.pyi` has its types, and
+//! the comments on what Python sees become its docstrings.
+
+mod client;
+mod dlpack;
+mod errors;
+mod flights;
+mod lane;
+mod memory;
+mod operation;
+mod peer;
+mod region;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+/// Runs the `corelane` program, and gives its exit status.
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| corelane_engine::cli::main(arguments))
+}
+
+// Entering a `serialized` lane relies on the GIL.
+#[pymodule(gil_used = true)]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<client::Client>()?;
+    module.add_class::<flights::Flights>()?;
+    module.add_class::<lane::Lane>()?;
+    module.add_class::<operation::Message>()?;
+    module.add_class::<operation::Operation>()?;
+    module.add_class::<peer::Peer>()?;
+    module.add_class::<region::Key>()?;
+    module.add_class::<region::Region>()?;
+    module.add_function(wrap_pyfunction!(client::attach, module)?)?;
+    module.add_function(wrap_pyfunction!(main, module)?)
+}

@@ -1,0 +1,57 @@
+# The bindings' targets, for the Makefile at the top. They need release builds or large downloads,
+# so `make test` runs none of them.
+
+PREFIX ?= /usr/local
+TOOLS := $(TARGET)/python-tools/bin
+MODEL_ENV := $(TARGET)/python-model
+NIXL_VERSION ?= 1.4.0
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# A Python with PyTorch and transformers. By default one is made in the target folder.
+MODEL_PYTHON ?= $(MODEL_ENV)/bin/python
+
+.PHONY: c-library install-c wheel test-wheel bench-python split-example nixl nixl-wheel test-nixl bench-nixl
+
+c-library:
+	@.ci/setup rust rdma
+	cargo build --release -p corelane-c
+
+install-c: c-library
+	bindings/c/install "$(PREFIX)" "$(TARGET)/release"
+
+wheel:
+	@.ci/setup rust rdma
+	@.ci/python maturin==1.16.0
+	rm -rf "$(TARGET)/wheels" "$(TARGET)/wheel-unpacked"
+	"$(TOOLS)/maturin" build --release --manifest-path bindings/python/Cargo.toml --out "$(TARGET)/wheels"
+	"$(TOOLS)/python" -m zipfile --extract "$(TARGET)"/wheels/*.whl "$(TARGET)/wheel-unpacked"
+
+# The second installs the last commit, not the working tree.
+test-wheel: wheel
+	bindings/python/try-install "$(abspath $(TARGET))"/wheels/*.whl
+	CARGO_TARGET_DIR="$(abspath $(TARGET))" bindings/python/try-install "git+file://$(CURDIR)@$$(git rev-parse HEAD)#subdirectory=bindings/python"
+
+bench-python: wheel build
+	PYTHONPATH="$(TARGET)/wheel-unpacked" "$(TOOLS)/python" bindings/python/examples/pages_speed.py "$(TARGET)/release/corelane-bench"
+
+$(MODEL_ENV)/bin/python:
+	@.ci/setup python
+	python3 -m venv "$(MODEL_ENV)"
+	"$(MODEL_ENV)/bin/pip" install --quiet numpy torch 'transformers>=4.56' || { rm -r "$(MODEL_ENV)"; false; }
+
+split-example: wheel $(filter $(MODEL_ENV)/%,$(MODEL_PYTHON))
+	PYTHONPATH="$(TARGET)/wheel-unpacked" "$(MODEL_PYTHON)" bindings/python/examples/split_inference.py compare --model "$(MODEL)"
+
+nixl: c-library
+	bindings/nixl/build "$(TARGET)/release/libcorelane_c.a" "$(TARGET)/nixl"
+
+# Without its dependencies, which are PyTorch and CUDA.
+nixl-wheel:
+	@test -d "$(NIXL_INCLUDE_DIR)" || { echo "set NIXL_INCLUDE_DIR; see docs/nixl.md" >&2; false; }
+	@.ci/python --no-deps nixl-cu12==$(NIXL_VERSION)
+
+test-nixl: nixl-wheel
+	NIXL_INCLUDE_DIR="$(abspath $(NIXL_INCLUDE_DIR))" cargo test -p corelane-tests --test bindings nixl::
+
+bench-nixl: nixl-wheel nixl
+	"$(TOOLS)/python" bindings/nixl/examples/read_speed.py UCX
+	NIXL_PLUGIN_DIR="$(TARGET)/nixl" "$(TOOLS)/python" bindings/nixl/examples/read_speed.py CORELANE

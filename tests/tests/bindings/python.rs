@@ -1,0 +1,128 @@
+//! The Python package, laid out as its wheel would be.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use corelane_tests::daemon::{Process, Signal, Site, run};
+use corelane_tests::gpus::{Gpu, StandIns};
+use corelane_tests::{artifacts, skip};
+
+use crate::{guide, scratch, source, with_no_settings};
+
+/// The folder of the programs that `.ci/python` installs.
+pub fn tools() -> PathBuf {
+    scratch("../python-tools/bin")
+}
+
+fn packages() -> &'static Path {
+    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+    FOLDER.get_or_init(|| {
+        let package = scratch("python/corelane");
+        let _ = fs::remove_dir_all(&package);
+        fs::create_dir_all(&package).unwrap();
+        let files = fs::read_dir(source("bindings/python/corelane")).unwrap();
+        for file in files.map(Result::unwrap).filter(|it| it.path().is_file()) {
+            fs::copy(file.path(), package.join(file.file_name())).unwrap();
+        }
+        symlink(artifacts::python_module(), package.join("_native.abi3.so")).unwrap();
+        scratch("python")
+    })
+}
+
+/// `program` at `site`, with Python and the package on its paths.
+fn command(site: &Site, program: &str) -> Command {
+    let mut command = with_no_settings(site, program);
+    let path = format!("{}:{}", tools().display(), std::env::var("PATH").unwrap());
+    command.env("PATH", path).env("PYTHONPATH", packages());
+    command.env("OPENBLAS_NUM_THREADS", "1");
+    command
+}
+
+macro_rules! site_or_skip {
+    () => {{
+        if !tools().join("numpy-config").exists() {
+            skip!("NumPy is not installed for the tests; run .ci/python");
+        }
+        Site::new()
+    }};
+}
+
+macro_rules! cases {
+    ($($test:ident: $class:literal,)*) => {$(
+        #[test]
+        fn $test() {
+            let site = site_or_skip!();
+            let script = source("tests/tests/bindings/package.py");
+            run(command(&site, "python").arg("-Werror").arg(script).arg($class)).success();
+        }
+    )*};
+}
+
+cases! {
+    messages_arrive: "Messages",
+    memory_is_shared_without_a_copy_and_kept_alive: "Memory",
+    waits_release_the_gil_and_modes_are_checked: "Threads",
+    operations_can_be_awaited: "Asyncio",
+    engines_are_chosen_and_outlive_forks: "Engines",
+}
+
+#[test]
+fn cuda_tensors_are_registered_through_dlpack() {
+    let site = site_or_skip!();
+    let (gpus, mut python) = (StandIns::new([Gpu::new(0)]), command(&site, "python"));
+    python.arg(source("tests/tests/bindings/package.py"));
+    run(gpus.apply(python.arg("Gpu"))).success();
+    assert_eq!(gpus.violations(), [""; 0]);
+}
+
+#[test]
+fn ctrl_c_ends_a_wait_and_cancels_its_operation() {
+    let site = site_or_skip!();
+    let script = "
+import corelane, sys
+operation = corelane.attach(timeout=float('inf')).recv()
+try:
+    print('waiting', file=sys.stderr, flush=True)
+    operation.wait()
+except KeyboardInterrupt:
+    operation.wait()";
+    let python = Process::capturing(command(&site, "python").args(["-c", script]));
+    python.await_log("waiting");
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    python.signal(Signal::INT);
+    python.finish().failure(1, "CancelledError");
+}
+
+#[test]
+fn the_package_is_also_the_corelane_command() {
+    let site = site_or_skip!();
+    let corelane =
+        |args: &[&str]| run(command(&site, "python").args(["-m", "corelane"]).args(args));
+    assert!(corelane(&["info", "--json"]).json()["transports"].is_array());
+    corelane(&["frobnicate"]).failure(2, "frobnicate");
+}
+
+/// A snippet that starts by naming a file is saved as that. The others make one script.
+#[test]
+fn the_guides_snippets_run() {
+    let site = site_or_skip!();
+    let mut script = String::new();
+    for snippet in guide::snippets("python.md", "python") {
+        let first_line = snippet.lines().next().unwrap();
+        match first_line
+            .strip_prefix("# ")
+            .filter(|it| it.ends_with(".py"))
+        {
+            Some(name) => fs::write(site.folder().join(name), &snippet).unwrap(),
+            None => script += &snippet,
+        }
+    }
+    run(command(&site, "python").args(["-c", &script])).success();
+    let blocks = guide::snippets("python.md", "sh");
+    let pair = blocks.iter().find(|it| it.starts_with("python ")).unwrap();
+    let output = run(command(&site, "bash").args(["-ec", &format!("{pair}wait $!")])).success();
+    assert_eq!(output, "read 499999500000.0 over shm\n");
+}
