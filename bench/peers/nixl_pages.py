@@ -49,7 +49,9 @@ class End:
 
     def pattern(self) -> Any:
         """The source's bytes."""
-        return self.numpy.random.default_rng(0).integers(0, 256, self.work.span, dtype="uint8")
+        return self.numpy.random.default_rng(0).integers(
+            0, 256, self.work.span, dtype="uint8"
+        )
 
     def pages(self, address: int, offsets: list[int]) -> Any:
         """A descriptor list."""
@@ -68,12 +70,14 @@ def target(work: Work, pipe: Connection, other_end: Connection) -> None:
     pipe.recv()
     source, size = end.pattern(), work.size
     pairs = zip(work.local, work.remote, strict=True)
-    pipe.send(all((source[a : a + size] == end.memory[b : b + size]).all() for a, b in pairs))
+    pipe.send(
+        all((source[a : a + size] == end.memory[b : b + size]).all() for a, b in pairs)
+    )
+    pipe.poll(None)
 
 
-def initiate(work: Work, pipe: Connection) -> dict[str, object]:
+def initiate(end: End, work: Work, pipe: Connection) -> dict[str, object]:
     """Prepares the transfer once, which NIXL allows, and repeats it."""
-    end = End("initiator", work.cpus[0], work)
     end.memory[:] = end.pattern()
     metadata, address = pipe.recv()
     end.agent.add_remote_agent(metadata)
@@ -98,9 +102,15 @@ def main() -> None:
     work = Work(**json.loads(Path(sys.argv[1]).read_text()))
     context = multiprocessing.get_context("fork")
     near, far = context.Pipe()
-    context.Process(target=target, args=(work, far, near), daemon=True).start()
+    child = context.Process(target=target, args=(work, far, near), daemon=True)
+    child.start()
     far.close()
-    print(json.dumps(initiate(work, near)), flush=True)
+    end = End("initiator", work.cpus[0], work)
+    print(json.dumps(initiate(end, work, near)), flush=True)
+    child.kill()
+    child.join()
+    # NIXL crashes if the interpreter takes an agent apart.
+    os._exit(0)
 
 
 if __name__ == "__main__":

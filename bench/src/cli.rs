@@ -65,6 +65,15 @@ pub enum Command {
     Atomic(Flags),
     /// The first message to a receiver that has fallen asleep
     Wake(Flags),
+    /// Every rank of a job to every other, under mpirun, torchrun or srun, or by itself
+    Alltoall(crate::alltoall::Flags),
+    /// What the clients of one polling core cost each other
+    Sharing {
+        /// [default: all]
+        trials: Vec<crate::sharing::Trial>,
+    },
+    /// Instruction counts of the hot paths, by valgrind
+    Instructions,
     /// Corelane beside the floor and its peers, in interleaved rounds
     Compare(crate::compare::Flags),
     /// Answer the tests that another host runs with --server

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::hint::black_box;
+use std::hint::{black_box, spin_loop};
 use std::io::{self, Read, Write};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -40,13 +40,21 @@ fn on_two_cpus<A: Send, B: Send>(
     })
 }
 
-/// One way between the two CPUs: the better of one line for both directions, and one for each.
+/// One way between the two CPUs, by the best of four forms: one line for both directions or one
+/// for each, polled with the CPU's pause hint or without.
 pub fn cache_line(cpus: &Cpus, seconds: f64) -> Result<Row> {
-    let lines: [Line; 3] = Default::default();
-    let shared = bounce(cpus, &lines[0].0, &lines[0].0, seconds / 2.0)?;
-    let apart = bounce(cpus, &lines[1].0, &lines[2].0, seconds / 2.0)?;
-    let is_better = shared.percentiles.at(50.0) < apart.percentiles.at(50.0);
-    let pass = if is_better { shared } else { apart };
+    let lines: [Line; 6] = Default::default();
+    let ([a, b, c, d, e, f], seconds) = (lines.each_ref().map(|line| &line.0), seconds / 4.0);
+    let forms = [
+        bounce::<false>(cpus, a, a, seconds)?,
+        bounce::<false>(cpus, b, c, seconds)?,
+        bounce::<true>(cpus, d, d, seconds)?,
+        bounce::<true>(cpus, e, f, seconds)?,
+    ];
+    let best = forms
+        .into_iter()
+        .min_by_key(|pass| pass.percentiles.at(50.0).map(|nanos| nanos as u64));
+    let pass = best.expect("there are four");
     let row = Row::new("floor", "cpu", 8, 1, pass.one_way()).variant("cache line, one way");
     let oversubscribed = cpus.count() < 2;
     Ok(Row {
@@ -55,7 +63,12 @@ pub fn cache_line(cpus: &Cpus, seconds: f64) -> Result<Row> {
     })
 }
 
-fn bounce(cpus: &Cpus, out: &AtomicU64, back: &AtomicU64, seconds: f64) -> Result<Pass> {
+fn bounce<const PAUSES: bool>(
+    cpus: &Cpus,
+    out: &AtomicU64,
+    back: &AtomicU64,
+    seconds: f64,
+) -> Result<Pass> {
     let client = || {
         let mut number = 0;
         let [_, pass] = passes(seconds).map(|seconds| {
@@ -66,7 +79,7 @@ fn bounce(cpus: &Cpus, out: &AtomicU64, back: &AtomicU64, seconds: f64) -> Resul
                 if let Some(last) = last.replace(now) {
                     tally.times.record(last, now);
                 }
-                let answer = await_above(back, number + 1);
+                let answer = await_above::<PAUSES>(back, number + 1);
                 now = clock::now();
                 number += 2;
                 tally.is_sound &= answer == number;
@@ -80,7 +93,7 @@ fn bounce(cpus: &Cpus, out: &AtomicU64, back: &AtomicU64, seconds: f64) -> Resul
     };
     let server = || {
         let mut number = 0;
-        while let ping = await_above(out, number)
+        while let ping = await_above::<PAUSES>(out, number)
             && ping != STOP
         {
             number = ping + 1;
@@ -91,12 +104,15 @@ fn bounce(cpus: &Cpus, out: &AtomicU64, back: &AtomicU64, seconds: f64) -> Resul
 }
 
 #[inline(always)]
-fn await_above(word: &AtomicU64, old: u64) -> u64 {
+fn await_above<const PAUSES: bool>(word: &AtomicU64, old: u64) -> u64 {
     loop {
         for _ in 0..1 << 14 {
             let value = word.load(Acquire);
             if value > old {
                 return value;
+            }
+            if PAUSES {
+                spin_loop();
             }
         }
         // The other thread may share this CPU.

@@ -3,6 +3,7 @@
 //! `cli` turns flags into `case`s. `rig` starts a private `site` for each engine and a process for
 //! each `role`; those do the `work`, and answer with `row`s.
 
+mod alltoall;
 mod case;
 mod child;
 mod cli;
@@ -10,20 +11,24 @@ mod clock;
 mod compare;
 mod cpus;
 mod floor;
+mod instructions;
+mod launcher;
 mod pattern;
 mod rig;
 mod role;
 mod row;
+mod sharing;
 mod site;
 mod tally;
 mod tour;
 mod work;
 
+use std::io::Write;
 use std::process::ExitCode;
 use std::{env, fmt, io};
 
-use anyhow::Result;
-use clap::Parser;
+use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum};
 use tracing::Level;
 
 use case::Test;
@@ -31,6 +36,7 @@ use cli::{Cli, Command, Flags};
 use cpus::Cpus;
 use role::Role;
 use row::Printer;
+use sharing::Trial;
 
 /// A mistake in the flags or the config, which gives exit status 2.
 #[derive(Debug)]
@@ -75,6 +81,9 @@ fn run(cli: &Cli) -> Result<()> {
         Command::Atomic(flags) => test(Test::Atomic, flags),
         Command::Wake(flags) => test(Test::Wake, flags),
         Command::Compare(flags) => compare::run(flags, cpus, cli.seconds.unwrap_or(0.2), cli.json),
+        Command::Alltoall(flags) => alltoall::run(flags, cli.seconds.unwrap_or(1.0), cli.json),
+        Command::Sharing { trials } => share(trials, cli, cpus),
+        Command::Instructions => count_instructions(cli.json),
         Command::Server { listen, attach } => {
             rig::serve(listen, attach.transport, &attach.setup(true)?, cpus)
         }
@@ -101,4 +110,32 @@ fn floors(flags: &Flags, cli: &Cli, cpus: &Cpus) -> Result<()> {
         printer.print(&floor::memcpy(cpus, case.size, case.pages, seconds)?)?;
     }
     printer.print(&floor::pipe(cpus, seconds)?)
+}
+
+fn share(trials: &[Trial], cli: &Cli, cpus: &Cpus) -> Result<()> {
+    let trials = if trials.is_empty() {
+        Trial::value_variants()
+    } else {
+        trials
+    };
+    let (printer, seconds) = (
+        Printer::new(cli.json, trials.len()),
+        cli.seconds.unwrap_or(1.0),
+    );
+    trials
+        .iter()
+        .try_for_each(|trial| printer.print(&trial.run(cpus, seconds)?))
+}
+
+fn count_instructions(json: bool) -> Result<()> {
+    let counts = instructions::count()?.context("valgrind is not on the PATH; install it")?;
+    let lines = counts
+        .iter()
+        .map(|count| format!("{}\n", serde_json::json!(count)));
+    let text = if json {
+        lines.collect()
+    } else {
+        instructions::table(&counts)
+    };
+    Ok(write!(io::stdout(), "{text}")?)
 }

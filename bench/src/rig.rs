@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::case::{Case, Hosting, Path, Setup, Test, Transport};
 use crate::child::Child;
 use crate::cpus::Cpus;
-use crate::role::Role;
+use crate::role::{Role, Side};
 use crate::row::Row;
 use crate::site::{Overrides, Site, core_on};
 
@@ -92,7 +92,11 @@ fn one_end(transport: Option<Transport>, cpus: &Cpus) -> Overrides {
 
 fn start_server(site: &Site, setup: &Setup, cpu: usize) -> Result<(Child, String)> {
     let setup = setup.clone();
-    let mut server = site.start(&Role::Server { setup, cpu })?;
+    let mut server = site.start(&Role::End {
+        setup,
+        cpu,
+        side: Side::Server,
+    })?;
     let address = server.line()?;
     Ok((server, address))
 }
@@ -105,11 +109,13 @@ fn drive(
     cases: &[Case],
     mut report: impl FnMut(&Case, Row) -> Result<()>,
 ) -> Result<()> {
-    let mut client = site.start(&Role::Client {
+    let mut client = site.start(&Role::End {
         setup: setup.clone(),
         cpu,
-        server,
-        cases: cases.to_vec(),
+        side: Side::Client {
+            server,
+            cases: cases.to_vec(),
+        },
     })?;
     for case in cases {
         report(case, serde_json::from_str(&client.line()?)?)?;

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::io::{self, Write};
 use std::thread;
 
 use anyhow::{Result, bail};
@@ -11,42 +12,59 @@ use corelane_engine::Engine;
 use serde::{Deserialize, Serialize};
 
 use crate::case::{Case, Hosting, Mode, Path, Setup};
-use crate::{Usage, cpus, work};
+use crate::launcher::Place;
+use crate::row::Row;
+use crate::sharing::Trial;
+use crate::{Usage, alltoall, cpus, instructions, work};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Role {
     /// A daemon. Prints a line once clients can attach.
     Engine(Setup),
-    /// The answering end. Prints its address.
-    Server { setup: Setup, cpu: usize },
-    /// The measuring end. Prints a row for each case.
-    Client {
+    /// One end of a test.
+    End {
         setup: Setup,
         cpu: usize,
-        server: String,
-        cases: Vec<Case>,
+        side: Side,
     },
+    /// A rank of `alltoall`. Rank 0 prints the rows.
+    Rank {
+        flags: alltoall::Flags,
+        place: Place,
+        seconds: f64,
+    },
+    /// The clients and the engine of a trial of `sharing`. Prints its row.
+    Sharer {
+        trial: Trial,
+        cpu: usize,
+        seconds: f64,
+    },
+    /// The hot paths, for callgrind.
+    Counted,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Side {
+    /// Prints its address, and answers.
+    Server,
+    /// Measures, and prints a row for each case.
+    Client { server: String, cases: Vec<Case> },
 }
 
 impl Role {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Engine(_) => "the engine",
-            Self::Server { .. } => "the server",
-            Self::Client { .. } => "the client",
+            Self::End {
+                side: Side::Server, ..
+            } => "the server",
+            Self::End { .. } | Self::Sharer { .. } => "the client",
+            Self::Rank { .. } => "a rank",
+            Self::Counted => "valgrind",
         }
     }
 
     pub fn play(&self) -> Result<()> {
-        let (Self::Engine(setup) | Self::Server { setup, .. } | Self::Client { setup, .. }) = self;
-        match setup.mode {
-            Mode::Single => self.play_in::<Single>(),
-            Mode::Serialized => self.play_in::<Serialized>(),
-            Mode::Multi => self.play_in::<Multi>(),
-        }
-    }
-
-    fn play_in<M: ThreadMode>(&self) -> Result<()> {
         match self {
             Self::Engine(setup) => {
                 let _engine = started(Engine::daemon(&config(setup)?))?;
@@ -55,28 +73,43 @@ impl Role {
                     thread::park();
                 }
             }
-            Self::Server { setup, cpu } => {
-                let (_engine, client) = attach::<M>(setup, work::SERVER, *cpu)?;
-                println!("{}", client.address());
-                work::serve(&client)
-            }
-            Self::Client {
-                setup,
+            Self::End { setup, cpu, side } => match setup.mode {
+                Mode::Single => play_end::<Single>(setup, *cpu, side),
+                Mode::Serialized => play_end::<Serialized>(setup, *cpu, side),
+                Mode::Multi => play_end::<Multi>(setup, *cpu, side),
+            },
+            Self::Rank {
+                flags,
+                place,
+                seconds,
+            } => alltoall::take_part(flags, *place, *seconds, print),
+            Self::Sharer {
+                trial,
                 cpu,
-                server,
-                cases,
-            } => {
-                let (_engine, client) = attach::<M>(setup, "bench-client", *cpu)?;
-                let server = client.peer(server)?;
-                for case in cases {
-                    let mut row = work::measure(&client, &server, case, setup)?;
-                    row.nic_model = is_on_model(&row.transport, &config(setup)?);
-                    println!("{}", serde_json::to_string(&row)?);
-                }
-                Ok(())
-            }
+                seconds,
+            } => print(trial.carry_out(*cpu, *seconds)?),
+            Self::Counted => instructions::run_paths(),
         }
     }
+}
+
+fn print(row: Row) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&row)?)?)
+}
+
+fn play_end<M: ThreadMode>(setup: &Setup, cpu: usize, side: &Side) -> Result<()> {
+    let Side::Client { server, cases } = side else {
+        let (_engine, client) = attach::<M>(setup, work::SERVER, cpu)?;
+        println!("{}", client.address());
+        return work::serve(&client);
+    };
+    let (_engine, client) = attach::<M>(setup, "bench-client", cpu)?;
+    let server = client.peer(server)?;
+    cases.iter().try_for_each(|case| {
+        let mut row = work::measure(&client, &server, case, setup)?;
+        row.nic_model = is_on_model(&row.transport, &config(setup)?);
+        print(row)
+    })
 }
 
 /// Attaches, and then pins this thread, so that the threads of the library and the engine are not.

@@ -101,6 +101,24 @@ impl Pass {
     }
 }
 
+/// The median and the extremes of some figures.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Spread {
+    pub median: f64,
+    pub min: f64,
+    pub max: f64,
+}
+
+impl Spread {
+    pub fn of(values: impl IntoIterator<Item = f64>) -> Option<Self> {
+        let mut values: Vec<_> = values.into_iter().collect();
+        values.sort_by(f64::total_cmp);
+        let (&min, &max, count) = (values.first()?, values.last()?, values.len());
+        let median = (values[(count - 1) / 2] + values[count / 2]) / 2.0;
+        Some(Self { median, min, max })
+    }
+}
+
 /// The lengths in seconds of the warm-up and of the measured pass.
 pub fn passes(seconds: f64) -> [f64; 2] {
     [(seconds / 5.0).min(0.5), seconds]

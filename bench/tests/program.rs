@@ -1,6 +1,7 @@
 //! Runs each test of `corelane-bench` briefly. Nothing here depends on speed.
 
 use std::fs;
+use std::io::{self, Write};
 use std::process::{Command, Output};
 
 use serde_json::Value;
@@ -179,4 +180,43 @@ fn compare_gives_ratios_and_plots_and_names_the_peers_that_it_lacks() {
     let results: Value = serde_json::from_str(&read("results.json")).unwrap();
     assert_eq!(results["figures"][0]["rounds"].as_array().unwrap().len(), 2);
     assert!(read("latency.svg").contains("cache line"));
+}
+
+#[test]
+fn alltoall_starts_its_own_ranks_when_no_launcher_has() {
+    for (flags, transport) in [("", "shm"), ("--transport tcp", "tcp")] {
+        let rows = rows(&format!("alltoall --ranks 3 --size 8,70000 {flags}"));
+        assert_eq!(column(&rows, "transport"), [transport; 2]);
+    }
+}
+
+#[test]
+fn each_trial_of_sharing_gives_its_figure() {
+    let rows = json_lines(&mut command(&format!("sharing {BRIEFLY}")));
+    let figures = [
+        "slices_waited",
+        "share",
+        "slowdown",
+        "memory_growth",
+        "time_growth",
+    ];
+    assert_eq!(rows.len(), figures.len());
+    for (row, figure) in rows.iter().zip(figures) {
+        assert!(row[figure].is_f64() && row["verified"] == true, "{row}");
+    }
+}
+
+#[test]
+fn instructions_are_counted_for_each_path() {
+    if Command::new("valgrind").arg("--version").output().is_err() {
+        // The harness captures `eprintln!`, but not the stream itself.
+        return writeln!(io::stderr(), "skipped: valgrind is not installed").unwrap();
+    }
+    let counts = json_lines(&mut command("instructions"));
+    let of = |path: &str| {
+        let count = counts.iter().find(|it| it["path"] == path).expect(path);
+        count["instructions"].as_f64().unwrap()
+    };
+    assert!(0.0 < of("try_recv (direct)"));
+    assert!(of("try_recv (direct)") < of("try_recv (with the core's share)"));
 }

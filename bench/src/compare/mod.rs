@@ -8,6 +8,7 @@
 mod peers;
 mod plan;
 mod plot;
+mod posting;
 mod probe;
 mod report;
 mod ucx;
@@ -23,6 +24,7 @@ use clap::builder::PossibleValuesParser;
 use serde_json::json;
 
 use crate::cpus::Cpus;
+use crate::instructions;
 use crate::row::{Row, progress};
 use peers::Peers;
 use plan::{GROUPS, Group};
@@ -106,6 +108,17 @@ pub fn run(flags: &Flags, cpus: &Cpus, seconds: f64, as_json: bool) -> Result<()
             }
         }
     }
+    bar.set_message("instruction counts");
+    let has_counts = groups.iter().any(|it| it.0.name == "instructions");
+    let counts = match has_counts.then(instructions::count) {
+        Some(Ok(Some(counts))) => counts,
+        Some(Err(error)) => {
+            bar.suspend(|| eprintln!("corelane-bench: instructions: {error:#}"));
+            failures += 1;
+            Vec::new()
+        }
+        _ => Vec::new(),
+    };
     drop(bar);
 
     let (mut verdicts, mut figures) = (Vec::new(), Vec::new());
@@ -127,12 +140,14 @@ pub fn run(flags: &Flags, cpus: &Cpus, seconds: f64, as_json: bool) -> Result<()
         }
     }
     let conditions = Conditions::here(cpus.count(), peers.versions(), rounds, seconds);
-    let results = json!({"conditions": conditions, "rows": verdicts, "figures": figures});
+    let results = json!({
+        "conditions": conditions, "rows": verdicts, "instructions": counts, "figures": figures,
+    });
     fs::write(
         out.join("results.json"),
         serde_json::to_string_pretty(&results)?,
     )?;
-    let table = report::markdown(&conditions, &verdicts);
+    let table = report::markdown(&conditions, &verdicts, &counts);
     if let Some(page) = &flags.page {
         fs::write(page, report::splice(page, &table)?)?;
     }

@@ -22,7 +22,7 @@ pub const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Peers {
     folder: PathBuf,
-    /// The last rate of each UCX run, from which the next one's length is set.
+    /// The best rate so far of each UCX run, from which the next one's length is set.
     pub ucx_rates: RefCell<HashMap<String, f64>>,
 }
 

@@ -6,8 +6,9 @@ use super::verdict::{Comparison, Metric, Target};
 use crate::case::Transport::{Shm, Tcp};
 use crate::case::{Case, Hosting, Memory, Mode, Setup, Test, Transport};
 use crate::row::format_bytes;
-use Metric::{Bandwidth, P50, P99, Rate};
-use Target::{AtLeast, AtMost};
+use crate::sharing::Trial;
+use Metric::{Bandwidth, Field, P50, P99, Rate};
+use Target::{AtLeast, AtMost, Between};
 
 /// Rows whose probes run back to back.
 pub struct Group {
@@ -51,6 +52,14 @@ pub const GROUPS: &[Group] = &[
     Group {
         name: "tcp-pages",
         rows: tcp_pages,
+    },
+    Group {
+        name: "sharing",
+        rows: sharing,
+    },
+    Group {
+        name: "instructions",
+        rows: instructions,
     },
 ];
 
@@ -301,4 +310,65 @@ fn tcp_pages() -> Vec<Comparison> {
         over_tcp(&work, Bandwidth, pages, peers, AtLeast(ratio))
     };
     [rows(4 << 10, 10.0), rows(64 << 10, 3.0)].concat()
+}
+
+fn sharing() -> Vec<Comparison> {
+    let row = |work, trial, field, target| {
+        Comparison::new(work, Field(field), Probe::Sharing(trial)).target(target)
+    };
+    // Tenfold work may cost tenfold, and a tenth more for the noise between two single figures.
+    let linear = AtMost(11.0);
+    vec![
+        row(
+            "slices that an 8 B write waits beside 64 MiB writes, p99",
+            Trial::Bulk,
+            "slices_waited",
+            AtMost(2.0),
+        ),
+        row(
+            "shares of two clients weighted 3 to 1",
+            Trial::Weights,
+            "share",
+            Between(2.7, 3.3),
+        ),
+        row(
+            "slowdown of a pair by 1,000 idle clients",
+            Trial::Idle,
+            "slowdown",
+            AtMost(1.1),
+        ),
+        row(
+            "100 to 1,000 clients, growth of time",
+            Trial::Clients,
+            "time_growth",
+            linear,
+        ),
+        row(
+            "100 to 1,000 clients, growth of memory",
+            Trial::Clients,
+            "memory_growth",
+            linear,
+        ),
+        row(
+            "10,000 to 100,000 pages, growth of time",
+            Trial::Pages,
+            "time_growth",
+            linear,
+        ),
+        row(
+            "10,000 to 100,000 pages, growth of memory",
+            Trial::Pages,
+            "memory_growth",
+            linear,
+        ),
+    ]
+}
+
+fn instructions() -> Vec<Comparison> {
+    let work = "`rc_mlx5` on the NIC model, instructions an 8 B write, bursts of 16";
+    let row = Comparison::new(work, Field("instructions"), Probe::Posting("rc_mlx5"));
+    vec![
+        row.against(["libmlx5, by pointer", "libmlx5, inline"].map(Probe::Posting))
+            .target(AtMost(0.5)),
+    ]
 }

@@ -6,8 +6,9 @@ use anyhow::Result;
 use plotters::prelude::*;
 
 use super::probe::Probe;
-use super::verdict::{Rounds, Spread, Verdict};
+use super::verdict::{Rounds, Verdict};
 use crate::row::{Row, format_bandwidth, format_bytes, format_time};
+use crate::tally::Spread;
 
 /// Okabe and Ito's colours, which stay apart for colour-blind readers.
 const COLOURS: [RGBColor; 6] = [

@@ -3,21 +3,26 @@
 use anyhow::{Context, Result, ensure};
 
 use super::peers::Peers;
+use super::posting;
 use super::ucx::Ucx;
 use crate::case::{Case, Setup, Test, Transport};
 use crate::cpus::Cpus;
 use crate::row::Row;
+use crate::sharing::Trial;
 use crate::{floor, rig};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Probe {
     Ours(Transport, Setup, Case),
+    Sharing(Trial),
     CacheLine,
     /// A copy of the bytes of one operation of this case.
     Memcpy(Case),
     Pipe,
     Ucx(Ucx),
     Iceoryx2,
+    /// The instructions of a post on the NIC model, by this line of the `posting` benchmark.
+    Posting(&'static str),
     Nixl {
         transport: Transport,
         case: Case,
@@ -33,10 +38,11 @@ impl Probe {
     /// Whose figure this is, and with which of its settings.
     pub fn name(&self) -> String {
         match self {
-            Self::Ours(..) => "Corelane".into(),
+            Self::Ours(..) | Self::Sharing(_) => "Corelane".into(),
             Self::CacheLine => "cache line".into(),
             Self::Memcpy(_) => "memcpy".into(),
             Self::Pipe => "pipe".into(),
+            Self::Posting(line) => (*line).into(),
             Self::Ucx(ucx) => format!("UCX {}", ucx.test),
             Self::Iceoryx2 => "iceoryx2".into(),
             Self::Nixl {
@@ -66,6 +72,7 @@ impl Probe {
                 })?;
                 Some(row.context("the client gave no result")?)
             }
+            Self::Sharing(trial) => Some(trial.run(cpus, seconds)?),
             Self::CacheLine => Some(floor::cache_line(cpus, seconds)?),
             Self::Memcpy(case) => {
                 let pages = (case.test == Test::Pages).then(|| case.pieces());
@@ -73,6 +80,7 @@ impl Probe {
             }
             Self::Pipe => Some(floor::pipe(cpus, seconds)?),
             Self::Ucx(ucx) => ucx.run(peers, cpus, seconds)?,
+            Self::Posting(line) => posting::count(line)?,
             Self::Iceoryx2 => peers.iceoryx2(cpus, seconds)?,
             Self::Nixl {
                 transport,

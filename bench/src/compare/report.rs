@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::verdict::{Target, Verdict};
 use crate::Usage;
+use crate::instructions::{self, Count};
 use crate::row::format_time;
 
 const BEGIN: &str = "<!-- begin: corelane-bench compare -->\n";
@@ -96,7 +97,7 @@ impl Conditions {
 }
 
 /// The conditions and the table, as Markdown whose columns also line up in a terminal.
-pub fn markdown(conditions: &Conditions, verdicts: &[Verdict]) -> String {
+pub fn markdown(conditions: &Conditions, verdicts: &[Verdict], counts: &[Count]) -> String {
     let heads = [
         "work",
         "Corelane",
@@ -126,7 +127,11 @@ pub fn markdown(conditions: &Conditions, verdicts: &[Verdict]) -> String {
         count(|it| it.target.is_some()),
     );
     let summary = format!("{met} of {targets} targets are met.");
-    format!("{}\n{}\n{summary}\n", conditions.describe(), lines.concat())
+    let mut text = format!("{}\n{}\n{summary}\n", conditions.describe(), lines.concat());
+    if !counts.is_empty() {
+        text += &format!("\n{}", instructions::table(counts));
+    }
+    text
 }
 
 fn cells(verdict: &Verdict) -> [String; 6] {
@@ -158,6 +163,7 @@ fn cells(verdict: &Verdict) -> [String; 6] {
     let target = verdict.target.map(|target| match target {
         Target::AtMost(bound) => format!("≤ {bound}"),
         Target::AtLeast(bound) => format!("≥ {bound}"),
+        Target::Between(low, high) => format!("{low}–{high}"),
     });
     let met = match (verdict.met, &target) {
         (Some(true), _) => "yes",

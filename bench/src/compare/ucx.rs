@@ -4,8 +4,10 @@ use std::collections::HashMap;
 use std::net::TcpListener;
 use std::path::Path;
 use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::peers::{PATIENCE, Peers};
 use crate::case::{Mode, Transport};
@@ -43,7 +45,10 @@ impl Ucx {
             }
         };
         let row = self.iterate(&program, cpus, ((rate * seconds) as u64).max(16))?;
-        peers.ucx_rates.borrow_mut().insert(key, row.ops_per_s);
+        peers
+            .ucx_rates
+            .borrow_mut()
+            .insert(key, row.ops_per_s.max(rate));
         Ok(Some(row))
     }
 
@@ -61,8 +66,8 @@ impl Ucx {
         let start = |command: &mut Command| {
             Child::start("ucx_perftest", command).map(|child| child.with_patience(PATIENCE))
         };
-        let mut server = start(&mut command(1))?;
-        server.after("Waiting for connection")?;
+        let _server = start(&mut command(1))?;
+        await_listener(port)?;
 
         let mut client = command(0);
         client.args(["127.0.0.1", "-f", "-v", "-t", self.test]);
@@ -105,6 +110,19 @@ impl Ucx {
             ..Row::default()
         })
     }
+}
+
+/// The server takes only one connection, and its output is buffered, so the kernel is asked.
+fn await_listener(port: u16) -> Result<()> {
+    let (listening, began) = (format!(":{port:04X} 00000000:0000 0A"), Instant::now());
+    while !fs::read_to_string("/proc/net/tcp")?.contains(&listening) {
+        ensure!(
+            began.elapsed().as_secs() < 10,
+            "ucx_perftest does not listen"
+        );
+        thread::sleep(Duration::from_millis(5));
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::probe::Probe;
 use crate::row::{Row, format_bandwidth, format_rate, format_time};
+use crate::tally::Spread;
 
 /// Which figure of a row is compared.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -15,6 +16,9 @@ pub enum Metric {
     HalfP50,
     Rate,
     Bandwidth,
+    /// A figure that only some tests have, by its name in the JSON.
+    #[serde(untagged)]
+    Field(&'static str),
 }
 
 impl Metric {
@@ -25,6 +29,7 @@ impl Metric {
             Self::P99 => row.p99_ns,
             Self::Rate => Some(row.ops_per_s),
             Self::Bandwidth => Some(row.bytes_per_s),
+            Self::Field(name) => row.more.get(name)?.as_f64(),
         }
     }
 
@@ -37,16 +42,18 @@ impl Metric {
             Self::P50 | Self::P99 | Self::HalfP50 => format_time(value),
             Self::Rate => format_rate(value),
             Self::Bandwidth => format_bandwidth(value),
+            Self::Field(_) => format!("{value:.2}"),
         }
     }
 }
 
-/// A bound on our figure divided by theirs.
+/// A bound on our figure divided by theirs; or on ours, in a row that has no rival.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
     AtMost(f64),
     AtLeast(f64),
+    Between(f64, f64),
 }
 
 /// A row of the table, before it is measured.
@@ -62,24 +69,6 @@ pub struct Comparison {
 
 /// Each probe with its row of each round; `None` where it did not run.
 pub type Rounds = [(Probe, Vec<Option<Row>>)];
-
-/// The median and the extremes over the rounds.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Spread {
-    pub median: f64,
-    pub min: f64,
-    pub max: f64,
-}
-
-impl Spread {
-    pub fn of(values: impl IntoIterator<Item = f64>) -> Option<Self> {
-        let mut values: Vec<_> = values.into_iter().collect();
-        values.sort_by(f64::total_cmp);
-        let (&min, &max, count) = (values.first()?, values.last()?, values.len());
-        let median = (values[(count - 1) / 2] + values[count / 2]) / 2.0;
-        Some(Self { median, min, max })
-    }
-}
 
 /// A row of the table. The field names are those of the JSON output.
 #[derive(Debug, Serialize)]
@@ -156,9 +145,15 @@ impl Comparison {
         });
         let missing = self.theirs.iter().filter(|probe| spread(probe).is_none());
         let missing: Vec<_> = missing.map(Probe::name).collect();
-        let met = self.target.zip(ratio).map(|(target, ratio)| match target {
-            Target::AtMost(bound) => ratio.median <= bound,
-            Target::AtLeast(bound) => ratio.median >= bound,
+        let judged = if self.theirs.is_empty() {
+            spread(&self.ours)
+        } else {
+            ratio
+        };
+        let met = self.target.zip(judged).map(|(target, it)| match target {
+            Target::AtMost(bound) => it.median <= bound,
+            Target::AtLeast(bound) => it.median >= bound,
+            Target::Between(low, high) => (low..=high).contains(&it.median),
         });
         let our_rows = || rows(&self.ours).iter().flatten();
         let wait = Spread::of(our_rows().filter_map(|row| row.p50_ns));

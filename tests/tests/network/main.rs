@@ -1,5 +1,6 @@
 //! Engines on different hosts: on the NIC model, on Soft-RoCE, and in network namespaces.
 
+mod bench;
 mod cables;
 mod failover;
 mod hosts;
