@@ -2,7 +2,8 @@
 //!
 //! `.ci/guest` prepares the guest. It sees this host's files, read-only, and has no network but
 //! two cables of its own: `rxe0` to `rxe1`, and `rxe2` to `rxe3`. It takes seconds to start and is
-//! often emulated, so give one test much to check, and little data to move.
+//! often emulated, on one CPU, so give one test much to check and little data to move, and let
+//! nothing spin.
 
 use std::ffi::OsStr;
 use std::io::Write;
@@ -18,7 +19,7 @@ use crate::skip;
 
 pub(crate) const IN_GUEST: Marker = Marker("TEST_IN_GUEST");
 /// Ends a guest that has hung.
-const SECONDS_ALLOWED: &str = "900";
+const SECONDS_ALLOWED: &str = "1200";
 
 /// Gives `body` the names of two devices whose first ports reach each other. A working device of
 /// this host serves as both, so nothing leaves the host; with none, this is [`in_guest`].
@@ -68,9 +69,9 @@ fn test_script() -> String {
 
 fn qemu(guest: &Path, script: &Path) -> Command {
     let machine = match has_kvm() {
-        true => "-accel kvm -cpu host",
-        // Wider vectors are slower to emulate than the loops that they replace.
-        false => "-accel tcg,thread=multi -cpu Nehalem",
+        true => "-accel kvm -cpu host -smp 2",
+        // On a busy host, two emulated CPUs spend their time spinning for each other.
+        false => "-accel tcg -cpu Nehalem -smp 1",
     };
     let root = "local,path=/,mount_tag=host,security_model=none,multidevs=remap,readonly=on";
     let settings =
@@ -79,7 +80,7 @@ fn qemu(guest: &Path, script: &Path) -> Command {
     qemu.args(["--foreground", SECONDS_ALLOWED])
         .arg(guest.join("qemu"))
         .args(machine.split(' '))
-        .args("-smp 2 -m 2G -nodefaults -display none -serial stdio -no-reboot".split(' '))
+        .args("-m 2G -nodefaults -display none -serial stdio -no-reboot".split(' '))
         .args(["-virtfs", root, "-kernel", "kernel", "-initrd", "initrd"])
         .arg("-append")
         .arg(format!("{settings} script=\"{}\"", script.display()))

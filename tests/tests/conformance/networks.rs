@@ -1,8 +1,31 @@
-//! The conformance suite on networks that the kernel runs: lossy virtual cables.
+//! The conformance suite on networks that the kernel runs: Soft-RoCE, and lossy virtual cables.
 
+use std::time::Duration;
+
+use corelane_engine::Engine;
 use corelane_engine::conformance::{Host, Rig};
 use corelane_tests::daemon::{PATIENCE, Site, run};
-use corelane_tests::namespaces;
+use corelane_tests::{namespaces, soft_roce};
+
+use crate::engines::{config, remote};
+
+#[test]
+fn rc_verbs_on_a_real_stack() {
+    soft_roce::on_real_stack(|devices| {
+        let [near, far] = devices.map(|device| {
+            let own = [
+                ("select.drivers", "any"),
+                ("select.nics", device),
+                // In an emulated guest the CPU that spins is the one that the stack needs.
+                ("engine.idle", "sleep"),
+                ("network.link_timeout", "10s"),
+            ];
+            Engine::embedded(&config(&[&remote("rc_verbs")[..], &own].concat())).unwrap()
+        });
+        let rig = Rig::between(near, far, "rc_verbs");
+        rig.patience(Duration::from_secs(300)).check("");
+    });
+}
 
 #[test]
 fn tcp_between_namespaces_with_packet_loss() {
