@@ -149,11 +149,19 @@ fn last_messages_outlive_their_sender(rig: &Rig) {
     for number in 0..100 {
         assert_eq!(a.try_send(&to_b, 1, pattern(number, 1000)), Ok(()));
     }
+    a.start(Op::send(&to_b, 2, pattern(2, 100_000)));
     drop(a);
+    until(rig, "the loss", || {
+        b.turn();
+        to_a.loss().map(drop)
+    });
     for number in 0..100 {
         let received = b.recv(Filter::any().from(&to_a)).expect("a last message");
         assert_eq!(received.data, pattern(number, 1000));
     }
+    // The large one is gone, and must not ask for a larger buffer for ever.
+    expect_error(b.recv_into(Filter::any(), &mut [0; 8]), ErrorKind::PeerLost);
+    assert_eq!(b.try_recv(Filter::any(), |_| ()), Ok(None));
     expect_error(b.recv(Filter::any().from(&to_a)), ErrorKind::PeerLost);
 }
 

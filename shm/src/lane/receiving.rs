@@ -10,7 +10,7 @@ use super::pending::{Kind, Pending, Stage, Token};
 use super::store::{Arrival, Body};
 use crate::abi::clock::Moment;
 use crate::abi::record::{self, Offer};
-use crate::{Error, ErrorKind, Filter, Peer, Piece, Result, View};
+use crate::{Buffer, Error, ErrorKind, Filter, Peer, Piece, Result, View};
 
 /// How long a store may be full with nothing taken from it before receives that it blocks fail.
 const STALL: Duration = Duration::from_millis(500);
@@ -161,10 +161,10 @@ impl Book {
         let pending = self.table.get(token);
         pending.peer.get_or_insert_with(|| sender.clone());
         (pending.is_matched, pending.tag, pending.len) = (true, tag, len);
-        let fits = pending
-            .buffer
-            .as_mut()
-            .is_some_and(|buffer| buffer.grows() || len <= buffer.len());
+        // A lost peer's large message cannot be fetched, so no buffer would.
+        let is_void = len > record::MAX_EAGER && sender.loss().is_some();
+        let takes = |buffer: &Buffer| buffer.grows() || len <= buffer.len();
+        let fits = is_void || pending.buffer.as_ref().is_some_and(takes);
         if !fits {
             let why =
                 format!("a message of {len} bytes does not fit; receive it into a larger buffer");
@@ -175,6 +175,9 @@ impl Book {
 
     fn accept(&mut self, token: Token, index: usize, arrival: Arrival<'_>) {
         let len = arrival.len();
+        if let (Arrival::Offer(_), Some(loss)) = (arrival, self.link(index).peer.loss().cloned()) {
+            return self.complete(token, Err(loss));
+        }
         if !self
             .table
             .get(token)
@@ -201,9 +204,6 @@ impl Book {
 
     fn fetch(&mut self, token: Token, index: usize, offer: Offer) {
         let link = self.link(index);
-        if let Some(loss) = link.peer.loss().cloned() {
-            return self.complete(token, Err(loss));
-        }
         let is_direct = link.peer.is_direct();
         let pending = self.table.get(token);
         pending.word = offer.token.get();
