@@ -1,0 +1,5 @@
+//! Runs libFuzzer on [`corelane_fuzz::frames`].
+
+#![no_main]
+
+corelane_fuzz::target!(frames);

@@ -1,0 +1,5 @@
+//! Runs libFuzzer on [`corelane_fuzz::handshake`].
+
+#![no_main]
+
+corelane_fuzz::target!(handshake);
