@@ -8,6 +8,7 @@ mod manual;
 mod metrics;
 mod output;
 mod run;
+mod selftest;
 mod settings;
 mod signals;
 mod stat;
@@ -101,6 +102,29 @@ enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Checks every operation on each transport, NIC and GPU of this host, with engines of its own
+    Selftest {
+        /// Checks only the paths whose names contain this, such as "mlx5_0" or "gpu"
+        #[arg(
+            long,
+            value_name = "TEXT",
+            default_value = "",
+            hide_default_value = true
+        )]
+        path: String,
+        /// Runs only the cases whose names contain this, such as "transfers::"
+        #[arg(
+            long,
+            value_name = "TEXT",
+            default_value = "",
+            hide_default_value = true
+        )]
+        case: String,
+        #[command(flatten)]
+        file: ConfigFile,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Prints a shell's completion script
     Completions {
         /// bash, elvish, fish, powershell or zsh
@@ -165,6 +189,12 @@ impl Command {
             Self::Keygen { file } => crate::net::generate_key(&file).map_err(Failure::new),
             Self::Send { peer, timeout } => stream::send(&peer, timeout),
             Self::Recv { name, timeout } => stream::recv(&name, timeout.unwrap_or(Duration::MAX)),
+            Self::Selftest {
+                path,
+                case,
+                file,
+                format,
+            } => selftest::run(&file.load()?, &path, &case, format.json),
             Self::Stat(format) => stat::show(format.json),
             Self::Top { interval, count } => top::watch(interval, count),
             Self::Doctor {

@@ -1,0 +1,154 @@
+//! Which paths this host can check, and the engines for each. They listen only on loopback and on a
+//! private socket, so a running daemon is left alone.
+
+use corelane_config::Transport;
+use corelane_gpu::Context;
+use tempfile::TempDir;
+
+use super::Outcome;
+use crate::conformance::{Host, RegionKind, Rig};
+use crate::net::survey;
+use crate::placement::Placement;
+use crate::{Config, Engine};
+
+pub(super) struct Path {
+    pub name: String,
+    /// How to check it, or why that cannot be done.
+    pub plan: Result<Plan, String>,
+}
+
+#[derive(Clone)]
+pub(super) struct Plan {
+    config: Config,
+    transport: Transport,
+    is_direct: bool,
+    nic: Option<String>,
+    /// The UUID of a GPU whose memory takes part.
+    gpu: Option<String>,
+}
+
+/// A rig, and what must outlive it.
+pub(super) struct Bench {
+    pub rig: Rig,
+    _daemon: Engine,
+    _folder: TempDir,
+}
+
+pub(super) fn of_this_host(config: &Config) -> Outcome<Vec<Path>> {
+    let mut paths = Vec::new();
+    let transports = survey(config).transports;
+    for verdict in transports
+        .into_iter()
+        .filter(|it| it.name != Transport::Gda)
+    {
+        let plan = Plan {
+            config: config.clone(),
+            transport: verdict.name,
+            is_direct: false,
+            nic: None,
+            gpu: None,
+        };
+        let mut add = |name, plan| paths.push(Path { name, plan });
+        match verdict.name {
+            name if !verdict.available => add(name.to_string(), Err(verdict.reason)),
+            Transport::Shm => {
+                add(
+                    "shm direct".into(),
+                    Ok(Plan {
+                        is_direct: true,
+                        ..plan.clone()
+                    }),
+                );
+                add("shm through the engine".into(), Ok(plan));
+            }
+            Transport::Tcp => add("tcp".into(), Ok(plan)),
+            name => {
+                for port in verdict.ports {
+                    let label = if port.is_model { " (NIC model)" } else { "" };
+                    let nic = Some(port.name());
+                    add(
+                        format!("{name} on {}{label}", port.name()),
+                        Ok(Plan {
+                            nic,
+                            ..plan.clone()
+                        }),
+                    );
+                }
+            }
+        }
+    }
+    let on_gpus = with_gpu_memory(&paths, &Placement::new(&config.cores, &[])?);
+    paths.extend(on_gpus);
+    Ok(paths)
+}
+
+/// The first GPU on every path, and each other on the first path.
+fn with_gpu_memory(paths: &[Path], placement: &Placement) -> Vec<Path> {
+    let gpus = placement
+        .gpus()
+        .iter()
+        .filter_map(|gpu| Some((gpu.ordinal?, gpu.uuid.to_string())));
+    let mut on_gpus = Vec::new();
+    for (ordinal, uuid) in gpus {
+        let usable = paths
+            .iter()
+            .filter_map(|path| Some((&path.name, path.plan.as_ref().ok()?)));
+        let most = if on_gpus.is_empty() { paths.len() } else { 1 };
+        on_gpus.extend(usable.take(most).map(|(name, plan)| Path {
+            name: format!("gpu {ordinal} memory, {name}"),
+            plan: Ok(Plan {
+                gpu: Some(uuid.clone()),
+                ..plan.clone()
+            }),
+        }));
+    }
+    if placement.gpus().iter().all(|gpu| gpu.ordinal.is_none()) {
+        let reason = placement
+            .cuda_failure()
+            .map_or("CUDA shows no GPU".into(), |it| it.to_string());
+        on_gpus.push(Path {
+            name: "gpu memory".into(),
+            plan: Err(reason),
+        });
+    }
+    on_gpus
+}
+
+impl Plan {
+    /// Starts a daemon and, for a path between hosts, an embedded engine: they reach foreign memory
+    /// in different ways.
+    pub fn start(self) -> Result<Bench, String> {
+        self.try_to_start().map_err(|error| error.to_string())
+    }
+
+    fn try_to_start(self) -> Result<Bench, Box<dyn std::error::Error>> {
+        let (mut config, transport) = (self.config, self.transport.name());
+        let is_local = self.transport == Transport::Shm;
+        let folder = TempDir::with_prefix("corelane-selftest-")?;
+        let socket = folder.path().join("engine.sock");
+        (config.engine.socket, config.engine.group) = (Some(socket.clone()), None);
+        (config.network.listen, config.network.advertise) = (None, None);
+        config.select.require_rdma = false;
+        config.set("select.transports", transport)?;
+        if !is_local {
+            config.set("network.listen", "127.0.0.1:0")?;
+        }
+        if let Some(nic) = &self.nic {
+            config.set("select.nics", nic)?;
+        }
+        let (daemon, near) = (Engine::daemon(&config)?, Host::Daemon(socket));
+        let mut rig = match (is_local, self.is_direct) {
+            (true, true) => Rig::direct(near),
+            (true, false) => Rig::through(near),
+            (false, _) => Rig::between(near, Engine::embedded(&config)?, transport),
+        };
+        if let Some(uuid) = &self.gpu {
+            rig = rig.with_region(RegionKind::gpu(Context::create(Some(uuid))?));
+        }
+        Ok(Bench {
+            rig,
+            _daemon: daemon,
+            _folder: folder,
+        })
+    }
+}
