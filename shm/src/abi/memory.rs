@@ -11,6 +11,7 @@ use super::fault::Fault;
 use super::piece::{Cursor, Piece};
 use super::segment::Segment;
 use super::stage::{Claim, Port};
+use super::uncached::{Uncached, WORTHWHILE};
 use super::view::ViewMut;
 
 /// Which way bytes move, seen from the one who accesses the memory.
@@ -62,6 +63,14 @@ pub fn copy_pieces(
     buffer: ViewMut<'_>,
     pieces: &[Piece],
 ) -> Result<(), Fault> {
+    let bytes = || {
+        pieces
+            .iter()
+            .fold(0, |sum, piece| piece.len.saturating_add(sum))
+    };
+    let uncached = (pieces.len() > 1 && bytes() >= WORTHWHILE)
+        .then(Uncached::new)
+        .flatten();
     for piece in pieces {
         let there = memory
             .get(piece.remote as usize, piece.len as usize)
@@ -69,9 +78,13 @@ pub fn copy_pieces(
         let here = buffer
             .get(piece.local as usize, piece.len as usize)
             .ok_or(Fault::OutOfBounds)?;
-        match direction {
-            Direction::Read => here.write(0, there.view()),
-            Direction::Write => there.write(0, here.view()),
+        let (to, from) = match direction {
+            Direction::Read => (here, there.view()),
+            Direction::Write => (there, here.view()),
+        };
+        match &uncached {
+            Some(uncached) => uncached.copy(to, from),
+            None => to.write(0, from),
         }
     }
     Ok(())

@@ -24,6 +24,7 @@ pub mod segment;
 pub mod socket;
 pub mod stage;
 mod sync;
+mod uncached;
 pub mod view;
 
 pub use crate::session::KernelLine;

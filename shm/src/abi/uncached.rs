@@ -1,0 +1,112 @@
+//! Copies that bypass the caches. For a page list too large to stay cached they spare reading every
+//! destination line first. `memcpy` does the same for one large copy, but cannot know of the list.
+
+use super::view::{View, ViewMut};
+
+/// From this many bytes, a list is copied past the caches.
+pub(super) const WORTHWHILE: u64 = 8 << 20;
+
+/// Orders its copies before whatever is stored after it is dropped.
+pub(super) struct Uncached(());
+
+impl Uncached {
+    /// `None` where the CPU has no such stores that are known to pay.
+    pub fn new() -> Option<Self> {
+        #[cfg(target_arch = "x86_64")]
+        if std::arch::is_x86_feature_detected!("avx") {
+            return Some(Self(()));
+        }
+        None
+    }
+
+    /// Copies `from` to `to`, which has its length.
+    pub fn copy(&self, to: ViewMut<'_>, from: View<'_>) {
+        let (start, len) = (to.as_ptr().addr(), from.len());
+        // A line that is written in part would cost more than it saves.
+        let is_whole_lines = start % 64 == 0 && len % 64 == 0 && len >= 512 && len == to.len();
+        if cfg!(target_arch = "x86_64")
+            && is_whole_lines
+            && start.abs_diff(from.as_ptr().addr()) >= len
+        {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: `new` found AVX, both views have `len` bytes, and `to` is whole lines.
+            unsafe {
+                stream(to.as_ptr(), from.as_ptr(), len);
+            }
+        } else {
+            to.write(0, from);
+        }
+    }
+}
+
+impl Drop for Uncached {
+    fn drop(&mut self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 CPU has the instruction.
+        unsafe {
+            std::arch::x86_64::_mm_sfence();
+        }
+    }
+}
+
+/// # Safety
+/// The CPU must have AVX. `from` must be readable and `to` writable for `len` bytes, which is not 0,
+/// and both `to` and `len` must be multiples of 64.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn stream(to: *mut u8, from: *const u8, len: usize) {
+    // In assembly, since Rust forbids touching what its own streaming stores have written before the
+    // fence, and pieces may overlap. The CPU orders one thread's accesses to an address anyway.
+    // SAFETY: the caller's promise; the loop stays within `len` bytes of each pointer.
+    unsafe {
+        std::arch::asm!(
+            "2:",
+            "vmovdqu ymm0, [{from} + {at}]",
+            "vmovdqu ymm1, [{from} + {at} + 32]",
+            "vmovntdq [{to} + {at}], ymm0",
+            "vmovntdq [{to} + {at} + 32], ymm1",
+            "add {at}, 64",
+            "cmp {at}, {len}",
+            "jb 2b",
+            to = in(reg) to,
+            from = in(reg) from,
+            len = in(reg) len,
+            at = inout(reg) 0usize => _,
+            out("ymm0") _,
+            out("ymm1") _,
+            options(nostack),
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::Piece;
+    use crate::abi::memory::{Direction, copy_pieces};
+
+    #[test]
+    fn a_large_list_is_copied_whatever_its_pieces_alignment() {
+        let source: Vec<u8> = (0..10u32 << 20).map(|at| (at % 251) as u8).collect();
+        let (mut from, mut to) = (source.clone(), vec![0; source.len()]);
+        let aligned = to.as_ptr().align_offset(64) as u64;
+        let piece = |page: u64| Piece {
+            local: page * 4200,
+            remote: aligned + page * 4160 + page % 3 / 2,
+            len: 4096 - page % 2,
+        };
+        let pieces: Vec<_> = (0..2400).map(piece).collect();
+        copy_pieces(
+            Direction::Write,
+            to.as_mut_slice().into(),
+            from.as_mut_slice().into(),
+            &pieces,
+        )
+        .unwrap();
+        let mut expected = vec![0; source.len()];
+        for Piece { local, remote, len } in pieces {
+            expected[remote as usize..][..len as usize]
+                .copy_from_slice(&source[local as usize..][..len as usize]);
+        }
+        assert!(to == expected);
+    }
+}
