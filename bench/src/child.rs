@@ -1,13 +1,13 @@
 //! A child process that talks in lines, and never outlives its handle or this process.
 
 use std::io::{BufRead, BufReader};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, ChildStdout, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
 use crate::Usage;
 
@@ -69,6 +69,31 @@ impl Child {
                 return Ok(rest.into());
             }
         }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// Only for a child that has not been seen to end, whose id is therefore still its own.
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill_process(Pid::from_child(&self.process), signal)?)
+    }
+
+    pub fn has_ended(&mut self) -> Result<bool> {
+        Ok(self.process.try_wait()?.is_some())
+    }
+
+    /// Kills it and waits for its end. It is an error if it had ended by itself.
+    pub fn kill(&mut self) -> Result<()> {
+        self.process.kill()?;
+        let status = self.process.wait()?;
+        ensure!(
+            status.signal() == Some(libc::SIGKILL),
+            "{} failed ({status})",
+            self.name
+        );
+        Ok(())
     }
 
     /// A line that it has to print.

@@ -76,6 +76,8 @@ pub enum Command {
     Instructions,
     /// Corelane beside the floor and its peers, in interleaved rounds
     Compare(crate::compare::Flags),
+    /// Kill and pause clients and the engine under checked load
+    Chaos(crate::chaos::Flags),
     /// Answer the tests that another host runs with --server
     Server {
         /// Where to listen, as network.listen; beyond loopback it needs network.key_file

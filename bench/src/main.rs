@@ -5,6 +5,7 @@
 
 mod alltoall;
 mod case;
+mod chaos;
 mod child;
 mod cli;
 mod clock;
@@ -83,6 +84,7 @@ fn run(cli: &Cli) -> Result<()> {
         Command::Compare(flags) => compare::run(flags, cpus, cli.seconds.unwrap_or(0.2), cli.json),
         Command::Alltoall(flags) => alltoall::run(flags, cli.seconds.unwrap_or(1.0), cli.json),
         Command::Sharing { trials } => share(trials, cli, cpus),
+        Command::Chaos(flags) => chaos::run(flags, cli.json),
         Command::Instructions => count_instructions(cli.json),
         Command::Server { listen, attach } => {
             rig::serve(listen, attach.transport, &attach.setup(true)?, cpus)

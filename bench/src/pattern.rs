@@ -12,6 +12,20 @@ fn mix(number: u64) -> u64 {
     word ^ (word >> 31)
 }
 
+/// Seeded choices.
+pub struct Dice(u64);
+
+impl Dice {
+    pub fn new(seed: u64) -> Self {
+        Self(mix(seed))
+    }
+
+    pub fn below(&mut self, bound: u64) -> u64 {
+        self.0 = self.0.wrapping_add(1);
+        mix(self.0) % bound
+    }
+}
+
 /// Bytes that differ with their offset and with `seed`, so that a misplaced piece shows.
 pub fn bytes(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len.next_multiple_of(8)];

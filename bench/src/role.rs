@@ -39,6 +39,8 @@ pub enum Role {
         cpu: usize,
         seconds: f64,
     },
+    /// A worker of `chaos`.
+    Chaos(crate::chaos::worker::Part),
     /// The hot paths, for callgrind.
     Counted,
 }
@@ -60,6 +62,7 @@ impl Role {
             } => "the server",
             Self::End { .. } | Self::Sharer { .. } => "the client",
             Self::Rank { .. } => "a rank",
+            Self::Chaos(_) => "a worker",
             Self::Counted => "valgrind",
         }
     }
@@ -88,6 +91,7 @@ impl Role {
                 cpu,
                 seconds,
             } => print(trial.carry_out(*cpu, *seconds)?),
+            Self::Chaos(part) => part.play(),
             Self::Counted => instructions::run_paths(),
         }
     }

@@ -55,6 +55,10 @@ impl Site {
         })
     }
 
+    pub fn folder(&self) -> &std::path::Path {
+        self.folder.path()
+    }
+
     /// Starts this program again, in a role.
     pub fn start(&self, role: &Role) -> Result<Child> {
         self.start_under(&[], role)

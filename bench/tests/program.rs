@@ -220,3 +220,12 @@ fn instructions_are_counted_for_each_path() {
     assert!(0.0 < of("try_recv (direct)"));
     assert!(of("try_recv (direct)") < of("try_recv (with the core's share)"));
 }
+
+#[test]
+fn killing_clients_and_the_engine_leaves_no_hang_and_no_leftover() {
+    let rows = json_lines(&mut command("chaos --client-kills 40 --engine-kills 5"));
+    assert_eq!(
+        (&rows[0]["client_kills"], &rows[0]["verified"]),
+        (&40.into(), &true.into())
+    );
+}
