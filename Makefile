@@ -33,3 +33,4 @@ test:
 	CORELANE_TEST_PREBUILT=1 cargo test --workspace --no-fail-fast
 
 include bindings/targets.mk
+include engine/packaging/targets.mk

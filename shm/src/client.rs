@@ -20,10 +20,11 @@ pub fn attach(name: &str) -> Result<Client> {
 
 /// How to attach.
 ///
-/// ```no_run
+/// ```standalone_crate
+/// # let _daemon = include!("../tests/stage/daemon.rs");
 /// use corelane::{Multi, Options};
 ///
-/// let client = Options::new().name("decode-0").gpu("0").attach::<Multi>()?;
+/// let client = Options::new().name("decode-0").depth(4096).attach::<Multi>()?;
 /// # Ok::<(), corelane::Error>(())
 /// ```
 #[derive(Clone, Debug)]

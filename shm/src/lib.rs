@@ -4,7 +4,8 @@
 //! it messages or reads and writes its [`Region`]s. The same calls work on one host and across
 //! RDMA or TCP.
 //!
-//! ```no_run
+//! ```standalone_crate
+//! # let _daemon = include!("../tests/stage/daemon.rs");
 //! use corelane::Filter;
 //!
 //! let client = corelane::attach("ping")?;

@@ -17,6 +17,8 @@ use crate::pattern;
 use crate::row::Row;
 use crate::tally::passes;
 
+/// A published crate cannot hold another's manifest, so this is not read from the one that pins it.
+const ICEORYX2_VERSION: &str = "0.10.0";
 /// How long a peer may stay silent before it is taken to hang.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -80,11 +82,7 @@ impl Peers {
                 )
             })
         };
-        let iceoryx2 = || {
-            let manifest = include_str!("../../peers/iceoryx2/Cargo.toml");
-            let version = manifest.split("iceoryx2 = \"=").nth(1)?.split('"').next();
-            self.iceoryx2_program().and(version.map(String::from))
-        };
+        let iceoryx2 = || self.iceoryx2_program().map(|_| ICEORYX2_VERSION.into());
         let versions = [
             ("UCX", ucx()),
             ("NIXL", wheel("nixl_cu12-")),
@@ -218,4 +216,13 @@ fn own_pass(
     let pass = serde_json::from_str(&format!("{{\"seconds\"{}", child.after("{\"seconds\"")?))?;
     while child.next_line()?.is_some() {}
     Ok(Row::new(name, &transport.to_string(), size, pieces, pass))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_version_of_iceoryx2_that_is_reported_is_the_one_that_is_built() {
+        let pin = format!("iceoryx2 = \"={}\"", super::ICEORYX2_VERSION);
+        assert!(include_str!("../../peers/iceoryx2/Cargo.toml").contains(&pin));
+    }
 }

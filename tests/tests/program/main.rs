@@ -1,6 +1,7 @@
 //! The `corelane` program, run as a user runs it.
 
 mod commands;
+mod deployment;
 mod doctor;
 mod lifecycle;
 mod monitoring;
