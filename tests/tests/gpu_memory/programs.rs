@@ -6,7 +6,7 @@ use corelane::{Client, Filter};
 use corelane_gpu::{Buffer, Context};
 use corelane_tests::artifacts;
 use corelane_tests::daemon::{PATIENCE, Process, Site, run};
-use corelane_tests::gpus;
+use corelane_tests::gpus::{self, Gpu, StandIns};
 use corelane_tests::model::{Fabric, Nic};
 use serde_json::Value;
 
@@ -86,6 +86,27 @@ fn stat_lists_gpu_regions() {
     let (stand_ins, daemon) = (two_gpus(), Site::new().start());
     let mut command = gpus::this_test(artifacts::corelane().to_str().unwrap());
     gpus::pass(stand_ins.apply(daemon.apply(&mut command)));
+}
+
+#[test]
+fn selftest_checks_the_gpus() {
+    let results = |stand_ins: StandIns, case| {
+        let site = Site::new().config("select.transports = 'shm'");
+        let mut command = site.configured(&["selftest", "--json", "--path", "gpu", "--case", case]);
+        let report = run(stand_ins.apply(&mut command)).json();
+        assert_eq!(stand_ins.violations(), [""; 0]);
+        let checks = report["checks"].as_array().unwrap().iter();
+        checks
+            .map(|check| check["result"].as_str().unwrap().to_owned())
+            .collect::<Vec<_>>()
+    };
+    let placed = || StandIns::new([0, 1].map(|number| Gpu::new(number).cpus(&[0])));
+    assert_eq!(results(placed(), "gpu::"), ["passed"; 3]);
+    assert_eq!(results(placed(), "atomics_return"), ["passed"; 3]);
+    assert_eq!(
+        results(two_gpus().lacking("ipc"), "gpu::"),
+        ["skipped", "passed", "skipped"]
+    );
 }
 
 fn bench(arguments: &str) -> Command {

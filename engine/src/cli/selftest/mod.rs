@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod gpu;
 mod paths;
 
 use std::time::Duration;
@@ -49,6 +50,9 @@ fn describe(verdict: &Verdict) -> (&'static str, Option<&str>) {
 }
 
 pub(super) fn run(config: &Config, path: &str, case: &str, as_json: bool) -> Outcome {
+    if let Some(outcome) = gpu::assist() {
+        return outcome.map_err(Failure::new);
+    }
     let (chosen, others): (Vec<_>, Vec<_>) = paths::of_this_host(config)?
         .into_iter()
         .partition(|it| it.name.contains(path));
@@ -83,6 +87,10 @@ pub(super) fn run(config: &Config, path: &str, case: &str, as_json: bool) -> Out
 fn check(Path { name, plan }: Path, case: &str) -> Row {
     let started = match plan {
         Err(reason) => return Row::single(name, "all", Verdict::Skipped(reason)),
+        Ok(_) if name == gpu::PATH => {
+            let findings = gpu::run(case);
+            return Row { name, findings };
+        }
         Ok(plan) => {
             tracing::info!("checking {name}");
             plan.start()

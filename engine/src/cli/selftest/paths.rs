@@ -78,7 +78,12 @@ pub(super) fn of_this_host(config: &Config) -> Outcome<Vec<Path>> {
         }
     }
     let on_gpus = with_gpu_memory(&paths, &Placement::new(&config.cores, &[])?);
-    paths.extend(on_gpus);
+    // First, because it needs a process that has no context yet.
+    let set_up = on_gpus.first().map(|first| Path {
+        name: super::gpu::PATH.into(),
+        plan: first.plan.clone(),
+    });
+    paths.extend(set_up.into_iter().chain(on_gpus));
     Ok(paths)
 }
 
