@@ -59,7 +59,39 @@ struct Slot {
     is_active: bool,
     /// Whether it is in `Network::unarmed`.
     is_unarmed: bool,
+    /// Whether its small wire is in the epoll set.
+    is_watched: bool,
     age: Age,
+}
+
+impl Slot {
+    /// Puts the small wire back into the epoll set, which reports what came meanwhile, or takes it out.
+    #[cold]
+    fn toggle_watching(&mut self, epoll: &OwnedFd, index: usize) -> Result<(), LinkError> {
+        self.is_watched ^= true;
+        let small = self.path.descriptors().next().expect("the path has links");
+        if self.is_watched {
+            return watch(epoll, small, index, 0);
+        }
+        // Fails only for one that could not be added.
+        let _ = epoll::delete(epoll, small);
+        Ok(())
+    }
+}
+
+/// Adds the descriptor with this `number` of the path at `index`.
+fn watch(
+    epoll: &OwnedFd,
+    descriptor: BorrowedFd<'_>,
+    index: usize,
+    number: u64,
+) -> Result<(), LinkError> {
+    let data = EventData::new_u64((index as u64) << DESCRIPTOR_BITS | number);
+    let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
+    epoll::add(epoll, descriptor, data, flags).map_err(|error| {
+        LinkError::from(format!("cannot watch a connection: {error}"))
+            .fatal("the engine cannot watch the connection")
+    })
 }
 
 /// Everything that one polling core does with remote engines.
@@ -136,6 +168,7 @@ impl Network {
             path,
             is_active: false,
             is_unarmed: false,
+            is_watched: true,
             age: Age::Trimmed,
         });
         self.watch(index);
@@ -262,6 +295,9 @@ impl Network {
             }
         }
         self.unarmed = unarmed;
+        for &index in &self.active {
+            (self.slots[index].iter_mut()).for_each(|slot| slot.path.end_streak());
+        }
         if self.visit(host, Path::receive) | self.flush(host) {
             return Rest::Busy;
         }
@@ -336,7 +372,11 @@ impl Network {
                 bytes: 0,
                 worked: false,
             };
-            if let Err(error) = step(&mut slot.path, &mut turn) {
+            let mut outcome = step(&mut slot.path, &mut turn);
+            if outcome.is_ok() && slot.is_watched != slot.path.needs_watching() {
+                outcome = slot.toggle_watching(&self.epoll, index);
+            }
+            if let Err(error) = outcome {
                 self.break_path(index, error);
                 worked = true;
                 continue;
@@ -418,25 +458,21 @@ impl Network {
         let Some(Slot { path, .. }) = &self.slots[index] else {
             return;
         };
-        let watched = (path.descriptors().zip(0..)).try_for_each(|(descriptor, number)| {
-            let data = EventData::new_u64((index as u64) << DESCRIPTOR_BITS | number);
-            let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
-            epoll::add(&self.epoll, descriptor, data, flags)
-        });
+        let watched = (path.descriptors().zip(0..))
+            .try_for_each(|(descriptor, number)| watch(&self.epoll, descriptor, index, number));
         if path.polls_memory() {
             self.glanced.push(index);
         }
         self.touch(index);
         if let Err(error) = watched {
-            let error = LinkError::from(format!("cannot watch a connection: {error}"));
-            self.break_path(index, error.fatal("the engine cannot watch the connection"));
+            self.break_path(index, error);
         }
     }
 
     /// Takes a path's links away, and leaves it out of turns until it is touched.
     fn unlink(&mut self, index: usize, why: PathEnd) -> Option<&mut Path> {
         let slot = self.slots[index].as_mut()?;
-        (slot.is_active, slot.is_unarmed) = (false, false);
+        (slot.is_active, slot.is_unarmed, slot.is_watched) = (false, false, true);
         let lists = [
             &mut self.active,
             &mut self.unarmed,
@@ -448,7 +484,7 @@ impl Network {
         }
         self.mending.push(index);
         for descriptor in slot.path.descriptors() {
-            // Fails only for one that could not be added.
+            // Fails only for one that is not in the set.
             let _ = epoll::delete(&self.epoll, descriptor);
         }
         slot.path.unlink(why, self.chores.queue());

@@ -1,7 +1,8 @@
 //! Joins a session to its present wires, and decides which are worth reading in a turn.
 //!
 //! A wire is *hot* for some turns after it was last used, and is then read directly, which saves a
-//! ping-pong the call to epoll. A cold wire waits for a wake-up.
+//! ping-pong the call to epoll. A cold wire waits for a wake-up. A small wire that stays hot is
+//! even taken out of the epoll set, since each arrival would wake that set and those it is part of.
 
 #![forbid(unsafe_code)]
 
@@ -25,6 +26,8 @@ const BULK: usize = 1;
 
 /// For how many turns each wire stays hot.
 const HOT_TURNS: [u32; 2] = [1024, 32];
+/// After this many arrivals in one hot spell, leaving the epoll set and returning has paid off.
+const LONG_STREAK: u32 = 64;
 
 /// What the paths of one core share during a turn.
 pub(super) struct Turn<'a> {
@@ -43,6 +46,8 @@ struct Channel {
     inbox: Inbox<Landing>,
     /// For how many more turns the wire is read.
     heat: u32,
+    /// How many reads have brought something since it was last cold, or its core rested.
+    streak: u32,
     /// Whether the wire has refused bytes, and given no sign of room since.
     is_blocked: bool,
 }
@@ -54,6 +59,7 @@ impl Channel {
             wire,
             inbox: Inbox::new(),
             heat: 1,
+            streak: 0,
             is_blocked: false,
         }
     }
@@ -173,6 +179,19 @@ impl Path {
         self.channels.iter().any(|channel| channel.polls_memory)
     }
 
+    /// Whether the small wire, whose descriptor is the first, has to be in the epoll set.
+    #[inline]
+    pub fn needs_watching(&self) -> bool {
+        (self.channels.first()).is_none_or(|small| {
+            small.streak < LONG_STREAK || small.is_blocked || small.polls_memory
+        })
+    }
+
+    /// Notes that the core wants to sleep.
+    pub fn end_streak(&mut self) {
+        (self.channels.iter_mut()).for_each(|channel| channel.streak = 0);
+    }
+
     /// Whether a wake-up has to be asked for, as from a completion queue.
     pub fn needs_arming(&self) -> bool {
         self.polls_memory() || !self.session.rails.is_empty()
@@ -246,6 +265,10 @@ impl Path {
                 session.counters.wire_bytes_received.add(received.bytes);
                 turn.bytes += received.bytes;
                 turn.worked = true;
+                channel.streak = channel.streak.saturating_add(1);
+            }
+            if channel.heat == 0 {
+                channel.streak = 0;
             }
         }
         if session.rails.need_polling() {

@@ -3,6 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use corelane_drivers::protocol::Rest;
 use corelane_drivers::transport::*;
@@ -114,6 +115,36 @@ fn burst_of_packets_is_one_system_call_and_needs_no_answer() {
         (pair.a.stats().transmissions, pair.b.stats().transmissions),
         (1, 0)
     );
+}
+
+#[test]
+fn socket_that_was_too_busy_for_epoll_is_heard_again_once_cold_or_asleep() {
+    for sleeps in [false, true] {
+        let mut pair = Pair::new(Link::Tcp);
+        let mut clients = Clients::default();
+        let mut exchange = |pair: &mut Pair, word: usize| {
+            pair.send(word as u64, b"ping");
+            pair.a.turn();
+            let deadline = Instant::now() + Duration::from_secs(60);
+            while clients.delivered.len() <= word {
+                assert!(Instant::now() < deadline, "the socket is not read");
+                pair.b.network().poll(&mut clients);
+                pair.b.network().flush(&mut clients);
+            }
+        };
+        (0..100).for_each(|word| exchange(&mut pair, word));
+        if sleeps {
+            pair.settle();
+            pair.send(0, b"wake up");
+            pair.run_until(|pair| pair.b.clients.delivered.len() == 1);
+        } else {
+            for _ in 0..2000 {
+                pair.b.network().poll(&mut Clients::default());
+                pair.b.network().flush(&mut Clients::default());
+            }
+            exchange(&mut pair, 100);
+        }
+    }
 }
 
 #[test]
