@@ -28,7 +28,9 @@ fn plugins() -> &'static Path {
         if !namespaces::is_inside() {
             let library = artifacts::c_library().with_extension("a");
             let mut build = Command::new(source("bindings/nixl/build"));
-            run(build.args([&library, &folder]).env("CXXFLAGS", "-Werror")).success();
+            build.args([&library, &folder]).env("CXXFLAGS", "-Werror");
+            // With no deadline, like the other builds: a loaded machine can take minutes.
+            assert!(build.status().unwrap().success());
         }
         folder
     })

@@ -58,18 +58,26 @@ def own_memory() -> None:
 
 
 class Transfers(unittest.TestCase):
-    def test_more_regions_than_a_lane_holds_arrive_unattended_before_the_notification(
+    def test_more_batches_than_a_lane_holds_arrive_unattended_before_the_notification(
         self,
     ) -> None:
         a, b = start("a", OVER_TCP), start("b", OVER_TCP | ANOTHER_ENGINE)
-        source = np.arange(1500 * 8).reshape(1500, 8)
+        # Each of 40 regions here sends a word to each of 40 there: 1,600 operations.
+        source = np.arange(40 * 40).reshape(40, 40)
         sink = np.zeros_like(source)
-        local, remote = register(a, source).trim(), register(b, sink).trim()
+        register(a, source)
+        register(b, sink)
+        local, remote = (
+            a.get_xfer_descs(
+                [(it.ctypes.data + 8 * int(n), 8, 0) for n in order.flat], "DRAM"
+            )
+            for it, order in ((source, source), (sink, source.T))
+        )
         a.add_remote_agent(b.get_agent_metadata())
         handle = a.initialize_xfer("WRITE", local, remote, "b", b"all")
         a.transfer(handle)
         until(lambda: b.get_new_notifs() == {"a": [b"all"]})
-        np.testing.assert_array_equal(sink, source)
+        np.testing.assert_array_equal(sink, source.T)
 
     def test_a_flood_of_notifications_keeps_its_order(self) -> None:
         a, b = start("a"), start("b")
