@@ -74,6 +74,8 @@ pub enum Command {
     },
     /// Instruction counts of the hot paths, by valgrind
     Instructions,
+    /// Puts that a GPU kernel makes by itself; needs a GPU
+    Kernel(crate::kernel::Flags),
     /// Corelane beside the floor and its peers, in interleaved rounds
     Compare(crate::compare::Flags),
     /// Kill and pause clients and the engine under checked load

@@ -13,6 +13,7 @@ mod compare;
 mod cpus;
 mod floor;
 mod instructions;
+mod kernel;
 mod launcher;
 mod pattern;
 mod rig;
@@ -81,6 +82,7 @@ fn run(cli: &Cli) -> Result<()> {
         Command::Pages(flags) => test(Test::Pages, flags),
         Command::Atomic(flags) => test(Test::Atomic, flags),
         Command::Wake(flags) => test(Test::Wake, flags),
+        Command::Kernel(flags) => kernel::run(flags, cli.seconds.unwrap_or(1.0), cli.json),
         Command::Compare(flags) => compare::run(flags, cpus, cli.seconds.unwrap_or(0.2), cli.json),
         Command::Alltoall(flags) => alltoall::run(flags, cli.seconds.unwrap_or(1.0), cli.json),
         Command::Sharing { trials } => share(trials, cli, cpus),

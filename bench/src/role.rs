@@ -15,7 +15,7 @@ use crate::case::{Case, Hosting, Mode, Path, Setup};
 use crate::launcher::Place;
 use crate::row::Row;
 use crate::sharing::Trial;
-use crate::{Usage, alltoall, cpus, instructions, work};
+use crate::{Usage, alltoall, cpus, instructions, kernel, work};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Role {
@@ -41,6 +41,8 @@ pub enum Role {
     },
     /// A worker of `chaos`.
     Chaos(crate::chaos::worker::Part),
+    /// Both ends of the kernel test. Prints a row for each size.
+    Kernel { flags: kernel::Flags, seconds: f64 },
     /// The hot paths, for callgrind.
     Counted,
 }
@@ -63,6 +65,7 @@ impl Role {
             Self::End { .. } | Self::Sharer { .. } => "the client",
             Self::Rank { .. } => "a rank",
             Self::Chaos(_) => "a worker",
+            Self::Kernel { .. } => "the kernel test",
             Self::Counted => "valgrind",
         }
     }
@@ -92,6 +95,7 @@ impl Role {
                 seconds,
             } => print(trial.carry_out(*cpu, *seconds)?),
             Self::Chaos(part) => part.play(),
+            Self::Kernel { flags, seconds } => kernel::measure(flags, *seconds, print),
             Self::Counted => instructions::run_paths(),
         }
     }

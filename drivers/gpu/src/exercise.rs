@@ -1,16 +1,17 @@
-//! Launches the kernels of `kernels/exercise.cu`, for the self-test and the benchmark. The driver
-//! compiles their PTX, so neither needs a toolkit.
+//! Runs the kernels of `kernels/exercise.cu` between two clients, for the self-test and the
+//! benchmark. The driver compiles their PTX, so neither needs a toolkit.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
+use corelane::{Client, ErrorKind, Region, RegionOptions, Rights, ThreadMode};
 use cudarc::driver::sys::{CUfunction, CUmodule};
 
 use crate::batch::Stream;
 use crate::cuda::{Handle, call};
-use crate::{Buffer, Context, Error, Queue};
+use crate::{Buffer, Context, Error, Queue, QueueOptions};
 
 const PTX: &str = concat!(include_str!("../kernels/exercise.ptx"), "\0");
 const WARP: u32 = 32;
@@ -25,8 +26,6 @@ pub struct Exercise {
     pub words: u32,
     /// Records between two signals; it divides `rounds`.
     pub signal_every: u32,
-    /// Decides the records' contents.
-    pub seed: u64,
 }
 
 impl Exercise {
@@ -60,137 +59,37 @@ struct Argument {
     per_warp: u32,
 }
 
-/// The loaded kernels.
-#[derive(Debug)]
-pub struct Kernels {
-    produce: Handle<CUfunction>,
-    consume: Handle<CUfunction>,
-    stream: Stream,
-    outcome: Buffer,
-    module: Module,
-}
-
-#[derive(Debug)]
 struct Module {
     handle: Handle<CUmodule>,
     context: Arc<Context>,
 }
 
-impl Kernels {
-    /// Loads both kernels now, since loading one later could wait for the other to end.
-    pub fn load(context: &Arc<Context>) -> Result<Self, Error> {
+impl Module {
+    fn load(context: &Arc<Context>) -> Result<Self, Error> {
         let (_entered, mut handle) = (context.enter()?, null_mut());
         // SAFETY: the text has its terminator; writes one handle.
         unsafe { call!(cuModuleLoadData(&mut handle, PTX.as_ptr().cast())) }?;
-        let module = Module {
+        Ok(Self {
             handle: Handle(handle),
             context: context.clone(),
-        };
-        let function = |name: &CStr| {
-            let mut function = null_mut();
-            // SAFETY: the module is loaded; writes one handle.
-            unsafe { call!(cuModuleGetFunction(&mut function, handle, name.as_ptr())) }
-                .map(|()| Handle(function))
-        };
-        Ok(Self {
-            produce: function(c"corelane_produce")?,
-            consume: function(c"corelane_consume")?,
-            stream: Stream::new(context)?,
-            outcome: Buffer::new(context, 8)?,
-            module,
         })
     }
 
-    /// Fills `records`, puts them, signals them and flushes. `queue` has `records` as its local
-    /// region, and the peer's records and signals as its remote ones.
-    pub fn produce(
-        &mut self,
-        job: &Exercise,
-        queue: &Queue,
-        records: &Buffer,
-    ) -> Result<(), String> {
-        self.run(self.produce, job, queue, records, 0, Duration::ZERO)
-    }
-
-    /// Checks each record when its signal has come. `queue` is one to the producers' client.
-    pub fn consume(
-        &mut self,
-        job: &Exercise,
-        queue: &Queue,
-        records: &Buffer,
-        signals: &Buffer,
-        timeout: Duration,
-    ) -> Result<(), String> {
-        assert!(signals.size() >= job.parties() * 8);
-        self.run(
-            self.consume,
-            job,
-            queue,
-            records,
-            signals.address(),
-            timeout,
-        )
-    }
-
-    fn run(
-        &self,
-        kernel: Handle<CUfunction>,
-        job: &Exercise,
-        queue: &Queue,
-        records: &Buffer,
-        signals: u64,
-        timeout: Duration,
-    ) -> Result<(), String> {
-        assert!(records.size() >= job.records_len() && job.rounds.is_multiple_of(job.signal_every));
-        let mut argument = Argument {
-            queue: queue.handle().into(),
-            records: records.address(),
-            signals,
-            outcome: self.outcome.address(),
-            seed: job.seed,
-            timeout_ns: timeout.as_nanos() as u64,
-            rounds: job.rounds,
-            words: job.words,
-            signal_every: job.signal_every,
-            per_warp: job.per_warp.into(),
-        };
-        let mut launch = || {
-            self.outcome.write(0, &[0; 8])?;
-            let entered = self.module.context.enter()?;
-            let (stream, mut parameters) =
-                (self.stream.handle.0, [(&raw mut argument).cast::<c_void>()]);
-            // SAFETY: the argument is the kernel's, and all that it points at is large enough and
-            // borrowed until the stream is drained.
-            unsafe {
-                call!(cuLaunchKernel(
-                    kernel.0,
-                    job.warps,
-                    1,
-                    1,
-                    WARP,
-                    1,
-                    1,
-                    0,
-                    stream,
-                    parameters.as_mut_ptr(),
-                    null_mut()
-                ))
-            }?;
-            self.stream.drain(&entered)?;
-            let mut outcome = [0; 8];
-            self.outcome.read(0, &mut outcome)?;
-            Ok::<[u32; 2], Error>(zerocopy::transmute!(outcome))
-        };
-        match (launch().map_err(|error| error.to_string())?, queue.check()) {
-            ([0, 0], _) => Ok(()),
-            ([0, wrong], _) => Err(format!(
-                "{wrong} words were wrong when their signal had come"
-            )),
-            (_, Err(failure)) => Err(failure.to_string()),
-            ([status, _], Ok(())) => Err(format!(
-                "a call in the kernel returned corelane::Status {status}"
-            )),
-        }
+    /// This also loads the kernel's code, which at its launch could wait for a running kernel.
+    fn kernel(&self, name: &CStr) -> Result<Kernel, Error> {
+        let (_entered, mut function) = (self.context.enter()?, null_mut());
+        // SAFETY: the module is loaded; writes one handle.
+        unsafe {
+            call!(cuModuleGetFunction(
+                &mut function,
+                self.handle.0,
+                name.as_ptr()
+            ))
+        }?;
+        Ok(Kernel {
+            function: Handle(function),
+            stream: Stream::new(&self.context)?,
+        })
     }
 }
 
@@ -199,5 +98,173 @@ impl Drop for Module {
         let _entered = self.context.enter();
         // SAFETY: no kernel of the module is running, and the handle is not used again.
         let _ = unsafe { call!(cuModuleUnload(self.handle.0)) };
+    }
+}
+
+struct Kernel {
+    function: Handle<CUfunction>,
+    stream: Stream,
+}
+
+/// A kernel with its client's queue and records.
+struct Side {
+    kernel: Kernel,
+    queue: Queue,
+    records: Region,
+}
+
+/// An exercise that is ready to run on one GPU, from one client's regions to another's.
+pub struct Trial {
+    job: Exercise,
+    timeout: Duration,
+    producer: Side,
+    consumer: Side,
+    signals: Region,
+    outcome: Buffer,
+    module: Module,
+}
+
+fn failed(error: impl std::fmt::Display) -> corelane::Error {
+    corelane::Error::new(ErrorKind::System, error.to_string())
+}
+
+fn address(region: &Region) -> u64 {
+    region
+        .device()
+        .expect("the region is a GPU's")
+        .facts()
+        .address
+}
+
+impl Trial {
+    /// Allocates the regions, and opens a queue each way with `options`.
+    ///
+    /// # Panics
+    /// If `signal_every` does not divide `rounds`.
+    pub fn new<M: ThreadMode>(
+        context: &Arc<Context>,
+        job: Exercise,
+        [near, far]: [&Client<M>; 2],
+        options: QueueOptions,
+        timeout: Duration,
+    ) -> corelane::Result<Self> {
+        assert!(job.rounds.is_multiple_of(job.signal_every));
+        let region = |client, len, rights| {
+            Buffer::region(context, client, len, &RegionOptions::new().rights(rights))
+        };
+        let source = region(near, job.records_len(), Rights::NONE)?;
+        let records = region(far, job.records_len(), Rights::WRITE)?;
+        let signals = region(far, job.parties() * 8, Rights::ATOMIC)?;
+        let options = options
+            .gpu(context.uuid().to_string())
+            .timeout(timeout)
+            .sole_adder(true);
+        let forth = options
+            .clone()
+            .local(&source)
+            .remote(records.key())
+            .remote(signals.key());
+        let module = Module::load(context).map_err(failed)?;
+        Ok(Self {
+            job,
+            timeout,
+            producer: Side {
+                kernel: module.kernel(c"corelane_produce").map_err(failed)?,
+                queue: forth.open(near, &near.peer(&far.address())?)?,
+                records: source,
+            },
+            consumer: Side {
+                kernel: module.kernel(c"corelane_consume").map_err(failed)?,
+                queue: options.open(far, &far.peer(&near.address())?)?,
+                records,
+            },
+            signals,
+            outcome: Buffer::new(context, 8).map_err(failed)?,
+            module,
+        })
+    }
+
+    /// The queue that the records travel by.
+    pub fn queue(&self) -> &Queue {
+        &self.producer.queue
+    }
+
+    /// Fills the records as `seed` decides, puts them, signals them and flushes.
+    pub fn send(&mut self, seed: u64) -> corelane::Result<()> {
+        self.run(&[(&self.producer, seed)]).map(drop)
+    }
+
+    /// As [`Trial::send`], while a second kernel checks each record as soon as it is signalled.
+    /// Returns how many words were not those of the `expected` seed.
+    pub fn send_and_check(&mut self, seed: u64, expected: u64) -> corelane::Result<u32> {
+        self.signals.write(0, &vec![0; self.signals.len()])?;
+        // In this order, both end even on a GPU that runs one at a time.
+        self.run(&[(&self.producer, seed), (&self.consumer, expected)])
+    }
+
+    fn run(&self, sides: &[(&Side, u64)]) -> corelane::Result<u32> {
+        self.outcome.write(0, &[0; 8]).map_err(failed)?;
+        let entered = self.module.context.enter().map_err(failed)?;
+        let launched = sides
+            .iter()
+            .try_for_each(|&(side, seed)| self.launch(side, seed));
+        let ended = sides
+            .iter()
+            .map(|(side, _)| side.kernel.stream.drain(&entered));
+        ended.fold(launched, Result::and).map_err(failed)?;
+        let mut outcome = [0; 8];
+        self.outcome.read(0, &mut outcome).map_err(failed)?;
+        let outcome: [u32; 2] = zerocopy::transmute!(outcome);
+        match outcome {
+            [0, wrong] => Ok(wrong),
+            [status, _] => {
+                sides.iter().try_for_each(|(side, _)| side.queue.check())?;
+                Err(failed(format!(
+                    "a call in the kernel returned corelane::Status {status}"
+                )))
+            }
+        }
+    }
+
+    /// The caller has entered the context, and drains the side's stream.
+    fn launch(&self, side: &Side, seed: u64) -> Result<(), Error> {
+        let Exercise {
+            warps,
+            per_warp,
+            rounds,
+            words,
+            signal_every,
+        } = self.job;
+        let mut argument = Argument {
+            queue: side.queue.handle().into(),
+            records: address(&side.records),
+            signals: address(&self.signals),
+            outcome: self.outcome.address(),
+            seed,
+            timeout_ns: self.timeout.as_nanos() as u64,
+            rounds,
+            words,
+            signal_every,
+            per_warp: per_warp.into(),
+        };
+        let (function, stream) = (side.kernel.function.0, side.kernel.stream.handle.0);
+        let mut parameters = [(&raw mut argument).cast::<c_void>()];
+        let parameters = parameters.as_mut_ptr();
+        // SAFETY: the argument is the kernel's, and the regions were made to the job's measure.
+        unsafe {
+            call!(cuLaunchKernel(
+                function,
+                warps,
+                1,
+                1,
+                WARP,
+                1,
+                1,
+                0,
+                stream,
+                parameters,
+                null_mut()
+            ))
+        }
     }
 }

@@ -25,7 +25,7 @@ pub use verdict::{Gda, probe_gda};
 pub use {
     buffer::Buffer,
     context::Context,
-    exercise::{Exercise, Kernels},
+    exercise::{Exercise, Trial},
     mapping::{HostMapping, Kind},
     probe::{Probed, exports_dma_buf, probe},
 };

@@ -36,7 +36,7 @@ fn working(world: &World, kind: QueueKind) -> (Queue, Region, Region) {
     (queue, source, target)
 }
 
-fn put_and_flush(queue: &Queue) -> u32 {
+pub fn put_and_flush(queue: &Queue) -> u32 {
     match call(queue.handle().into(), PUT) {
         status::OK => call(queue.handle().into(), Call::Flush),
         failure => failure,
@@ -44,7 +44,7 @@ fn put_and_flush(queue: &Queue) -> u32 {
 }
 
 /// The status of a wait for a signal that never comes, during which `event` happens.
-fn wait_through(queue: &Queue, event: impl FnOnce()) -> u32 {
+pub fn wait_through(queue: &Queue, event: impl FnOnce()) -> u32 {
     static SILENT: u64 = 0;
     let wait = Call::Wait {
         signal: (&raw const SILENT).addr(),

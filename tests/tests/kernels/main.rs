@@ -8,4 +8,5 @@ mod failures;
 mod nvrtc;
 mod on_a_gpu;
 mod on_host;
+mod programs;
 mod world;
