@@ -8,6 +8,7 @@
 
 #include <ucontext.h>
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <functional>
@@ -47,7 +48,7 @@ public:
             it.context.uc_link = &scheduler;
             makecontext(&it.context, run_lane, 0);
         }
-        while (live != 0) {
+        for (unsigned nap_us = 0; live != 0;) {
             bool all_nap = true;
             for (lane = 0; lane < width; lane++) {
                 if (!(live >> lane & 1) || (meeting >> lane & 1)) continue;
@@ -55,7 +56,8 @@ public:
                 swapcontext(&scheduler, &lanes[lane].context);
                 all_nap &= napped;
             }
-            if (all_nap) std::this_thread::sleep_for(std::chrono::microseconds(20));
+            nap_us = all_nap ? std::min(2 * nap_us + 20, 1000u) : 0;
+            std::this_thread::sleep_for(std::chrono::microseconds(nap_us));
         }
     }
 

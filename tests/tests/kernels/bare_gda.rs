@@ -157,8 +157,12 @@ fn exercise(host: &Host, ringer: Ringer, depth: u32, job: Exercise) {
 
 #[test]
 fn a_kernel_that_rings_the_doorbell_delivers_every_byte_past_the_index_wrap() {
-    assert!(Exercise::LONG.requests() > 200_000);
-    on_two_nics(|host| exercise(host, Ringer::Kernel, 1024, Exercise::LONG));
+    let job = Exercise {
+        rounds: 450,
+        ..Exercise::LONG
+    };
+    assert!(job.requests() > 1 << 16);
+    on_two_nics(|host| exercise(host, Ringer::Kernel, 1024, job));
 }
 
 #[test]

@@ -16,9 +16,9 @@ fn deliver(way: Way, kind: QueueKind, transport: &str) {
         ..Exercise::THREADS
     };
     for (job, depth) in [
-        (Exercise::LONG, 1024),
+        (Exercise::LONG, 16_384),
         (Exercise::WARPS, 64),
-        (brief, 16_384),
+        (brief, 1024),
     ] {
         let source = region(near, job.records_len(), Rights::NONE);
         let records = region(far, job.records_len(), Rights::WRITE);
