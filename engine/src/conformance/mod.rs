@@ -13,6 +13,7 @@ macro_rules! cases {
 
 mod access;
 mod flow;
+mod kernels;
 mod lives;
 mod matching;
 mod memory;

@@ -1,4 +1,5 @@
-//! Kernels' queues with the shipped programs: daemons that are killed, `stat`, and the benchmark.
+//! Kernels' queues with the shipped programs: daemons that are killed, `stat`, the benchmark and the
+//! self-test.
 
 use std::process::Command;
 
@@ -8,7 +9,7 @@ use corelane_tests::artifacts;
 use corelane_tests::daemon::{Site, run};
 use corelane_tests::gpus::{Gpu, StandIns};
 use corelane_tests::model::{Fabric, Nic};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::failures::{put_and_flush, wait_through};
 use crate::on_host::{self, PATIENCE, status};
@@ -107,4 +108,40 @@ fn the_benchmark_runs_a_kernel_or_says_that_there_is_no_gpu() {
     let stand_ins = stand_ins.without_cuda();
     run(stand_ins.apply(&mut bench("--size 12"))).failure(2, "multiple of 8");
     run(stand_ins.apply(&mut bench("--size 8"))).failure(1, "needs a GPU");
+}
+
+#[test]
+fn the_selftest_runs_kernels_on_each_kind_of_queue_or_says_that_there_is_no_gpu() {
+    let (fabric, site) = (Fabric::new(), Site::new());
+    let check = |stand_ins: StandIns, path: &str| {
+        let host = fabric.host([Nic::default()]).sysfs(stand_ins.sysfs());
+        let mut command = site.command(&["selftest", "--json", "--path", path]);
+        command.env("STAND_IN_KERNELS", on_host::build());
+        let report = run(host.apply(stand_ins.apply(&mut command))).json();
+        assert_eq!(
+            [stand_ins.violations(), fabric.violations()].concat(),
+            [""; 0]
+        );
+        let line = |it: &Value| {
+            format!("{} {} {}", it["case"], it["result"], it["reason"]).replace('"', "")
+        };
+        report["checks"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(line)
+            .collect::<Vec<_>>()
+    };
+    let gpu = || StandIns::new([Gpu::new(0)]);
+    let lines = check(gpu().lacking("io_memory"), "kernels, rc_mlx5");
+    assert_eq!(lines[0], "kernels::command_ring passed null");
+    assert!(
+        lines[1].starts_with("kernels::gda_rung_by_the_kernel skipped")
+            && lines[1].contains("doorbell page")
+    );
+    assert_eq!(lines[2], "kernels::gda_rung_by_a_core passed null");
+    assert_eq!(
+        check(gpu().without_cuda(), "kernels"),
+        ["all skipped libcuda.so.1 was not found"]
+    );
 }

@@ -99,7 +99,7 @@ fn check(Path { name, plan }: Path, case: &str) -> Row {
     match started {
         Ok(bench) => Row {
             name,
-            findings: bench.rig.run(case).collect(),
+            findings: bench.run(case),
         },
         Err(reason) => Row::single(name, "start", Verdict::Failed(reason)),
     }

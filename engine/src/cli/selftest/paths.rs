@@ -1,12 +1,14 @@
 //! Which paths this host can check, and the engines for each. They listen only on loopback and on a
 //! private socket, so a running daemon is left alone.
 
+use std::sync::Arc;
+
 use corelane_config::Transport;
 use corelane_gpu::Context;
 use tempfile::TempDir;
 
 use super::Outcome;
-use crate::conformance::{Host, RegionKind, Rig};
+use crate::conformance::{Finding, Host, RegionKind, Rig};
 use crate::net::survey;
 use crate::placement::Placement;
 use crate::{Config, Engine};
@@ -25,13 +27,26 @@ pub(super) struct Plan {
     nic: Option<String>,
     /// The UUID of a GPU whose memory takes part.
     gpu: Option<String>,
+    /// Whether that GPU's kernels are checked, in place of the suite.
+    runs_kernels: bool,
 }
 
 /// A rig, and what must outlive it.
 pub(super) struct Bench {
-    pub rig: Rig,
+    rig: Rig,
+    kernels_on: Option<Arc<Context>>,
     _daemon: Engine,
     _folder: TempDir,
+}
+
+impl Bench {
+    /// Runs the cases whose names contain `filter`.
+    pub fn run(&self, filter: &str) -> Vec<Finding> {
+        match &self.kernels_on {
+            Some(gpu) => self.rig.run_kernels(gpu, filter).collect(),
+            None => self.rig.run(filter).collect(),
+        }
+    }
 }
 
 pub(super) fn of_this_host(config: &Config) -> Outcome<Vec<Path>> {
@@ -47,6 +62,7 @@ pub(super) fn of_this_host(config: &Config) -> Outcome<Vec<Path>> {
             is_direct: false,
             nic: None,
             gpu: None,
+            runs_kernels: false,
         };
         let mut add = |name, plan| paths.push(Path { name, plan });
         match verdict.name {
@@ -77,18 +93,20 @@ pub(super) fn of_this_host(config: &Config) -> Outcome<Vec<Path>> {
             }
         }
     }
-    let on_gpus = with_gpu_memory(&paths, &Placement::new(&config.cores, &[])?);
+    let placement = Placement::new(&config.cores, &[])?;
+    let [memory, kernels] = [false, true].map(|runs| with_gpus(&paths, &placement, runs));
     // First, because it needs a process that has no context yet.
-    let set_up = on_gpus.first().map(|first| Path {
+    let set_up = memory.first().map(|first| Path {
         name: super::gpu::PATH.into(),
         plan: first.plan.clone(),
     });
-    paths.extend(set_up.into_iter().chain(on_gpus));
+    paths.extend(set_up.into_iter().chain(memory).chain(kernels));
     Ok(paths)
 }
 
 /// The first GPU on every path, and each other on the first path.
-fn with_gpu_memory(paths: &[Path], placement: &Placement) -> Vec<Path> {
+fn with_gpus(paths: &[Path], placement: &Placement, runs_kernels: bool) -> Vec<Path> {
+    let what = if runs_kernels { "kernels" } else { "memory" };
     let gpus = placement
         .gpus()
         .iter()
@@ -100,9 +118,10 @@ fn with_gpu_memory(paths: &[Path], placement: &Placement) -> Vec<Path> {
             .filter_map(|path| Some((&path.name, path.plan.as_ref().ok()?)));
         let most = if on_gpus.is_empty() { paths.len() } else { 1 };
         on_gpus.extend(usable.take(most).map(|(name, plan)| Path {
-            name: format!("gpu {ordinal} memory, {name}"),
+            name: format!("gpu {ordinal} {what}, {name}"),
             plan: Ok(Plan {
                 gpu: Some(uuid.clone()),
+                runs_kernels,
                 ..plan.clone()
             }),
         }));
@@ -112,7 +131,7 @@ fn with_gpu_memory(paths: &[Path], placement: &Placement) -> Vec<Path> {
             .cuda_failure()
             .map_or("CUDA shows no GPU".into(), |it| it.to_string());
         on_gpus.push(Path {
-            name: "gpu memory".into(),
+            name: format!("gpu {what}"),
             plan: Err(reason),
         });
     }
@@ -134,7 +153,15 @@ impl Plan {
         (config.engine.socket, config.engine.group) = (Some(socket.clone()), None);
         (config.network.listen, config.network.advertise) = (None, None);
         config.select.require_rdma = false;
-        config.set("select.transports", transport)?;
+        let gda = config
+            .select
+            .transports
+            .allows(Transport::Gda)
+            .then_some(",gda");
+        config.set(
+            "select.transports",
+            &format!("{transport}{}", gda.unwrap_or_default()),
+        )?;
         if !is_local {
             config.set("network.listen", "127.0.0.1:0")?;
         }
@@ -147,11 +174,16 @@ impl Plan {
             (true, false) => Rig::through(near),
             (false, _) => Rig::between(near, Engine::embedded(&config)?, transport),
         };
-        if let Some(uuid) = &self.gpu {
-            rig = rig.with_region(RegionKind::gpu(Context::create(Some(uuid))?));
+        let mut gpu = self
+            .gpu
+            .map(|uuid| Context::create(Some(&uuid)))
+            .transpose()?;
+        if let Some(gpu) = gpu.take_if(|_| !self.runs_kernels) {
+            rig = rig.with_region(RegionKind::gpu(gpu));
         }
         Ok(Bench {
             rig,
+            kernels_on: gpu,
             _daemon: daemon,
             _folder: folder,
         })
