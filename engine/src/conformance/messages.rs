@@ -68,7 +68,7 @@ fn every_kind_of_region_sends_to_every_kind(rig: &Rig) {
             assert!(sent.buffer.is_some() && received.buffer.is_some());
             let mut wanted = pattern(2, LEN).to_vec();
             wanted[13..][..len].copy_from_slice(&pattern(1, LEN)[3..][..len]);
-            let what = format_args!("{len} bytes from {from} to {into}");
+            let what = format!("{len} bytes from {from} to {into}");
             assert_bytes(&target.all(), &wanted, what);
         }
     }

@@ -43,7 +43,7 @@ fn writes_and_reads_of_every_size_touch_only_their_bytes(rig: &Rig) {
                 target.set(0, &wanted);
                 pair.run(op);
                 wanted[to..][..len].copy_from_slice(bytes);
-                let what = format_args!("a {name} of {len} bytes, {here} here and {there} there");
+                let what = format!("a {name} of {len} bytes, {here} here and {there} there");
                 assert_bytes(&target.get(0, len + MARGIN), &wanted, what);
             }
         }
