@@ -51,6 +51,7 @@ pub(crate) struct Core {
     /// The drain that the control thread waits for, or 0.
     draining: u32,
     is_stopped: bool,
+    turns: u32,
 }
 
 impl Core {
@@ -72,6 +73,7 @@ impl Core {
             handle,
             draining: 0,
             is_stopped: false,
+            turns: 0,
         })
     }
 

@@ -27,8 +27,10 @@ use super::{Core, Far, Traffic};
 const BURST: u64 = 1024;
 /// What a record of one-sided work counts as, in ring units.
 const WORK: u64 = 32;
-/// Cold lanes glanced at in a turn, and in a turn that follows a copy and so is long anyway.
-const GLANCES: [usize; 2] = [1, 32];
+/// Cold lanes glanced at in a turn that copies, and so is long anyway.
+const GLANCES_A_SLICE: usize = 32;
+/// Among many cold lanes, one is glanced at in so many other turns.
+const TURNS_A_GLANCE: u32 = 32;
 
 /// What a lane did that no correct library does.
 type Violation = &'static str;
@@ -36,8 +38,14 @@ type Violation = &'static str;
 impl Core {
     #[inline]
     pub(super) fn take_submissions(&mut self) -> bool {
+        self.turns = self.turns.wrapping_add(1);
         self.submissions
-            .begin_turn(GLANCES[usize::from(!self.switch.copying.is_empty())]);
+            .begin_turn(match self.switch.copying.is_empty() {
+                true => usize::from(
+                    !self.submissions.is_crowded() || self.turns.is_multiple_of(TURNS_A_GLANCE),
+                ),
+                false => GLANCES_A_SLICE,
+            });
         let (mut worked, mut position) = (false, 0);
         while let Some(&index) = self.submissions.hot().get(position) {
             position += 1;

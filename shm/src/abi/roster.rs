@@ -105,14 +105,21 @@ impl Roster {
         }
     }
 
-    /// Starts a turn: glances at `glances` cold rings, and at all of them once a clock tick.
+    /// Whether there are so many cold rings that a glance at one will miss the cache.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.cold.len() > 32
+    }
+
+    /// Starts a turn: glances at `glances` cold rings, and unless that is 0, at all of them once a
+    /// clock tick.
     #[inline]
     pub fn begin_turn(&mut self, mut glances: usize) {
         self.turns = self.turns.wrapping_add(1);
         if self.turns.is_multiple_of(COOL_AFTER) && self.hot.len() > ALWAYS_HOT {
             self.cool(|member| !std::mem::take(&mut member.was_used));
         }
-        if self.cold.len() > glances {
+        if glances > 0 && self.cold.len() > glances {
             let now = Moment::now();
             if now != self.swept_at {
                 (self.swept_at, glances) = (now, usize::MAX);
