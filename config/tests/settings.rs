@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 /// Sets every key to something other than its default.
 const FULL: &str = r#"
 [engine]
+join_users = true
 socket = "/run/a \"b\".sock"
 group = 27
 idle = "spin"
@@ -100,7 +101,7 @@ fn every_key_is_read_and_shown() {
     assert_eq!(config.network.advertise, Some(Host::Name("node7".into())));
     let expected = json!({
         "engine": {"socket": "/run/a \"b\".sock", "group": "27", "idle": "spin", "spin": "1500us",
-                   "drain": "0s", "slice": "1MiB"},
+                   "drain": "0s", "slice": "1MiB", "join_users": true},
         "core": [{"gpu": "GPU-5f1c9a02"}, {"cpu": 5}, {}],
         "network": {"listen": "[::]:7471-7480", "advertise": "node7",
                     "key_file": "/etc/corelane/key", "handshake_timeout": "2min",
@@ -187,7 +188,7 @@ fn mistakes_give_file_line_cause_and_remedy() {
         (
             "[engine]\nzzz = 1\naaa = 1",
             2,
-            "choose from socket, group, idle",
+            "choose from socket, group, join_users",
         ),
         ("[engine]\nlisten = 'lo'", 2, "it belongs under [network]"),
         ("[network]\nkey-file = 'k'", 2, "did you mean \"key_file\"?"),

@@ -317,6 +317,7 @@ impl Control {
             in_flight: self.config.limits.in_flight,
         });
         self.names.insert(name, id);
+        self.shared.directory.edit().attached.insert(id);
         Ok(())
     }
 
@@ -413,6 +414,7 @@ impl Control {
             tracing::debug!("{} has left", member.name);
             member.port.close();
             self.names.remove(&member.name);
+            self.shared.directory.edit().attached.remove(&id);
             self.siblings
                 .iter()
                 .for_each(|siblings| siblings.folder.release(&member.name));

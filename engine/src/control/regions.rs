@@ -197,12 +197,13 @@ impl Control {
         ids.into_iter()
             .for_each(|id| drop(directory.regions.remove(&(client, id))));
         region.retire();
+        let fault = directory.absence(client);
         // With the directory closed to it, a region that no core holds cannot be taken up again.
         if Arc::strong_count(region) > 1 {
             self.shared
                 .cores
                 .iter()
-                .for_each(|core| core.command(Command::Recall { client, ids }));
+                .for_each(|core| core.command(Command::Recall { client, ids, fault }));
         }
         drop(directory);
         self.close_kernel_queues_with(client, RegionId(id));

@@ -53,10 +53,11 @@ pub(crate) enum Command {
     CloseKernelQueue(QueueId, Failure),
     Install(NewPath),
     ClosePath(PathId),
-    /// Lets go of a retired region, known by these ids.
+    /// Lets go of a retired region, known by these ids, and fails the copies on it with `fault`.
     Recall {
         client: ClientId,
         ids: [RegionId; 2],
+        fault: Fault,
     },
     /// Asks the core to say when it has no work left; see [`Handle::is_quiet`](super::Handle::is_quiet).
     Drain(u32),
@@ -119,12 +120,12 @@ impl Core {
             Command::CloseKernelQueue(id, why) => self.close_kernel_queue(id, why),
             Command::Install(path) => network.install(path),
             Command::ClosePath(path) => network.close(path, Fault::PeerLost),
-            Command::Recall { client, ids } => {
+            Command::Recall { client, ids, fault } => {
                 for id in ids {
                     switch.regions.forget(client, id);
                     network.recall(id);
                 }
-                switch.stop_jobs_on_retired_regions();
+                switch.stop_jobs_on(ids[0], fault);
             }
             Command::Drain(drain) => self.draining = drain,
             Command::Stop => self.is_stopped = true,

@@ -9,8 +9,8 @@ use std::task::{Poll, ready};
 
 use corelane::abi::stage::pack;
 use corelane_drivers::transport::{
-    AtomicDomain, CopyWork, Cursor, Direction, Failure, Fault, Host, Piece, Region, Rights, Ticket,
-    Transfer, Work,
+    AtomicDomain, CopyWork, Cursor, Direction, Failure, Fault, Host, Piece, Region, RegionId,
+    Rights, Ticket, Transfer, Work,
 };
 
 use super::ClientId;
@@ -314,9 +314,11 @@ impl Switch {
         }
     }
 
-    pub fn stop_jobs_on_retired_regions(&mut self) {
+    pub fn stop_jobs_on(&mut self, retired: RegionId, fault: Fault) {
         for index in self.copying.clone() {
-            self.stop_jobs(index, Fault::BadKey, |job| job.remote.is_retired());
+            self.stop_jobs(index, fault, |job| {
+                job.remote.id == retired && job.remote.is_retired()
+            });
         }
     }
 }

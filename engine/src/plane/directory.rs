@@ -3,7 +3,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
 
 use corelane_drivers::transport::{Fault, Region, RegionId, Rights, RouteId};
@@ -23,6 +23,18 @@ pub(crate) struct Pages {
     pub regions: HashMap<(ClientId, RegionId), Entry>,
     /// The client at the local end of each route.
     pub owners: HashMap<RouteId, ClientId>,
+    pub attached: HashSet<ClientId>,
+}
+
+impl Pages {
+    /// Why a region is not there. A client's regions go before its peers hear of its end.
+    pub fn absence(&self, owner: ClientId) -> Fault {
+        if self.attached.contains(&owner) {
+            Fault::BadKey
+        } else {
+            Fault::PeerLost
+        }
+    }
 }
 
 impl Directory {
@@ -55,8 +67,14 @@ impl Cache {
             .is_none_or(|(region, _)| region.is_retired())
         {
             let pages = directory.0.read().unwrap_or_else(PoisonError::into_inner);
-            self.regions
-                .insert(key, pages.regions.get(&key).ok_or(Fault::BadKey)?.clone());
+            self.regions.insert(
+                key,
+                pages
+                    .regions
+                    .get(&key)
+                    .ok_or_else(|| pages.absence(client))?
+                    .clone(),
+            );
         }
         Ok(&self.regions[&key])
     }

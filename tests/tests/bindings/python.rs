@@ -82,7 +82,9 @@ fn cuda_tensors_are_registered_through_dlpack() {
 fn ctrl_c_ends_a_wait_and_cancels_its_operation() {
     let site = site_or_skip!();
     let script = "
-import corelane, sys
+import corelane, signal, sys
+# A job in the background inherits an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 operation = corelane.attach(timeout=float('inf')).recv()
 try:
     print('waiting', file=sys.stderr, flush=True)
