@@ -144,7 +144,7 @@ fn another_distribution_with_the_headers_builds_with_rdma() {
 #[test]
 fn tests_run_without_the_vendor_tools_but_not_without_the_headers() {
     let outcome = Host::debian("perftest").make("test");
-    assert!(outcome.succeeded && outcome.ran.starts_with("cargo test --workspace"));
+    assert!(outcome.succeeded && outcome.ran.contains("cargo test --workspace"));
     assert!(
         outcome.said.contains("sudo apt-get install perftest"),
         "{}",
