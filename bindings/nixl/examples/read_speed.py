@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
-from nixl_cu12 import nixl_agent, nixl_agent_config  # type: ignore
+from nixl_cu12 import nixl_agent, nixl_agent_config
 
 TOTAL, ROUNDS = 64 << 20, 20
 

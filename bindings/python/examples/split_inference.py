@@ -15,8 +15,8 @@ from typing import Any
 
 import corelane
 import numpy as np
-import torch  # type: ignore
-import transformers  # type: ignore
+import torch
+import transformers
 
 PAGE_TOKENS = 4
 POOL_PAGES = 256

@@ -17,6 +17,9 @@ use super::clients::{Life, Member, Reach, descriptor, explain};
 use super::{Control, TICK};
 use crate::plane::{ClientId, Command};
 
+/// The most bytes in all regions, so that sparse ones cannot use up the address space.
+const MOST_BYTES: u64 = 32 << 40;
+
 /// A region that counts against its client until it has been let go of.
 pub(super) struct Registered {
     pub region: Arc<Region>,
@@ -102,6 +105,17 @@ impl Control {
         registration: Registration,
         fds: &[OwnedFd],
     ) -> Result<(), String> {
+        let total: u64 = self
+            .clients
+            .values()
+            .map(|client| client.region_bytes)
+            .sum();
+        if total.saturating_add(registration.len) > MOST_BYTES {
+            return Err(format!(
+                "an engine's regions may have {} in all",
+                format_size(MOST_BYTES as usize)
+            ));
+        }
         let client = self
             .clients
             .get_mut(&id)

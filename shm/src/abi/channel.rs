@@ -81,11 +81,18 @@ impl Channel {
 
     /// Returns whether the outbox is empty.
     fn transmit(&self, outbox: &mut Outbox) -> bool {
-        while let Some((bytes, fds)) = outbox.front() {
-            let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+        while let Some((bytes, owned)) = outbox.front_mut() {
+            let fds: Vec<_> = owned.iter().map(AsFd::as_fd).collect();
             match self.socket.send(bytes, &fds) {
                 Ok(()) => drop(outbox.pop_front()),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return false,
+                // Too many descriptors are in flight. Closing would tell the other end that its
+                // memory is free, so it gets the message without them, and reports the shortage.
+                Err(error)
+                    if error.raw_os_error() == Some(libc::ETOOMANYREFS) && !owned.is_empty() =>
+                {
+                    owned.clear()
+                }
                 Err(_) => {
                     // What has arrived can still be read; nothing may be sent after a gap.
                     self.socket.shut_down();

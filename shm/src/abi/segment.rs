@@ -90,6 +90,8 @@ impl Segment {
                 "the segment has {size} bytes, not the {len} that were announced"
             ));
         }
+        // No more than was announced, and so counted, however large the file is.
+        let size = size.min(len.max(1).next_multiple_of(HUGE_PAGE));
         let map = MmapOptions::new().len(size).map_raw(fd.as_raw_fd())?;
         if size >= HUGE_PAGE {
             // Only a hint: kernels without transparent huge pages refuse it.

@@ -126,7 +126,14 @@ impl Book {
     }
 
     /// Takes an operation in, and gets it as far as it can go now.
-    pub fn begin(&mut self, pending: Pending) {
+    pub fn begin(&mut self, mut pending: Pending) {
+        // A send that was left for this thread may have barred what has become an alias since.
+        if pending.bars_sends()
+            && let Some(alias) = pending.peer.take_if(|peer| !peer.is(peer.resolved()))
+        {
+            pending.peer.insert(alias.resolved().clone()).bar();
+            alias.unbar();
+        }
         self.is_stirred = true;
         self.set_alarm(pending.deadline);
         let kind = pending.kind;

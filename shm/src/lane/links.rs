@@ -184,6 +184,7 @@ impl Book {
         // The queued sends now bar the real peer, before any can go straight out to it.
         for &token in &alias.sends {
             real.bar();
+            alias.peer.unbar();
             self.table.get(token).peer = Some(real.clone());
         }
         alias.peer.merge_into(&real);

@@ -165,7 +165,10 @@ impl<M: ThreadMode> Lane<M> {
             }
         }
         let blocked = || peer.report_loss().unwrap_or(ErrorKind::WouldBlock.into());
-        peer.resolved().open_way(self.id).ok_or_else(blocked)
+        // An alias is always barred once; any more is a send that has yet to reach the real peer's queue.
+        let real = Some(peer.resolved()).filter(|real| peer.is(real) || peer.backlog() <= 1);
+        real.and_then(|real| real.open_way(self.id))
+            .ok_or_else(blocked)
     }
 
     /// Has `read` read the first message that passes `filter` where it lies, if one has come and no

@@ -162,6 +162,7 @@ impl<M: ThreadMode> Lane<M> {
             completions.extend(state.book.completions.drain(..));
         }
         self.admission.note_taken(count);
+        state.book.is_stirred |= M::SHARED && count > 0;
         count
     }
 
@@ -185,6 +186,8 @@ impl<M: ThreadMode> Lane<M> {
         }
         let completion = state.book.completions.pop_front()?;
         state.credit -= 1;
+        // Another thread may sleep until there is room for its operation.
+        state.book.is_stirred |= M::SHARED;
         self.admission.note_taken(1);
         Some(completion)
     }

@@ -91,6 +91,9 @@ impl Book {
                 self.dial(index);
             }
         }
+        for index in self.busy.clone() {
+            self.dial(index);
+        }
         let links = self
             .stocked
             .iter()

@@ -91,15 +91,8 @@ impl Hub {
             engine.channel.flush();
             match engine.channel.receive() {
                 Incoming::Message(reply, fds) => self.take_reply(state, reply, fds),
-                Incoming::Nudge => engine.stage.serve(|id| {
-                    Some(
-                        state
-                            .regions
-                            .held_by_engine(id)?
-                            .take(GpuWay::Staged, Some(engine)),
-                    )
-                }),
-                Incoming::Nothing => return,
+                Incoming::Nudge => {}
+                Incoming::Nothing => break,
                 Incoming::Closed | Incoming::Garbage => {
                     engine.channel.close();
                     engine.closed_at = Some(Instant::now());
@@ -109,6 +102,21 @@ impl Hub {
                     }
                 }
             }
+        }
+        // Whatever was heard: a nudge is dropped when the socket is full of other messages.
+        if let Some(engine) = state
+            .engine
+            .as_ref()
+            .filter(|it| it.token == token && !it.is_dying())
+        {
+            engine.stage.serve(|id| {
+                Some(
+                    state
+                        .regions
+                        .held_by_engine(id)?
+                        .take(GpuWay::Staged, Some(engine)),
+                )
+            });
         }
     }
 

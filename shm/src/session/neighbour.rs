@@ -316,21 +316,21 @@ impl Hub {
             contact.neighbour.channel.flush();
             match contact.neighbour.channel.receive() {
                 Incoming::Message(word, fds) => self.take_word(state, token, word, &fds),
-                Incoming::Nudge => {
-                    if let Some(stage) = &contact.stage {
-                        let (regions, engine) = (&state.regions, state.engine.as_ref());
-                        stage.serve(|id| {
-                            Some(
-                                regions
-                                    .held_by_contact(token, id)?
-                                    .take(GpuWay::Staged, engine),
-                            )
-                        });
-                    }
-                }
-                Incoming::Nothing => return,
+                Incoming::Nudge => {}
+                Incoming::Nothing => break,
                 Incoming::Closed | Incoming::Garbage => state.part(token),
             }
+        }
+        // Whatever was heard: a nudge is dropped when the socket is full of other messages.
+        if let Some(stage) = state.contacts.get(&token).and_then(|it| it.stage.as_ref()) {
+            let (regions, engine) = (&state.regions, state.engine.as_ref());
+            stage.serve(|id| {
+                Some(
+                    regions
+                        .held_by_contact(token, id)?
+                        .take(GpuWay::Staged, engine),
+                )
+            });
         }
     }
 

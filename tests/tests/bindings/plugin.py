@@ -15,7 +15,7 @@ import numpy as np
 from cuda_tensor import CudaTensor
 
 os.environ["NIXL_LOG_LEVEL"] = "WARN"
-import nixl_cu12 as nixl  # type: ignore
+import nixl_cu12 as nixl
 from nixl_cu12 import _bindings as errors
 
 SIZE = 1 << 16

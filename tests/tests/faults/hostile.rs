@@ -216,7 +216,7 @@ fn a_client_that_never_reads_its_completions_is_detached() {
 }
 
 #[test]
-fn a_segment_that_is_short_or_could_shrink_is_refused() {
+fn a_segment_that_is_short_vast_or_could_shrink_does_no_harm() {
     let daemon = Site::new().start();
     let rogue = Rogue::attach(&daemon, identity("rogue"));
     let unsealed = tempfile::tempfile().unwrap();
@@ -228,6 +228,20 @@ fn a_segment_that_is_short_or_could_shrink_is_refused() {
         let (reply, _) = rogue.caller.ask(&shared(1, 8192), vec![fd]);
         assert!(
             matches!(&reply, Reply::Registered { refusal: Some(it), .. } if it.contains(why)),
+            "{reply:?}"
+        );
+    }
+    let vast = || vec![Segment::sparse("vast", 1 << 46).unwrap()];
+    let (reply, _) = rogue.caller.ask(&shared(1, 1 << 46), vast());
+    assert!(
+        matches!(&reply, Reply::Registered { refusal: Some(it), .. } if it.contains("in all")),
+        "{reply:?}"
+    );
+    // More of these than the address space holds, unless only the announced byte is mapped.
+    for id in 1..10 {
+        let (reply, _) = rogue.caller.ask(&shared(id, 1), vast());
+        assert!(
+            matches!(reply, Reply::Registered { refusal: None, .. }),
             "{reply:?}"
         );
     }
