@@ -59,7 +59,11 @@ impl Ucx {
             command.args(["-p", &port.to_string(), "-c", &cpus.at(place).to_string()]);
             match self.transport {
                 Transport::Shm => command.env("UCX_TLS", "sm"),
-                _ => command.env("UCX_TLS", "tcp").env("UCX_NET_DEVICES", "lo"),
+                // Its default rendezvous moves large messages at a fifth of this one's speed.
+                _ => command
+                    .env("UCX_TLS", "tcp")
+                    .env("UCX_NET_DEVICES", "lo")
+                    .env("UCX_RNDV_SCHEME", "put_zcopy"),
             };
             command
         };
