@@ -19,7 +19,7 @@ use crate::skip;
 
 pub(crate) const IN_GUEST: Marker = Marker("TEST_IN_GUEST");
 /// Ends a guest that has hung.
-const SECONDS_ALLOWED: &str = "1200";
+const SECONDS_ALLOWED: &str = "400";
 
 /// Gives `body` the names of two devices whose first ports reach each other. A working device of
 /// this host serves as both, so nothing leaves the host; with none, this is [`in_guest`].

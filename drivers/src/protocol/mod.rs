@@ -30,6 +30,6 @@ pub use network::{Network, Rest};
 pub use setup::{NewPath, PathEnd, PathId, RailPlan};
 pub use span::Span;
 pub use wire::{
-    LinkError, MAX_MARKS, Nic, Progress, Rail, Registration, Remote, Stretch, Wakes, Wire, Wires,
+    Link, LinkError, MAX_MARKS, Nic, Progress, Rail, Registration, Remote, Stretch, Wire, Wires,
     Work,
 };

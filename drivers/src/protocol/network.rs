@@ -28,8 +28,8 @@ const EPOLL_PERIOD: usize = 16;
 const TURN_BYTES: usize = 4 << 10;
 /// How long a core may sleep while it waits for a thread that does not wake it.
 const NAP: Duration = Duration::from_millis(1);
-/// A path that has been idle for this long gives back its buffers.
-const TRIM_AFTER: Duration = Duration::from_secs(1);
+/// How often links are checked for stalls. A path that is idle for this long gives back its buffers.
+const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 /// An epoll event holds a slot's index above this many bits of descriptor index.
 const DESCRIPTOR_BITS: u32 = 8;
 
@@ -44,7 +44,7 @@ pub enum Rest {
     UntilWoken,
 }
 
-/// How lately a path was used, in rounds of trimming.
+/// How lately a path was used, in sweeps.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Age {
     Fresh,
@@ -118,7 +118,7 @@ pub struct Network {
     /// Whether the core may have slept since epoll was last asked.
     has_rested: bool,
     turns: u32,
-    trim_at: Moment,
+    sweep_at: Moment,
     scratch: Vec<u8>,
     chores: Arc<Chores>,
 }
@@ -140,7 +140,7 @@ impl Network {
             turns_since_epoll: 0,
             has_rested: false,
             turns: 0,
-            trim_at: Moment::NEVER,
+            sweep_at: Moment::NEVER,
             scratch: vec![0; SCRATCH_BYTES],
             chores,
         })
@@ -302,7 +302,7 @@ impl Network {
             return Rest::Busy;
         }
         self.has_rested = true;
-        self.trim_if_due();
+        self.sweep_if_due();
         let naps = |&index: &usize| {
             self.slots[index]
                 .as_ref()
@@ -311,7 +311,7 @@ impl Network {
         if !self.mending.is_empty() || !self.ending.is_empty() || self.active.iter().any(naps) {
             return Rest::For(NAP);
         }
-        self.trim_at
+        self.sweep_at
             .remaining()
             .map_or(Rest::UntilWoken, |left| Rest::For(left.max(NAP)))
     }
@@ -319,7 +319,7 @@ impl Network {
     fn find_news(&mut self) {
         self.turns = self.turns.wrapping_add(1);
         if self.turns.is_multiple_of(4096) {
-            self.trim_if_due();
+            self.sweep_if_due();
         }
         self.turns_since_epoll += if self.active.len() > CROWD {
             EPOLL_PERIOD
@@ -429,27 +429,34 @@ impl Network {
             slot.is_unarmed = true;
             self.unarmed.push(index);
         }
-        if mem::replace(&mut slot.age, Age::Fresh) == Age::Trimmed && self.trim_at == Moment::NEVER
+        if mem::replace(&mut slot.age, Age::Fresh) == Age::Trimmed && self.sweep_at == Moment::NEVER
         {
-            self.trim_at = Moment::after(TRIM_AFTER);
+            self.sweep_at = Moment::after(SWEEP_PERIOD);
         }
         Some(&mut slot.path)
     }
 
-    fn trim_if_due(&mut self) {
-        if Moment::now() < self.trim_at {
+    /// Checks the links of the paths that were in use, and trims those that no longer are.
+    fn sweep_if_due(&mut self) {
+        if Moment::now() < self.sweep_at {
             return;
         }
-        self.trim_at = Moment::NEVER;
-        for slot in self.slots.iter_mut().flatten() {
-            match slot.age {
-                Age::Fresh => (slot.age, self.trim_at) = (Age::Stale, Moment::after(TRIM_AFTER)),
-                Age::Stale => {
+        self.sweep_at = Moment::NEVER;
+        for index in 0..self.slots.len() {
+            let Some(slot) = (self.slots[index].as_mut()).filter(|slot| slot.age != Age::Trimmed)
+            else {
+                continue;
+            };
+            match slot.path.check(SWEEP_PERIOD) {
+                Err(error) => self.break_path(index, error),
+                Ok(false) if slot.age == Age::Stale => {
                     slot.path.trim();
                     slot.age = Age::Trimmed;
+                    continue;
                 }
-                Age::Trimmed => {}
+                Ok(_) => slot.age = Age::Stale,
             }
+            self.sweep_at = Moment::after(SWEEP_PERIOD);
         }
     }
 

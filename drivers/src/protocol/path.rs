@@ -10,6 +10,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
 
 use super::chores::ChoreQueue;
 use super::inbox::Inbox;
@@ -224,6 +225,12 @@ impl Path {
             .iter_mut()
             .try_for_each(|channel| channel.wire.arm())?;
         self.session.rails.arm()
+    }
+
+    /// As [`Link::check`](super::Link::check), for every wire and rail.
+    pub fn check(&mut self, period: Duration) -> Result<bool, LinkError> {
+        let check = |waits, channel: &mut Channel| Ok(channel.wire.check(period)? | waits);
+        (self.channels.iter_mut()).try_fold(self.session.rails.check(period)?, check)
     }
 
     /// Whether the next turn may have something to do without a wake-up.

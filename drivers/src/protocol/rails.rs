@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::counters::RailCounters;
 use super::frame::{FIRST_COUNT, MAX_RAILS, Marks, has_reached};
@@ -248,6 +249,12 @@ impl Rails {
             .iter_mut()
             .filter(awaited)
             .try_for_each(|track| track.rail.arm())
+    }
+
+    /// As [`Link::check`](super::Link::check), for every rail.
+    pub fn check(&mut self, period: Duration) -> Result<bool, LinkError> {
+        let check = |waits, track: &mut Track| Ok(track.rail.check(period)? | waits);
+        self.tracks.iter_mut().try_fold(false, check)
     }
 
     /// The body of a fence. It names only marks that have finished here, so that the other end

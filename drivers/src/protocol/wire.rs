@@ -7,6 +7,7 @@
 use std::error::Error;
 use std::fmt;
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
 use super::Span;
 use crate::transport::DmaBuf;
@@ -52,8 +53,8 @@ pub struct Wires {
     pub bulk: Box<dyn Wire>,
 }
 
-/// Something that can wake a sleeping core.
-pub trait Wakes {
+/// What wires and rails have in common: they wake a sleeping core, and they can stall.
+pub trait Link {
     /// The descriptor that becomes readable (or writable again) when there is news. It is watched
     /// edge-triggered, and no two wires or rails may share one.
     fn descriptor(&self) -> BorrowedFd<'_>;
@@ -61,10 +62,16 @@ pub trait Wakes {
     /// Consumes past wake-ups and asks for one at the next news. The caller polls once more
     /// afterwards, which finds whatever came before the request.
     fn arm(&mut self) -> Result<(), LinkError>;
+
+    /// Fails if the link has held work for too long. It is called at least `period` apart, after
+    /// each use and then until it returns `false`. A link that the kernel times needs none.
+    fn check(&mut self, _period: Duration) -> Result<bool, LinkError> {
+        Ok(false)
+    }
 }
 
 /// A reliable, ordered stream of bytes in each direction, with flow control of its own.
-pub trait Wire: Wakes + Send {
+pub trait Wire: Link + Send {
     /// Whether [`receive`](Wire::receive) reads only memory when nothing has arrived, as opposed
     /// to making a system call.
     fn polls_memory(&self) -> bool;
@@ -148,7 +155,7 @@ pub struct Progress {
 
 /// One-sided work through one NIC port towards one remote port. Dropping a rail returns only once
 /// neither NIC can touch local memory through it, and every write that it acknowledged has landed.
-pub trait Rail: Wakes + Send {
+pub trait Rail: Link + Send {
     /// How many more work requests can be posted now; at least 8 when none is unfinished.
     fn room(&self) -> usize;
 

@@ -22,6 +22,7 @@ use crate::transport::DmaBuf;
 pub struct Nics {
     options: AddressOptions,
     patience: Duration,
+    stall_limit: Duration,
     open: Mutex<FxHashMap<String, Arc<OpenNic>>>,
     /// By device and core, so that a core has one doorbell register however many paths it has.
     direct: Mutex<FxHashMap<(String, usize), Arc<Mlx5>>>,
@@ -33,6 +34,7 @@ impl Nics {
         Self {
             options: (&config.rdma).into(),
             patience: config.network.link_timeout,
+            stall_limit: config.network.peer_timeout.max(config.network.link_timeout),
             open: Mutex::default(),
             direct: Mutex::default(),
         }
@@ -84,6 +86,7 @@ impl Nics {
         Ok(Port {
             address: choose_address(&facts, &self.options)?,
             options: self.options,
+            stall_limit: self.stall_limit,
             facts,
             nic,
         })

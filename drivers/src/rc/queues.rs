@@ -8,7 +8,7 @@ use super::nics::OpenNic;
 use crate::protocol::LinkError;
 use crate::rdma::{
     AddressOptions, Backend, CompletionQueue, Depths, Fault, PortAddress, PortFacts, QueuePair,
-    SetupError, choose_path,
+    Request, SetupError, Ticket, choose_path,
 };
 
 /// A local port, ready for use.
@@ -18,6 +18,8 @@ pub(super) struct Port {
     pub facts: PortFacts,
     pub address: PortAddress,
     pub options: AddressOptions,
+    /// How long the NIC may hold a request and report nothing.
+    pub stall_limit: Duration,
 }
 
 impl Port {
@@ -44,6 +46,10 @@ pub(super) struct Queues<B: Backend> {
     pub port: Box<Port>,
     /// The first failure. Those after it only report the flush.
     pub fault: Option<Fault>,
+    /// The newest request, until a completion names it.
+    unanswered: Option<Ticket>,
+    /// How long the checks have found requests waiting, since one last completed.
+    silence: Duration,
 }
 
 impl<B: Backend> Queues<B> {
@@ -55,6 +61,8 @@ impl<B: Backend> Queues<B> {
             completions,
             port: Box::new(port.clone()),
             fault: None,
+            unanswered: None,
+            silence: Duration::ZERO,
         })
     }
 
@@ -73,6 +81,39 @@ impl<B: Backend> Queues<B> {
     pub fn arm(&mut self) {
         self.completions.acknowledge();
         self.completions.arm();
+    }
+
+    /// # Safety
+    /// As for [`QueuePair::post`].
+    #[inline(always)]
+    pub unsafe fn post(&mut self, request: Request<'_>) -> Ticket {
+        // SAFETY: the caller's promise.
+        *self.unanswered.insert(unsafe { self.pair.post(request) })
+    }
+
+    #[inline]
+    pub fn retire(&mut self, ticket: Ticket) {
+        self.pair.retire(ticket);
+        self.unanswered.take_if(|newest| *newest == ticket);
+        self.silence = Duration::ZERO;
+    }
+
+    /// Whether the next [`check`](Self::check) starts to time requests that wait.
+    pub fn silence_begins(&self) -> bool {
+        self.unanswered.is_some() && self.silence.is_zero()
+    }
+
+    /// Fails a pair whose requests wait for too long. That is the NIC's job, but Soft-RoCE can lose
+    /// its retry timer with its link, and a NIC that has hung reports nothing at all.
+    pub fn check(&mut self, period: Duration) -> Result<bool, LinkError> {
+        if self.unanswered.is_none() {
+            return Ok(false);
+        }
+        if self.silence >= self.port.stall_limit {
+            return Err(self.describe(self.fault.unwrap_or(Fault::Stalled)));
+        }
+        self.silence += period;
+        Ok(true)
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::endpoint::RailEndpoint;
 use super::queues::{Port, Queues};
-use crate::protocol::{self, LinkError, MAX_MARKS, Progress, Rail, Stretch, Wakes, Work};
+use crate::protocol::{self, Link, LinkError, MAX_MARKS, Progress, Rail, Stretch, Work};
 use crate::rdma::{
     Backend, Buffer, CompletionQueue, Depths, Event, Fault, Local, Payload, QueuePair, Remote,
     RemoteAccess, Request, SetupError, Signal,
@@ -132,7 +132,7 @@ fn remote(at: protocol::Remote) -> Remote {
     }
 }
 
-impl<B: Backend> Wakes for RcRail<B> {
+impl<B: Backend> Link for RcRail<B> {
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.queues.completions.descriptor()
     }
@@ -140,6 +140,10 @@ impl<B: Backend> Wakes for RcRail<B> {
     fn arm(&mut self) -> Result<(), LinkError> {
         self.queues.arm();
         self.queues.health()
+    }
+
+    fn check(&mut self, period: Duration) -> Result<bool, LinkError> {
+        self.queues.check(period)
     }
 }
 
@@ -160,19 +164,19 @@ impl<B: Backend> Rail for RcRail<B> {
             match work {
                 Work::Write(stretch) => {
                     let payload = Payload::Registered(local(stretch));
-                    self.queues.pair.post(Request::Write {
+                    self.queues.post(Request::Write {
                         payload,
                         to: remote(stretch.remote),
                         immediate: None,
                     })
                 }
-                Work::Read(stretch) => self.queues.pair.post(Request::Read {
+                Work::Read(stretch) => self.queues.post(Request::Read {
                     into: local(stretch),
                     from: remote(stretch.remote),
                 }),
                 Work::FetchAdd { at, add } => {
                     let old = self.next_result();
-                    self.queues.pair.post(Request::FetchAdd {
+                    self.queues.post(Request::FetchAdd {
                         old,
                         at: remote(at),
                         add,
@@ -180,14 +184,14 @@ impl<B: Backend> Rail for RcRail<B> {
                 }
                 Work::CompareSwap { at, expected, new } => {
                     let old = self.next_result();
-                    self.queues.pair.post(Request::CompareSwap {
+                    self.queues.post(Request::CompareSwap {
                         old,
                         at: remote(at),
                         expected,
                         new,
                     })
                 }
-                Work::Mark => self.queues.pair.post(Request::Write {
+                Work::Mark => self.queues.post(Request::Write {
                     payload: Payload::EMPTY,
                     to: Remote::default(),
                     immediate: Some(0),
@@ -206,7 +210,7 @@ impl<B: Backend> Rail for RcRail<B> {
         let (room, mut marks) = (self.room(), 0);
         while let Some(completion) = self.queues.completions.poll() {
             match completion.event {
-                Event::Done(ticket) => self.queues.pair.retire(ticket),
+                Event::Done(ticket) => self.queues.retire(ticket),
                 Event::Written { .. } => marks += 1,
                 Event::Received { .. } => self.queues.note(Err(Fault::PeerMisbehaved)),
                 Event::Failed(_, fault) | Event::ReceiveFailed(fault) => {

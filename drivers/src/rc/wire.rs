@@ -14,10 +14,10 @@ use std::time::Duration;
 
 use super::endpoint::WireEndpoint;
 use super::queues::{Port, Queues};
-use crate::protocol::{LinkError, Span, Wakes, Wire};
+use crate::protocol::{Link, LinkError, Span, Wire};
 use crate::rdma::{
-    Backend, Buffer, CompletionQueue, Depths, Event, Fault, Payload, QueuePair, RemoteAccess,
-    Request, SetupError, Signal, Ticket,
+    Backend, Buffer, CompletionQueue, Depths, Event, Fault, Payload, QueuePair, Remote,
+    RemoteAccess, Request, SetupError, Signal, Ticket,
 };
 
 const SPARE_RECEIVES: u16 = 2;
@@ -168,7 +168,7 @@ impl<B: Backend> RcWire<B> {
     fn complete(&mut self, event: Event) -> Result<(), Fault> {
         match event {
             Event::Done(ticket) => {
-                self.queues.pair.retire(ticket);
+                self.queues.retire(ticket);
                 while self
                     .sending
                     .front()
@@ -218,7 +218,7 @@ impl<B: Backend> RcWire<B> {
     unsafe fn send(&mut self, payload: Payload<'_>) -> Ticket {
         let immediate = Some(std::mem::take(&mut self.owed).into());
         // SAFETY: passed on to the caller.
-        unsafe { self.queues.pair.post(Request::Send { payload, immediate }) }
+        unsafe { self.queues.post(Request::Send { payload, immediate }) }
     }
 
     /// Each of these comes back with a completion, so a sleeping core is woken for it.
@@ -230,7 +230,7 @@ impl<B: Backend> RcWire<B> {
     }
 }
 
-impl<B: Backend> Wakes for RcWire<B> {
+impl<B: Backend> Link for RcWire<B> {
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.queues.completions.descriptor()
     }
@@ -242,6 +242,21 @@ impl<B: Backend> Wakes for RcWire<B> {
         } else {
             Ok(())
         }
+    }
+
+    fn check(&mut self, period: Duration) -> Result<bool, LinkError> {
+        // Most sends ask for no completion, so an empty write asks for them. A full queue has asked.
+        if self.queues.silence_begins() && self.queues.pair.room() > 0 {
+            let request = Request::Write {
+                payload: Payload::EMPTY,
+                to: Remote::default(),
+                immediate: None,
+            };
+            // SAFETY: there is room, and the request names no memory.
+            unsafe { self.queues.post(request) };
+            self.ring(Signal::Now);
+        }
+        self.queues.check(period)
     }
 }
 

@@ -64,6 +64,10 @@ pub enum Fault {
     RemoteOperation,
     #[error("the remote NIC does not answer; check the link, the route and the remote engine")]
     Unreachable,
+    #[error(
+        "the NIC has neither finished nor failed a request for network.peer_timeout; check the link and its driver"
+    )]
+    Stalled,
     #[error("the remote engine had no receive buffer posted")]
     ReceiverNotReady,
     #[error("the remote NIC aborted a request")]

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::net::sockopt;
 
-use crate::protocol::{LinkError, Span, Wakes, Wire, Wires};
+use crate::protocol::{Link, LinkError, Span, Wire, Wires};
 
 /// How many connections a path needs.
 pub const STREAMS: usize = 2;
@@ -63,7 +63,7 @@ fn moved(result: isize) -> Result<Option<usize>, LinkError> {
     }
 }
 
-impl Wakes for Socket {
+impl Link for Socket {
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use corelane_drivers::protocol::{
-    LinkError, MAX_MARKS, Nic, Progress, Rail, Registration, Remote, Span, Wakes, Wire, Work,
+    Link, LinkError, MAX_MARKS, Nic, Progress, Rail, Registration, Remote, Span, Wire, Work,
 };
 use corelane_drivers::transport::Atomic;
 use rustix::event::{EventfdFlags, eventfd};
@@ -85,7 +85,7 @@ impl Pipe {
 
 struct PipeEnd(Arc<Pipe>, usize);
 
-impl Wakes for PipeEnd {
+impl Link for PipeEnd {
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.0.bells[self.1].fd.as_fd()
     }
@@ -340,7 +340,7 @@ impl TrackEnd {
     }
 }
 
-impl Wakes for TrackEnd {
+impl Link for TrackEnd {
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.0.bells[self.1].fd.as_fd()
     }

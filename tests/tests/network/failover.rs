@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use corelane::{Client, ErrorKind, Op};
+use corelane::{Client, ErrorKind, Filter, Op};
 use corelane_engine::net::generate_key;
 use corelane_tests::daemon::{Daemon, Site, eventually};
 use corelane_tests::model::{Fabric, Host, Nic};
@@ -117,6 +117,41 @@ fn work_outlives_a_failed_queue_pair_moves_to_tcp_with_no_rail_and_comes_back() 
     assert_eq!(hosts[0].violations(), [""; 0]);
 }
 
+/// Long enough that a busy machine is not taken for a lost host.
+const STALL_LIMIT: &str = "network.peer_timeout = '8s'";
+
+#[test]
+fn work_leaves_a_rail_whose_nic_reports_nothing() {
+    let (hosts, engines) = on_the_model([STALL_LIMIT; 2]);
+    under_load(&engines, MIB, |load| {
+        hosts[0].nic(1).set_delay(Duration::MAX);
+        load.carries_on_once("one rail", || rails(&engines[0]) == 1);
+    });
+    let line = engines[0].process.await_log("carrying on over");
+    assert!(line.contains("mlx5_1:1: the NIC has neither"), "{line}");
+}
+
+#[test]
+fn a_lone_message_leaves_a_nic_that_reports_nothing_and_an_idle_link_stays() {
+    let (hosts, engines) = on_the_model([STALL_LIMIT; 2]);
+    let [near, far]: [Client; 2] = engines.each_ref().map(|it| it.options().attach().unwrap());
+    let peer = near.peer(&far.address()).unwrap();
+    let pass_on = |tag| {
+        near.send(&peer, tag, b"alone").unwrap();
+        assert_eq!(far.recv(Filter::tag(tag)).unwrap().data, b"alone");
+    };
+    pass_on(1);
+    // Past the limit, after a send that asked for no completion.
+    thread::sleep(Duration::from_secs(11));
+    assert_eq!(engines.each_ref().map(|it| counter(it, "relinks")), [0, 0]);
+
+    hosts[0].nic(0).set_delay(Duration::MAX);
+    pass_on(2);
+    let line = engines[0].process.await_log("carrying on over");
+    assert!(line.contains("mlx5_0:1: the NIC has neither"), "{line}");
+    assert_eq!(hosts[0].violations(), [""; 0]);
+}
+
 /// Connects two clients, breaks the network, and gives the error of the next operation.
 fn error_after(engines: &[Daemon; 2], break_network: impl FnOnce()) -> String {
     let [near, far]: [Client; 2] = engines.each_ref().map(|it| it.options().attach().unwrap());
@@ -198,7 +233,7 @@ fn soft_roce_survives_a_link_that_goes_down_and_up() {
     artifacts::corelane();
     soft_roce::in_guest(|links| {
         let engines = ["rxe0,rxe2", "rxe1,rxe3"].map(|nics| {
-            let network = "[network]\nlisten = '127.0.0.1:0'\npeer_timeout = '60s'\nhandshake_timeout = '60s'";
+            let network = "[network]\nlisten = '127.0.0.1:0'\npeer_timeout = '30s'\nhandshake_timeout = '60s'";
             let select = format!("[select]\ntransports = 'rc_verbs'\ndrivers = 'any'\nnics = '{nics}'");
             Site::new().config(&format!("{network}\n{select}")).start()
         });

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::{self, ScopedJoinHandle};
 
 use corelane::{Client, Filter, Op, Piece};
-use corelane_tests::daemon::{Daemon, PATIENCE, eventually};
+use corelane_tests::daemon::{Daemon, PATIENCE, Signal, eventually};
 
 const MESSAGES: u64 = 8;
 const MESSAGE: u64 = 1;
@@ -33,11 +33,15 @@ impl Load<'_> {
     }
 }
 
-struct SetOnDrop<'a>(&'a AtomicBool);
+/// Ends the traffic. After a failure it may be stuck in the engines, so they are ended too.
+struct Ending<'a>(&'a AtomicBool, &'a [Daemon; 2]);
 
-impl Drop for SetOnDrop<'_> {
+impl Drop for Ending<'_> {
     fn drop(&mut self) {
         self.0.store(true, SeqCst);
+        for engine in self.1.iter().filter(|_| thread::panicking()) {
+            engine.process.signal(Signal::KILL);
+        }
     }
 }
 
@@ -51,7 +55,7 @@ pub fn under_load(engines: &[Daemon; 2], len: usize, body: impl FnOnce(&Load<'_>
             let clients = options.each_ref().map(|it| it.attach().unwrap());
             run(&clients, len, &rounds, &is_over);
         });
-        let _over = SetOnDrop(&is_over);
+        let _over = Ending(&is_over, engines);
         let load = Load {
             rounds: &rounds,
             thread,
