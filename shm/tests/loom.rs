@@ -16,7 +16,7 @@ use bell::{Barrier, Bell};
 use corelane::abi::view;
 use loom::cell::UnsafeCell;
 use loom::thread;
-use ring::{Class, Consumer, Cursors, Label, Producer, Ring, UNIT, Unit, units_for};
+use ring::{Burst, Class, Consumer, Cursors, Label, Producer, Ring, UNIT, Unit, units_for};
 
 thread_local! {
     /// Whether the sleeper's `membarrier` reaches the waker. All of loom's threads share this.
@@ -185,6 +185,37 @@ fn racing_producers_lose_nothing_and_reuse_only_released_room() {
         popped.sort_unstable();
         assert!(!pushed.is_empty());
         assert_eq!(popped, pushed);
+    });
+}
+
+#[test]
+fn a_burst_shows_nothing_until_it_ends_and_loses_no_other_record() {
+    model(|| {
+        let (writer, mut reader) = open(4, 3);
+        let other = writer.clone();
+        let racing = thread::spawn(move || other.push::<true>(3, 1));
+        let bursting = thread::spawn(move || {
+            let mut burst = Burst::default();
+            for word in [1, 2] {
+                let slot = writer.1.reserve::<true>(Class::Control, 0).unwrap();
+                let cell = &writer.0.cells(slot.payload().view())[0];
+                // SAFETY: loom fails the test if this races.
+                cell.with_mut(|payload| unsafe { *payload = word });
+                writer.1.publish_in(&mut burst, slot, label(word));
+            }
+            writer.1.end(&mut burst);
+        });
+        let mut popped = Vec::new();
+        while popped.len() < 3 {
+            popped.push(reader.pop());
+            if popped.last() == Some(&1) && popped.contains(&3) {
+                assert!(reader.1.is_ready(), "the burst came in parts");
+            }
+        }
+        popped.retain(|&word| word != 3);
+        assert_eq!(popped, [1, 2]);
+        racing.join().unwrap();
+        bursting.join().unwrap();
     });
 }
 

@@ -10,16 +10,18 @@ use serde::{Deserialize, Serialize};
 
 /// A count with one writer, which therefore needs no locked instruction.
 #[derive(Debug, Default)]
-pub(super) struct Count(AtomicU64);
+pub struct Count(AtomicU64);
 
 impl Count {
+    /// For the writer.
     #[inline]
-    pub fn add(&self, amount: usize) {
-        self.0
-            .store(self.get().wrapping_add(amount as u64), Relaxed);
+    pub fn add(&self, amount: u64) {
+        self.0.store(self.get().wrapping_add(amount), Relaxed);
     }
 
-    fn get(&self) -> u64 {
+    /// For any thread.
+    #[inline]
+    pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }
 }

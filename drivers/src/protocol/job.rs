@@ -157,7 +157,7 @@ impl Job {
     /// Checks what the remote NIC would otherwise refuse, failing the whole queue pair.
     pub fn check(&self, terms: &Terms) -> Result<(), Fault> {
         let (needs, word) = match &self.transfer.work {
-            Work::Copy(copy) => (right_to(copy.direction), 0),
+            Work::Copy(copy) => (copy.direction.right(), 0),
             Work::Atomic { offset, .. } => {
                 (Rights::ATOMIC, terms.address.get().wrapping_add(*offset))
             }
@@ -188,13 +188,6 @@ impl Job {
             ..failure
         });
         failure.map_or(Ok(self.value), Err)
-    }
-}
-
-pub(super) fn right_to(direction: Direction) -> Rights {
-    match direction {
-        Direction::Read => Rights::READ,
-        Direction::Write => Rights::WRITE,
     }
 }
 

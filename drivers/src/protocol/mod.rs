@@ -24,7 +24,7 @@ mod staging;
 mod wire;
 
 pub use chores::Chores;
-pub use counters::{PathCounters, PathStats, RailStats};
+pub use counters::{Count, PathCounters, PathStats, RailStats};
 pub use frame::MAX_RAILS;
 pub use network::{Network, Rest};
 pub use setup::{NewPath, PathEnd, PathId, RailPlan};

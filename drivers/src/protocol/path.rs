@@ -269,7 +269,10 @@ impl Path {
             channel.is_blocked &= !channel.polls_memory;
             if received.bytes > 0 {
                 channel.warm(HOT_TURNS[index], turn);
-                session.counters.wire_bytes_received.add(received.bytes);
+                session
+                    .counters
+                    .wire_bytes_received
+                    .add(received.bytes as u64);
                 turn.bytes += received.bytes;
                 turn.worked = true;
                 channel.streak = channel.streak.saturating_add(1);
@@ -323,7 +326,7 @@ impl Path {
             // Whatever was sent, its answer comes on the small wire.
             self.channels[SMALL].warm(HOT_TURNS[SMALL], turn);
             self.session.counters.transmissions.add(1);
-            self.session.counters.wire_bytes_sent.add(sent.bytes);
+            self.session.counters.wire_bytes_sent.add(sent.bytes as u64);
             turn.bytes += sent.bytes;
             turn.worked = true;
         }

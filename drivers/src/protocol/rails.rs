@@ -169,11 +169,11 @@ impl Rails {
         let effect = match work {
             Work::Write(stretch) => {
                 track.covering_mark = track.marks.posted.wrapping_add(1);
-                track.counters.bytes_written.add(stretch.local.len);
+                track.counters.bytes_written.add(stretch.local.len as u64);
                 Effect::Copy
             }
             Work::Read(stretch) => {
-                track.counters.bytes_read.add(stretch.local.len);
+                track.counters.bytes_read.add(stretch.local.len as u64);
                 Effect::Copy
             }
             Work::FetchAdd { .. } | Work::CompareSwap { .. } => Effect::Fetch,
@@ -210,7 +210,7 @@ impl Rails {
                 track
                     .counters
                     .requests
-                    .add(std::mem::take(&mut track.unrung));
+                    .add(std::mem::take(&mut track.unrung) as u64);
                 track.counters.doorbells.add(1);
                 track.rail.ring()?;
                 rang = true;

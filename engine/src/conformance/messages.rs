@@ -19,6 +19,7 @@ cases![
     long_messages_are_refused_in_place,
     a_panic_while_building_a_message_sends_nothing,
     bursts_wrap_the_rings,
+    a_burst_of_like_messages_is_received_in_any_mix_of_calls,
     large_messages_cross_in_both_directions,
 ];
 
@@ -206,6 +207,49 @@ fn bursts_wrap_the_rings(rig: &Rig) {
             });
             assert_eq!(count, Ok(received - before));
             assert!(received - before <= 500);
+            (received > before).then_some(())
+        });
+    }
+    pair.expect_silence();
+}
+
+/// Such messages share a record, which the calls below leave in every state of being read.
+fn a_burst_of_like_messages_is_received_in_any_mix_of_calls(rig: &Rig) {
+    let pair = Pair::new(rig);
+    let message = |number: usize| {
+        let group = number / 50 + usize::from(number % 50 > 46);
+        let len = [8, 8, 13, 7, 64, 512, 513][group % 7];
+        (group as u64 / 2, pattern(number, len))
+    };
+    let messages: Vec<_> = (0..8000).map(message).collect();
+    let (mut sent, mut received, mut round) = (0, 0, 0);
+    while received < messages.len() {
+        round += 1;
+        until(rig, "a message", || {
+            let burst = &messages[sent..messages.len().min(received + 80).max(sent)];
+            sent += unless_blocked(pair.a.try_send_burst(&pair.to_b, burst)).unwrap_or(0);
+            pair.a.turn();
+            let before = received;
+            if round % 17 == 0 && received < sent {
+                let (tag, bytes) = messages[received];
+                pair.expect_message(Filter::any(), tag, bytes);
+                received += 1;
+            }
+            let mut check = |message: corelane::Message| {
+                let (tag, bytes) = messages[received];
+                assert_eq!(message.tag, tag, "the order");
+                assert_bytes(&message.data.to_vec(), bytes, "a message of a burst");
+                received += 1;
+            };
+            match round % 9 {
+                0 => drop(pair.b.try_recv(Filter::any(), check).expect("receiving")),
+                most => {
+                    let count = pair
+                        .b
+                        .try_recv_burst(Filter::any(), most * most, &mut check);
+                    assert!(count.expect("receiving") <= most * most);
+                }
+            }
             (received > before).then_some(())
         });
     }

@@ -7,6 +7,7 @@ use std::mem;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
+use corelane::abi::access::Terms;
 use corelane::abi::stage::pack;
 use corelane_drivers::transport::{
     AtomicDomain, CopyWork, Cursor, Direction, Failure, Fault, Host, Piece, Region, RegionId,
@@ -19,7 +20,10 @@ use super::switch::Switch;
 /// A copy of at most so many bytes waits for no other.
 const SMALL: u64 = 4 << 10;
 /// The most pieces in one slice.
-const RUNS: usize = 128;
+pub(super) const RUNS: usize = 128;
+
+/// Room for a slice's pieces, and for them again as they lie in a bounce buffer.
+pub(super) type Runs = [[Piece; RUNS]; 2];
 
 pub(super) struct Job {
     pub transfer: Transfer,
@@ -56,7 +60,7 @@ fn swap_sides(runs: &mut [Piece]) {
 }
 
 impl Job {
-    fn step(&mut self, slice: u64) -> Poll<Result<Step, Fault>> {
+    fn step(&mut self, slice: u64, [runs, in_remote]: &mut Runs) -> Poll<Result<Step, Fault>> {
         if let Some(fault) = self.stop {
             // The lane must not get its buffer back while its own service thread may write it.
             return if self.may_write_local() {
@@ -77,8 +81,8 @@ impl Job {
             }
             Work::Flush => unreachable!("a local flush has nothing to wait for"),
         };
-        let (mut cursor, mut runs) = (self.cursor, [Piece::default(); RUNS]);
-        let runs = cursor.take_many(&copy.pieces, slice, &mut runs);
+        let mut cursor = self.cursor;
+        let runs = cursor.take_many(&copy.pieces, slice, runs);
         let bytes = runs.iter().map(|run| run.len).sum();
         let (local, remote, ticket) = (&copy.local.memory, &self.remote.memory, &mut self.ticket);
         if let Some(buffer) = local.bytes() {
@@ -87,7 +91,6 @@ impl Job {
             swap_sides(runs);
             ready!(local.copy(ticket, opposite(copy.direction), buffer, runs))?;
         } else {
-            let mut in_remote = [Piece::default(); RUNS];
             pack(runs, |index, half| in_remote[index] = half);
             swap_sides(runs);
             let mut ends = [(local, &*runs), (remote, &in_remote[..runs.len()])];
@@ -136,41 +139,21 @@ impl Job {
     }
 }
 
-/// Checks work against the region that it names, and gives its bytes.
-fn check(work: &Work, remote: &Region, rights: Rights) -> Result<u64, Failure> {
-    let size = remote.memory.size();
-    let (needed, fits, bytes) = match work {
-        Work::Copy(CopyWork {
-            direction, pieces, ..
-        }) => (
-            if *direction == Direction::Read {
-                Rights::READ
-            } else {
-                Rights::WRITE
-            },
-            pieces.iter().all(|piece| piece.fits(u64::MAX, size)),
-            pieces.iter().fold(pieces.len() as u64, |sum, piece| {
-                sum.saturating_add(piece.len)
-            }),
-        ),
-        Work::Atomic { offset, .. } if offset % 8 != 0 => {
-            return Err(Fault::Misaligned.not_started());
-        }
-        Work::Atomic { .. } if remote.domain != AtomicDomain::Cpu => {
-            let detail =
-                "the region's atomics are a NIC's, and this peer is not reached through that NIC";
-            return Err(Failure {
-                detail,
-                ..Fault::Unsupported.not_started()
-            });
-        }
-        Work::Atomic { offset, .. } => (Rights::ATOMIC, size >= 8 && *offset <= size - 8, 0),
-        Work::Flush => (Rights::NONE, true, 0),
+/// Checks work against the region that it names, and says whether it is small.
+fn check(work: &Work, remote: &Region, rights: Rights) -> Result<bool, Failure> {
+    let terms = Terms {
+        len: remote.memory.size(),
+        rights,
+        has_cpu_atomics: remote.domain == AtomicDomain::Cpu,
     };
-    match (rights.contains(needed), fits) {
-        (false, _) => Err(Fault::Denied.not_started()),
-        (_, false) => Err(Fault::OutOfBounds.not_started()),
-        _ => Ok(bytes),
+    match work {
+        Work::Copy(copy) => {
+            terms.allow_copy(copy.direction, &copy.pieces)?;
+            let bytes = || copy.pieces.iter().map(|piece| piece.len).sum::<u64>();
+            Ok(copy.pieces.len() <= RUNS && bytes() <= SMALL)
+        }
+        Work::Atomic { offset, .. } => terms.allow_atomic(*offset).map(|()| true),
+        Work::Flush => Ok(true),
     }
 }
 
@@ -187,7 +170,7 @@ impl Switch {
         let checked = found.and_then(|(region, rights)| {
             Ok((check(&transfer.work, region, *rights)?, Arc::clone(region)))
         });
-        let (bytes, remote) = match checked {
+        let (is_small, remote) = match checked {
             Ok(checked) => checked,
             Err(failure) => return self.complete(transfer, Err(failure)),
         };
@@ -201,7 +184,7 @@ impl Switch {
             has_started: false,
             stop: None,
         };
-        let unfinished = if bytes <= SMALL + 1 {
+        let unfinished = if is_small {
             self.work_on(job).0
         } else {
             Some(job)
@@ -225,7 +208,7 @@ impl Switch {
             job.bounce = self.spare_bounces.pop().unwrap_or_default();
         }
         let copied = &self.shared.cores[self.index].counters.bytes_copied;
-        let outcome = match job.step(self.shared.slice) {
+        let outcome = match job.step(self.shared.slice, &mut self.runs) {
             Poll::Pending => return (Some(job), false),
             Poll::Ready(Ok(Step::Moved(bytes))) => {
                 copied.add(bytes);

@@ -4,10 +4,11 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use corelane::abi::poller::Poller;
+use corelane_drivers::protocol::Count;
 use corelane_drivers::transport::RouteId;
 use crossbeam_queue::SegQueue;
 
@@ -31,21 +32,6 @@ pub(crate) struct Shared {
     pub in_flight: usize,
     /// Hands a report to the control thread, without blocking.
     pub report: Box<dyn Fn(Report) + Send + Sync>,
-}
-
-/// A count with one writer, which therefore needs no locked instruction.
-#[derive(Debug, Default)]
-pub(crate) struct Count(AtomicU64);
-
-impl Count {
-    #[inline]
-    pub fn add(&self, amount: u64) {
-        self.0.store(self.get().wrapping_add(amount), Relaxed);
-    }
-
-    pub fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
 }
 
 /// What one lane, or all of a core's, have given the core. Written by the core alone.

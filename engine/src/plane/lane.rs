@@ -9,7 +9,7 @@ use std::time::Instant;
 use corelane::View;
 use corelane::abi::duplex::Outlet;
 use corelane::abi::record::{MAX_DEPTH, WINDOW};
-use corelane::abi::ring::{Class, Label, UNIT};
+use corelane::abi::ring::{Burst, Class, Label, UNIT};
 use corelane_drivers::protocol::PathId;
 use corelane_drivers::transport::{Fault, Notice, Piece, RouteId, Token};
 
@@ -36,6 +36,8 @@ pub(super) struct Lane {
     pub traffic: Arc<Traffic>,
     /// `None` once the lane is closed. It keeps its index until its flights have ended.
     completions: Option<Outlet>,
+    /// A turn's records after its first, which goes at once.
+    burst: Burst,
     backlog: Backlog,
     /// Routes opened since the backlog was last empty, and those open then.
     senders: usize,
@@ -73,6 +75,7 @@ impl Lane {
             traffic: Arc::default(),
             completions: None,
             outcomes: Some(Vec::new()),
+            burst: Burst::default(),
             backlog: Backlog::default(),
             senders: 0,
             is_touched: false,
@@ -104,10 +107,18 @@ impl Lane {
     /// Gives the client a record, now or when it has made room.
     #[inline(always)]
     pub fn emit(&mut self, label: Label, payload: View<'_>) {
-        if let Some(outlet) = &self.completions
-            && !(self.backlog.is_empty()
-                && outlet.ring().push::<false>(Class::Control, label, payload))
+        let Some(ring) = self.completions.as_ref().map(Outlet::ring) else {
+            return;
+        };
+        if self.backlog.is_empty()
+            && let Some(slot) = ring.reserve::<false>(Class::Control, payload.len())
         {
+            slot.payload().write(0, payload);
+            match self.is_touched {
+                true => ring.publish_in(&mut self.burst, slot, label),
+                false => slot.publish(label),
+            }
+        } else {
             self.backlog.push(label, payload);
         }
     }
@@ -118,6 +129,7 @@ impl Lane {
         let Some(outlet) = &self.completions else {
             return false;
         };
+        outlet.ring().end(&mut self.burst);
         let moved = !self.backlog.is_empty()
             && self.backlog.drain(|label, payload| {
                 outlet.ring().push::<false>(Class::Control, label, payload)

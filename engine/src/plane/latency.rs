@@ -4,9 +4,8 @@
 
 use std::time::Duration;
 
+use corelane_drivers::protocol::Count;
 use serde_json::{Value, json};
-
-use super::handle::Count;
 
 /// One transfer in so many is timed. It is prime, so that no burst length hides a position.
 pub(super) const SAMPLING: u64 = 17;

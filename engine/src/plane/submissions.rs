@@ -20,7 +20,7 @@ use zerocopy::IntoBytes;
 
 use super::lane::Flight;
 use super::latency::SAMPLING;
-use super::switch::{Switch, token_for};
+use super::switch::{MOST_SPARE, Switch, token_for};
 use super::{Core, Far, Traffic};
 
 /// The ring units that one lane gets in a turn, so that none keeps the others waiting.
@@ -79,7 +79,7 @@ impl Core {
         {
             spent += units_for(payload.len());
             match label.kind {
-                record::MESSAGE..=record::CREDIT => {
+                record::MESSAGE..=record::RUN => {
                     packets += 1;
                     bytes += payload.len() as u64;
                     self.switch
@@ -144,7 +144,7 @@ impl Switch {
         const SHORT: Violation = "wrote a descriptor that is too short";
         let (route, word) = (RouteId(label.route), label.word);
         let work = match label.kind {
-            record::PIECES => return self.gather_pieces(index, payload),
+            record::PIECES => return self.gather_pieces(index, word, payload),
             record::NOTICE => return self.gather_notice(index, word, payload),
             record::CANCEL => {
                 self.cancel(network, index, word);
@@ -160,7 +160,7 @@ impl Switch {
                 let head = payload.load::<CopyHead>().ok_or(SHORT)?;
                 let pieces =
                     payload.get(size_of::<CopyHead>(), payload.len() - size_of::<CopyHead>());
-                self.gather_pieces(index, pieces.ok_or(SHORT)?)?;
+                self.gather_pieces(index, 0, pieces.ok_or(SHORT)?)?;
                 let direction = if label.kind == record::READ {
                     Direction::Read
                 } else {
@@ -205,7 +205,13 @@ impl Switch {
             .map(|route| route.far)
     }
 
-    fn gather_pieces(&mut self, index: usize, payload: View<'_>) -> Result<(), Violation> {
+    /// Room for the `announced` pieces is taken at once, so that a long list is not moved as it grows.
+    fn gather_pieces(
+        &mut self,
+        index: usize,
+        announced: u64,
+        payload: View<'_>,
+    ) -> Result<(), Violation> {
         let count = payload.len() / size_of::<Piece>();
         if self.lane(index).pieces.capacity() == 0 {
             self.lane(index).pieces = self.spare_pieces.pop().unwrap_or_default();
@@ -216,6 +222,10 @@ impl Switch {
             || lane.pieces_in_flight + gathered + count > MAX_PIECES
         {
             return Err("wrote a page list that is malformed or too long");
+        }
+        if gathered == 0 {
+            lane.pieces
+                .reserve_exact(announced.min(MAX_PIECES as u64) as usize);
         }
         lane.pieces.resize(gathered + count, Piece::default());
         ViewMut::from(lane.pieces[gathered..].as_mut_bytes()).write(0, payload);
@@ -246,6 +256,9 @@ impl Switch {
         head: CopyHead,
     ) -> Result<Result<Work, Fault>, Violation> {
         let lane = self.lane(index);
+        // Room that was announced and not used counts against no limit.
+        lane.pieces
+            .shrink_to(lane.pieces.len().max(MOST_SPARE / size_of::<Piece>()));
         let (client, pieces, notice) = (
             lane.key.client,
             mem::take(&mut lane.pieces),

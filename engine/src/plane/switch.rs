@@ -18,13 +18,14 @@ use rustc_hash::FxHashMap;
 use zerocopy::IntoBytes;
 
 use super::backlog::Backlog;
+use super::copying::{RUNS, Runs};
 use super::directory::Cache;
 use super::lane::Lane;
 use super::routes::Route;
 use super::{LaneKey, Report, Shared};
 
 /// A vector with more bytes than this is freed, not kept for the next transfer.
-const MOST_SPARE: usize = 4 << 20;
+pub(super) const MOST_SPARE: usize = 4 << 20;
 
 pub(super) struct Switch {
     pub index: usize,
@@ -47,6 +48,8 @@ pub(super) struct Switch {
     pub spare_pieces: Vec<Vec<Piece>>,
     pub spare_bytes: Vec<Vec<u8>>,
     pub spare_bounces: Vec<Vec<u8>>,
+    /// Holds the pieces of the slice in hand.
+    pub runs: Box<Runs>,
     pub tokens_used: u64,
 }
 
@@ -67,6 +70,7 @@ impl Switch {
             spare_pieces: Vec::new(),
             spare_bytes: Vec::new(),
             spare_bounces: Vec::new(),
+            runs: Box::new([[Piece::default(); RUNS]; 2]),
             tokens_used: 0,
             shared,
         }

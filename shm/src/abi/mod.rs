@@ -1,6 +1,7 @@
 //! What a client and an engine of one release share: segments, rings, records and the attach
 //! protocol. Only Corelane's own crates may use it; it changes without notice.
 
+pub mod access;
 pub mod address;
 pub mod bell;
 pub mod channel;

@@ -10,6 +10,7 @@ use zerocopy::little_endian::{U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::piece::Piece;
+use super::view::View;
 
 /// A whole message or a notification. The word is its tag.
 pub const MESSAGE: u8 = 1;
@@ -29,16 +30,18 @@ pub const WITHDRAW: u8 = 7;
 pub const DECLINE: u8 = 8;
 /// Opens a route's window with a [`Credit`], and does not draw on one.
 pub const CREDIT: u8 = 9;
+/// Several messages of one tag and one length, as a [`Run`] lays them out. The word is the tag.
+pub const RUN: u8 = 10;
 /// The route's last packet. The payload is the cause, as text.
 pub const CLOSE: u8 = 15;
 
 /// The core sends it straight back.
 pub const NOP: u8 = 16;
-/// [`Piece`]s for the next [`READ`] or [`WRITE`]. Here and below, the word is the operation's token.
+/// [`Piece`]s for the next [`READ`] or [`WRITE`]. The word is how many that will have in all.
 pub const PIECES: u8 = 17;
 /// The notification of the next [`READ`] or [`WRITE`]. The word is its tag.
 pub const NOTICE: u8 = 18;
-/// A [`CopyHead`], then the last of the [`Piece`]s.
+/// A [`CopyHead`], then the last of the [`Piece`]s. Here and below, the word is the operation's token.
 pub const READ: u8 = 19;
 /// Laid out as [`READ`].
 pub const WRITE: u8 = 20;
@@ -64,6 +67,51 @@ pub const PIECES_A_RECORD: usize = MAX_EAGER / size_of::<Piece>();
 pub const WINDOW: u64 = 8192;
 /// The most operations that a lane may have in flight.
 pub const MAX_DEPTH: usize = 1 << 16;
+
+/// The messages of a [`RUN`] that are still to be read. Its payload is their length as a [`U64`], and
+/// then their bytes, end to end.
+#[derive(Clone, Copy, Debug)]
+pub struct Run<'a> {
+    rest: View<'a>,
+    len: usize,
+}
+
+impl<'a> Run<'a> {
+    /// The bytes before the first message.
+    pub const HEAD: usize = size_of::<U64>();
+    /// The least length of a message, which bounds what a ringful of them can take in a store.
+    pub const SHORTEST: usize = 8;
+
+    /// The messages after the first `taken` bytes of them; `None` if `payload` is malformed.
+    #[inline(always)]
+    pub fn of(payload: View<'a>, taken: usize) -> Option<Self> {
+        let len = payload.load::<U64>()?.get() as usize;
+        let rest = payload.get(
+            Self::HEAD + taken,
+            payload.len().checked_sub(Self::HEAD + taken)?,
+        )?;
+        (Self::SHORTEST..=rest.len())
+            .contains(&len)
+            .then_some(Self { rest, len })
+    }
+
+    /// Whether another message is left.
+    #[inline(always)]
+    pub fn has_more(&self) -> bool {
+        self.rest.len() >= self.len
+    }
+}
+
+impl<'a> Iterator for Run<'a> {
+    type Item = View<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<View<'a>> {
+        let message = self.rest.get(0, self.len)?;
+        self.rest = self.rest.get(self.len, self.rest.len() - self.len)?;
+        Some(message)
+    }
+}
 
 /// The header of a large message.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]

@@ -83,7 +83,7 @@ pub const fn units_for(len: usize) -> u64 {
 }
 
 /// A header word: from the top, 12 bits of stamp, 5 of kind, 15 of length and 32 of route.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Header(u64);
 
 impl Header {
@@ -140,7 +140,7 @@ impl Ring {
     pub fn ends_at(self, position: u64) -> (Producer, Consumer) {
         let (producer, mut consumer) = (Producer::new(self), Consumer::new(self));
         producer.tail.store(position, Relaxed);
-        consumer.head = position;
+        consumer.move_to(position);
         consumer.store_cursors();
         (producer, consumer)
     }
@@ -237,7 +237,7 @@ impl Producer {
         let Some(mut position) = self.claim::<SHARED>(Class::Message, units) else {
             return false;
         };
-        let end = position + units;
+        let (end, mut burst) = (position + units, Burst::default());
         for record in records {
             let len = record.payload.len();
             assert!(position + units_for(len) <= end);
@@ -245,10 +245,32 @@ impl Producer {
                 .prefetch_for_write(position + Self::PREFETCH_AHEAD);
             let slot = self.slot(position, len);
             slot.payload().write(0, record.payload);
-            slot.publish(record.label);
+            self.publish_in(&mut burst, slot, record.label);
             position += units_for(len);
         }
+        self.end(&mut burst);
         true
+    }
+
+    /// As [`Slot::publish`], but the consumer may see nothing more until [`Producer::end`].
+    #[inline(always)]
+    pub fn publish_in(&self, burst: &mut Burst, slot: Slot<'_>, label: Label) {
+        if slot.position < burst.end {
+            return slot.publish(label);
+        }
+        self.end(burst);
+        slot.unit.word.store(label.word, Relaxed);
+        burst.header = slot.header(label.kind, label.route);
+        burst.end = slot.position + Burst::UNITS;
+        std::mem::forget(slot);
+    }
+
+    /// Shows the consumer a burst's records.
+    #[inline(always)]
+    pub fn end(&self, burst: &mut Burst) {
+        if let Some(first) = std::mem::take(&mut burst.end).checked_sub(Burst::UNITS) {
+            self.ring.unit(first).header.store(burst.header.0, Release);
+        }
     }
 
     /// Writes one record, and says whether there was room.
@@ -266,6 +288,7 @@ impl Producer {
     #[inline(always)]
     fn slot(&self, position: u64, len: usize) -> Slot<'_> {
         Slot {
+            position,
             unit: self.ring.unit(position),
             stamp: self.ring.stamp(position),
             // SAFETY: `claim` never hands out room that straddles the ring's end.
@@ -320,9 +343,29 @@ impl Producer {
     }
 }
 
+/// The first header of some records, kept back until all are written. A consumer that followed them
+/// one by one would keep taking away the cache line that is being written.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Burst {
+    header: Header,
+    /// The position at which a new burst starts, or 0 if no header is kept.
+    end: u64,
+}
+
+impl Burst {
+    /// A burst is cut at this length, so that the consumer can work beside the producer.
+    const UNITS: u64 = 64;
+
+    /// Whether nothing is kept back.
+    pub fn is_empty(&self) -> bool {
+        self.end == 0
+    }
+}
+
 /// Room for one record. If it is dropped unpublished, the consumer skips it.
 #[derive(Debug)]
 pub struct Slot<'a> {
+    position: u64,
     unit: &'a Unit,
     stamp: u64,
     payload: ViewMut<'a>,
@@ -344,9 +387,13 @@ impl Slot<'_> {
     }
 
     #[inline]
+    fn header(&self, kind: u8, route: u32) -> Header {
+        Header::new(self.stamp, kind, self.payload.len(), route)
+    }
+
+    #[inline]
     fn announce(&self, kind: u8, route: u32) {
-        let header = Header::new(self.stamp, kind, self.payload.len(), route);
-        self.unit.header.store(header.0, Release);
+        self.unit.header.store(self.header(kind, route).0, Release);
     }
 }
 
@@ -360,29 +407,65 @@ impl Drop for Slot<'_> {
 #[derive(Debug)]
 pub struct Consumer {
     ring: Ring,
-    head: u64,
+    /// The unit at the head, which always lies inside the ring, and the stamp that it is to have.
+    next: *const Unit,
+    stamp: u64,
+    /// The end of the eighth of the ring that `next` is in.
+    stop: *const Unit,
+    /// The position of the ring's first unit in this lap.
+    lap: u64,
     /// The units of the record that `peek` last returned.
-    peeked: u64,
-    released: u64,
+    peeked: usize,
+    /// Whether a stop has been passed since space was last given back.
+    is_due: bool,
     holding: bool,
 }
+
+// SAFETY: the pointers lead into the ring.
+unsafe impl Send for Consumer {}
+// SAFETY: as above.
+unsafe impl Sync for Consumer {}
 
 impl Consumer {
     /// The consumer of a ring that nothing has been read from.
     pub fn new(ring: Ring) -> Self {
-        Self {
+        let mut consumer = Self {
             ring,
-            head: 0,
+            next: ring.address(0),
+            stamp: 0,
+            stop: ring.address(0),
+            lap: 0,
             peeked: 0,
-            released: 0,
+            is_due: false,
             holding: false,
-        }
+        };
+        consumer.move_to(0);
+        consumer
+    }
+
+    fn move_to(&mut self, head: u64) {
+        let eighth = (self.ring.capacity / 8).max(1);
+        self.lap = head & !(self.ring.capacity - 1);
+        (self.next, self.stamp) = (self.ring.address(head), self.ring.stamp(head));
+        self.stop = self.next.wrapping_add((eighth - head % eighth) as usize);
+    }
+
+    /// How many units of this lap have been consumed.
+    #[inline(always)]
+    fn offset(&self) -> u64 {
+        ((self.next.addr() - self.ring.units.addr().get()) / UNIT) as u64
+    }
+
+    #[inline(always)]
+    fn unit(&self) -> &Unit {
+        // SAFETY: `next` lies inside the ring, which outlives `self`.
+        unsafe { &*self.next }
     }
 
     #[inline(always)]
     fn header(&self) -> Option<Header> {
-        let header = Header(self.ring.unit(self.head).header.load(Acquire));
-        (header.stamp() == self.ring.stamp(self.head)).then_some(header)
+        let header = Header(self.unit().header.load(Acquire));
+        (header.stamp() == self.stamp).then_some(header)
     }
 
     /// Whether a record, or padding before one, is waiting.
@@ -395,33 +478,54 @@ impl Consumer {
     /// one piece of padding, so `None` does not prove the ring empty: [`Consumer::is_ready`] does.
     #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Record<'_>>, Corrupt> {
-        for _ in 0..2 {
-            let Some(header) = self.header() else { break };
-            self.peeked = units_for(header.len());
-            if self.peeked > self.ring.units_to_end(self.head)
-                || header.len() > MAX_PAYLOAD + PREAMBLE
-            {
-                self.peeked = 0;
-                return Err(Corrupt);
-            }
-            if header.kind() == PADDING {
-                self.advance();
-                continue;
-            }
-            if header.len() > MAX_PAYLOAD {
-                return Err(Corrupt);
-            }
-            let word = self.ring.unit(self.head).word.load(Relaxed);
-            let label = Label {
-                kind: header.kind(),
-                route: header.0 as u32,
-                word,
-            };
-            // SAFETY: the record was just seen to end inside the ring.
-            let payload = unsafe { self.ring.payload(self.head, header.len()) }.view();
-            return Ok(Some(Record { label, payload }));
+        let header = match self.header() {
+            Some(header) if header.kind() == PADDING => self.skip(header)?,
+            header => header,
+        };
+        header.map(|header| self.open(header)).transpose()
+    }
+
+    /// As [`Consumer::peek`] with the least work, but `None` unless the record is sound, comes
+    /// first and is of this `kind`.
+    #[inline(always)]
+    pub fn peek_kind(&mut self, kind: u8) -> Option<Record<'_>> {
+        let header = self.header().filter(|header| header.kind() == kind)?;
+        self.open(header).ok()
+    }
+
+    /// Moves past padding, and gives the header of a record that follows it.
+    #[cold]
+    fn skip(&mut self, padding: Header) -> Result<Option<Header>, Corrupt> {
+        self.measure(padding.len(), MAX_PAYLOAD + PREAMBLE)?;
+        self.advance();
+        Ok(self.header().filter(|header| header.kind() != PADDING))
+    }
+
+    /// Notes the units of the next record, which must end inside the ring.
+    #[inline(always)]
+    fn measure(&mut self, len: usize, longest: usize) -> Result<(), Corrupt> {
+        // As a branch, this lets the CPU run ahead to the next record before this one has arrived.
+        if len <= UNIT - PREAMBLE {
+            self.peeked = 1;
+        } else if len <= longest && units_for(len) <= self.ring.capacity - self.offset() {
+            self.peeked = units_for(len) as usize;
+        } else {
+            return Err(Corrupt);
         }
-        Ok(None)
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn open(&mut self, header: Header) -> Result<Record<'_>, Corrupt> {
+        self.measure(header.len(), MAX_PAYLOAD)?;
+        let label = Label {
+            kind: header.kind(),
+            route: header.0 as u32,
+            word: self.unit().word.load(Relaxed),
+        };
+        // SAFETY: the record was just seen to end inside the ring.
+        let payload = unsafe { View::from_raw(self.next.cast::<u8>().add(PREAMBLE), header.len()) };
+        Ok(Record { label, payload })
     }
 
     /// Moves past the record that [`Consumer::peek`] returned.
@@ -431,14 +535,22 @@ impl Consumer {
         if units > 1 {
             self.clear_false_headers(units);
         }
-        self.head += units;
+        self.next = self.next.wrapping_add(units);
+        if self.next >= self.stop {
+            self.pass_stop();
+        }
     }
 
-    fn clear_false_headers(&self, units: u64) {
-        let next_lap = self.ring.stamp(self.head + self.ring.capacity);
-        // SAFETY: `peek` saw that the record's units end inside the ring.
-        let units =
-            unsafe { std::slice::from_raw_parts(self.ring.address(self.head), units as usize) };
+    #[cold]
+    fn pass_stop(&mut self) {
+        self.move_to(self.lap + self.offset());
+        self.is_due = true;
+    }
+
+    fn clear_false_headers(&self, units: usize) {
+        let next_lap = self.ring.stamp(self.lap + self.ring.capacity);
+        // SAFETY: `measure` saw that the record's units end inside the ring.
+        let units = unsafe { std::slice::from_raw_parts(self.next, units) };
         for unit in &units[1..] {
             if Header(unit.header.load(Relaxed)).stamp() == next_lap {
                 unit.header.store(0, Relaxed);
@@ -446,14 +558,14 @@ impl Consumer {
         }
     }
 
-    /// Gives consumed space back once an eighth of the ring has gathered, and says whether it did.
+    /// Gives consumed space back after each eighth of the ring, and says whether it did.
     #[inline(always)]
     pub fn release(&mut self) -> bool {
-        let due = self.head - self.released >= (self.ring.capacity / 8).max(1);
-        if due {
+        let is_due = self.is_due;
+        if is_due {
             self.store_cursors();
         }
-        due
+        is_due
     }
 
     /// Starts or stops holding back [`Class::Message`] records. Up to a ringful may still come.
@@ -462,11 +574,13 @@ impl Consumer {
         self.store_cursors();
     }
 
+    #[cold]
     fn store_cursors(&mut self) {
-        self.released = self.head;
-        self.ring.cursors().head.store(self.head, Release);
+        let head = self.lap + self.offset();
+        self.is_due = false;
+        self.ring.cursors().head.store(head, Release);
         if !self.holding {
-            self.ring.cursors().credit.store(self.head, Release);
+            self.ring.cursors().credit.store(head, Release);
         }
     }
 }

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::cell::Cell;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use crate::abi::address::Address;
 use crate::abi::clock::Moment;
 use crate::abi::duplex::Outlet;
 use crate::abi::record;
-use crate::abi::ring::{Class, Label};
+use crate::abi::ring::{Burst, Class, Label};
 use crate::session::Hub;
 use crate::{Completion, Error, Peer, Result, View};
 
@@ -29,6 +30,8 @@ pub(super) struct Book {
     pub is_shared: bool,
     /// The submission ring, or why there is none.
     pub core: Result<Arc<Outlet>>,
+    /// What has been submitted since [`Book::begin_burst`].
+    burst: Cell<Option<Burst>>,
 
     /// The entry at [`CORE`] stays empty.
     pub links: Vec<Option<Box<Link>>>,
@@ -76,6 +79,7 @@ impl Book {
             number: 0,
             is_shared,
             core: Err(crate::ErrorKind::EngineLost.into()),
+            burst: Cell::new(None),
             links: vec![None],
             by_address: HashMap::new(),
             by_route: FxHashMap::default(),
@@ -204,9 +208,31 @@ impl Book {
             slot.payload().write(0, head);
             slot.payload().write(head.len(), tail);
         }
-        slot.publish(label);
-        core.wake();
+        match self.burst.get() {
+            Some(mut burst) => {
+                core.ring().publish_in(&mut burst, slot, label);
+                self.burst.set(Some(burst));
+            }
+            None => {
+                slot.publish(label);
+                core.wake();
+            }
+        }
         true
+    }
+
+    /// Keeps what is submitted from the core until [`Book::end_burst`].
+    pub fn begin_burst(&mut self) {
+        self.burst.set(Some(Burst::default()));
+    }
+
+    pub fn end_burst(&mut self) {
+        if let (Some(mut burst), Ok(core)) = (self.burst.take(), &self.core)
+            && !burst.is_empty()
+        {
+            core.ring().end(&mut burst);
+            core.wake();
+        }
     }
 
     /// Says whether there was room.

@@ -40,6 +40,8 @@ pub(super) struct Link {
     /// How many of the `transfers` the core holds.
     pub with_core: usize,
 
+    /// The bytes that have been read of a run that is still at the head of its ring.
+    pub run_taken: usize,
     pub store: Store,
     /// When a full store will be reported, if nothing is taken from it meanwhile.
     pub stalls_at: Moment,
@@ -96,6 +98,7 @@ impl Link {
             transfers: VecDeque::new(),
             pulls: VecDeque::new(),
             with_core: 0,
+            run_taken: 0,
             store: Store::default(),
             stalls_at: Moment::NEVER,
             is_holding: false,

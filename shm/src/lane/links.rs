@@ -207,9 +207,7 @@ impl Book {
         }
         for token in self.table.tokens(|pending| pending.is_for(&peer)) {
             let pending = self.table.get(token);
-            if pending.stage == Stage::WithCore && self.submitting == Some(token) {
-                self.abandon_submission(token);
-            } else if pending.stage != Stage::WithCore {
+            if pending.stage != Stage::WithCore {
                 if pending.kind == Kind::Recv {
                     self.receives.retain(|&other| other != token);
                 }

@@ -1,7 +1,7 @@
 //! A lane: one pair of rings to a core, the direct links to local peers, and the operations in
 //! flight on them.
 //!
-//! `posting`, `messaging` and `waiting` are the public calls. Behind `guard`'s lock is the `State`,
+//! `posting`, `messaging`, `reading` and `waiting` are the public calls. Behind `guard`'s lock is the `State`,
 //! which `turn` drives: it reads the rings, and keeps the `book` of `links` and operations through
 //! `sending`, `receiving` and `transfers`.
 
@@ -13,6 +13,7 @@ mod links;
 mod messaging;
 mod pending;
 mod posting;
+mod reading;
 mod receiving;
 mod sending;
 mod stopping;

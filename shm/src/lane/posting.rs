@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use super::link::Life;
 use super::pending::{Kind, Pending, Receipt};
-use super::transfers::{check_atomic, check_copy, right_for};
 use super::{Lane, State};
 use crate::abi::clock::Moment;
 use crate::abi::memory::{Ticket, copy_pieces};
@@ -87,9 +86,11 @@ impl<M: ThreadMode> Lane<M> {
         let burst = ops.drain(..ids.len()).zip(ids);
         match (!ids.is_empty()).then(|| self.state_for_post()).flatten() {
             Some(mut state) => {
+                state.book.begin_burst();
                 for (op, &id) in burst {
                     self.launch_in(&mut state, op, id, false);
                 }
+                state.book.end_burst();
             }
             None => burst.for_each(|(op, &id)| self.launch(op, id, false)),
         }
@@ -319,7 +320,7 @@ impl<M: ThreadMode> Lane<M> {
                     );
                     return Err(Error::new(ErrorKind::OutOfBounds, why));
                 }
-                if !key.rights.contains(right_for(*direction)) {
+                if !key.rights.contains(direction.right()) {
                     return Err(ErrorKind::Denied.into());
                 }
                 self.check_peer(peer)
@@ -367,7 +368,7 @@ impl<M: ThreadMode> Lane<M> {
                 let (grant, pieces) = (mapped(peer, key.id)?, pieces.as_slice());
                 let (memory, local) = (grant.memory.bytes()?, local.host_bytes()?);
                 let copy = || Ok(copy_pieces(*direction, memory, local, pieces).map(|()| 0)?);
-                Some(check_copy(&grant, *direction, pieces).and_then(|()| copy()))
+                Some(grant.allow_copy(*direction, pieces).and_then(|()| copy()))
             }
             What::Atomic {
                 peer,
@@ -376,7 +377,7 @@ impl<M: ThreadMode> Lane<M> {
                 atomic,
             } => {
                 let grant = mapped(peer, key.id)?;
-                if let Err(error) = check_atomic(&grant) {
+                if let Err(error) = grant.allow_atomic(*offset) {
                     return Some(Err(error));
                 }
                 match grant

@@ -12,49 +12,44 @@ use super::book::Book;
 use super::crossing::Crossing;
 use super::link::{Life, Link};
 use super::pending::{Kind, Load, Stage, Token};
-use crate::abi::fault::Fault;
+use crate::abi::access::Terms;
+use crate::abi::fault::{Failure, Fault};
 use crate::abi::memory::{Atomic, Direction};
 use crate::abi::piece::MAX_PIECES;
 use crate::abi::record::{self, AtomicRequest, CopyHead, Outcome, PIECES_A_RECORD};
 use crate::abi::ring::{Class, Label, units_for};
 use crate::session::Grant;
-use crate::{Buffer, Error, ErrorKind, Piece, Result, Rights, View};
+use crate::{Buffer, Error, ErrorKind, Piece, Result, View};
 
 type Queue = fn(&mut Link) -> &mut VecDeque<Token>;
 
-#[inline]
-pub(super) fn right_for(direction: Direction) -> Rights {
-    match direction {
-        Direction::Read => Rights::READ,
-        Direction::Write => Rights::WRITE,
+impl Grant {
+    #[inline]
+    fn terms(&self) -> Terms {
+        Terms {
+            len: self.memory.size(),
+            rights: self.rights,
+            has_cpu_atomics: self.has_cpu_atomics,
+        }
+    }
+
+    #[inline]
+    pub(super) fn allow_copy(&self, direction: Direction, pieces: &[Piece]) -> Result<()> {
+        self.terms().allow_copy(direction, pieces).map_err(refusal)
+    }
+
+    #[inline]
+    pub(super) fn allow_atomic(&self, offset: u64) -> Result<()> {
+        self.terms().allow_atomic(offset).map_err(refusal)
     }
 }
 
-/// Checks a copy against the region as its owner describes it, whatever the key claimed.
-#[inline]
-pub(super) fn check_copy(grant: &Grant, direction: Direction, pieces: &[Piece]) -> Result<()> {
-    if !grant.rights.contains(right_for(direction)) {
-        return Err(ErrorKind::Denied.into());
+#[cold]
+fn refusal(failure: Failure) -> Error {
+    match failure.detail {
+        "" => failure.fault.into(),
+        detail => Error::from(failure.fault).because(detail),
     }
-    if !pieces
-        .iter()
-        .all(|piece| piece.fits(u64::MAX, grant.memory.size()))
-    {
-        return Err(ErrorKind::OutOfBounds.into());
-    }
-    Ok(())
-}
-
-#[inline]
-pub(super) fn check_atomic(grant: &Grant) -> Result<()> {
-    if !grant.rights.contains(Rights::ATOMIC) {
-        return Err(ErrorKind::Denied.into());
-    }
-    if !grant.has_cpu_atomics {
-        let why = "the region's atomics are a NIC's, and this peer is not reached through that NIC";
-        return Err(Error::new(ErrorKind::Unsupported, why));
-    }
-    Ok(())
 }
 
 /// Goes on with a copy whose buffer is on a GPU.
@@ -127,7 +122,7 @@ impl Book {
         let grant = ready!(direct.grant(load.remote)).map_err(|error| error.started(started))?;
         let progress = match (pending.kind, load.atomic, &mut pending.buffer) {
             (Kind::Atomic, Some((offset, atomic)), _) => {
-                check_atomic(&grant)?;
+                grant.allow_atomic(offset)?;
                 grant.memory.atomic(&mut load.ticket, offset, atomic)
             }
             (kind, _, Some(buffer)) => {
@@ -137,7 +132,7 @@ impl Book {
                     Direction::Read
                 };
                 if !started {
-                    check_copy(&grant, direction, &load.pieces)?;
+                    grant.allow_copy(direction, &load.pieces)?;
                 }
                 let progress = match buffer.view_mut() {
                     Some(bytes) => {
@@ -260,7 +255,7 @@ impl Book {
                 if !self.submit(
                     record::PIECES,
                     route,
-                    token,
+                    load.pieces.len() as u64,
                     rest[..PIECES_A_RECORD].as_bytes().into(),
                 ) {
                     break false;
@@ -276,12 +271,6 @@ impl Book {
         is_handed
     }
 
-    /// For a page list whose route closed while the core had only a part of it: that part must
-    /// still be ended, and the core then fails the operation.
-    pub fn abandon_submission(&mut self, token: Token) {
-        self.nops.push_front(token);
-    }
-
     /// Gives the core the records that belong to no link, and says whether there were any.
     pub fn submit_loose(&mut self) -> bool {
         let mut moved = false;
@@ -291,13 +280,15 @@ impl Book {
             self.cancels.pop_front();
             moved = true;
         }
+        // The core has a part of a page list whose route has closed. It fails the list at its end.
+        if let Some(token) = self.submitting
+            && (self.table.get(token).peer.as_ref()).is_some_and(|peer| peer.loss().is_some())
+        {
+            moved |= self.submit_copy(0, token);
+        }
         while let Some(&token) = self.nops.front() {
             if let Err(absence) = self.core.as_ref().map_err(Error::clone) {
                 self.complete(token, Err(absence));
-            } else if self.submitting == Some(token) {
-                if !self.submit_copy(0, token) {
-                    break;
-                }
             } else if let receipt = self.table.get(token).receipt
                 && self.submit_nop(receipt)
             {

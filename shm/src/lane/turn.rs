@@ -14,7 +14,7 @@ use super::store::Arrival;
 use super::waiting::Watch;
 use crate::abi::clock::Moment;
 use crate::abi::inline::InlineCore;
-use crate::abi::record::{self, Credit, MAX_DEPTH, WINDOW};
+use crate::abi::record::{self, Credit, MAX_DEPTH, Run, WINDOW};
 use crate::abi::ring::{Record, units_for};
 use crate::abi::roster::Roster;
 use crate::session::{Mail, Mailbox, Neighbour, Session};
@@ -36,7 +36,7 @@ pub(super) struct State {
     pub current: usize,
     /// Whether the turn before that read the same ring.
     pub is_steady: bool,
-    /// How many more results callers may take before a turn is due, for fairness.
+    /// How many more records or completions callers may take before a turn is due, for fairness.
     pub credit: u32,
     /// Whether a turn has found work since a waiter last looked.
     pub has_worked: bool,
@@ -97,7 +97,7 @@ impl State {
             }
         }
         let book = &mut self.book;
-        if !book.cancels.is_empty() || !book.nops.is_empty() {
+        if !book.cancels.is_empty() || !book.nops.is_empty() || book.submitting.is_some() {
             worked |= book.submit_loose();
         }
         if !book.busy.is_empty() {
@@ -329,8 +329,12 @@ impl Book {
         let Some(index) = self.sender(ring, label.route) else {
             return Halt::Done;
         };
-        if label.kind == record::MESSAGE
-            && let Some(wanted) = wanted
+        let is_readable = |taken| match label.kind {
+            record::RUN => Run::of(payload, taken).is_some(),
+            kind => kind == record::MESSAGE,
+        };
+        if let Some(wanted) = wanted
+            && is_readable(self.link(index).run_taken)
             && wanted.takes_tag(label.word)
             && wanted.takes_from(&self.link(index).peer)
             && self.first_receive(index, label.word).is_none()
@@ -361,6 +365,8 @@ impl Book {
         let token = || payload.load().map(u64::from_le_bytes);
         match kind {
             record::MESSAGE => self.take_message(index, word, Arrival::Whole(payload)),
+            record::RUN => Run::of(payload, mem::take(&mut self.link(index).run_taken))?
+                .for_each(|data| self.take_message(index, word, Arrival::Whole(data))),
             record::OFFER => self.take_message(index, word, Arrival::Offer(payload.load()?)),
             record::ASK => self.take_answer(index, word, Stage::Streaming(token()?)),
             record::TAKEN => self.take_answer(index, word, Stage::Confirming(token()?)),

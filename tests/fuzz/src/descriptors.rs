@@ -67,6 +67,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let packets = [
         record(OFFER, 1, &[&words(&[7, 8000]), &OWN, &words(&[0])]),
         record(MESSAGE, 2, &[b"hello"]),
+        record(RUN, 2, &[&words(&[8, 1, 2, 3])]),
         record(OFFER, 3, &[&words(&[8, 5]), &[0; 24]]),
         record(FRAGMENT, 0, &[b"hello"]),
         record(CONFIRM, 0, &[]),

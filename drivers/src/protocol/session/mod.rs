@@ -193,7 +193,7 @@ impl Session {
             self.counters.bytes_staged.add(
                 buffer
                     .as_ref()
-                    .map_or(0, |(_, buffer)| buffer.bytes().len()),
+                    .map_or(0, |(_, buffer)| buffer.bytes().len() as u64),
             );
             match (staged.purpose, buffer, outcome) {
                 (Purpose::Send(slice), Some((_, buffer)), Ok(_)) => self.send_staged(slice, buffer),
