@@ -8,47 +8,24 @@
 //! ```
 
 use std::ffi::OsString;
-use std::fs::{self, File};
 use std::ops::Deref;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, fs};
 
-pub use rustix::process::Signal;
-use rustix::process::{Pid, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::artifacts;
-
-/// How long anything may take on a loaded machine before it counts as a hang.
-pub const PATIENCE: Duration = Duration::from_secs(120);
-
-/// Waits until `probe` has a result.
-#[track_caller]
-pub fn eventually<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
-    patiently(probe).unwrap_or_else(|| panic!("waited in vain for {what}"))
-}
-
-fn patiently<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
-    let began = Instant::now();
-    loop {
-        match probe() {
-            None if began.elapsed() < PATIENCE => thread::sleep(Duration::from_millis(5)),
-            result => return result,
-        }
-    }
-}
+use crate::process::{Ended, Process, Signal, run};
+pub use crate::waiting::eventually;
+use crate::waiting::{PATIENCE, patiently};
 
 /// One user on one host: a folder, a config and an environment. Clones share the folder.
 #[derive(Clone)]
 pub struct Site {
     folder: Arc<TempDir>,
-    /// Tells apart the files of the engines that share the folder.
-    name: String,
     variables: Vec<(OsString, OsString)>,
 }
 
@@ -59,20 +36,9 @@ impl Site {
         artifacts::corelane();
         let site = Self {
             folder: Arc::new(TempDir::with_prefix("site-").expect("a temporary folder")),
-            name: "engine".into(),
             variables: Vec::new(),
         };
         site.config("")
-    }
-
-    /// A site for another engine of the same user and host, with its own socket and an empty config.
-    pub fn sibling(&self, name: &str) -> Self {
-        let name = name.into();
-        Self {
-            name,
-            ..self.clone()
-        }
-        .config("")
     }
 
     /// Replaces the config file. Its relative paths start from [`Site::folder`].
@@ -94,12 +60,12 @@ impl Site {
 
     /// The config file.
     pub fn config_file(&self) -> PathBuf {
-        self.folder().join(format!("{}.toml", self.name))
+        self.folder().join("engine.toml")
     }
 
     /// The attach socket.
     pub fn socket(&self) -> PathBuf {
-        self.folder().join(format!("corelane/{}.sock", self.name))
+        self.folder().join("corelane/engine.sock")
     }
 
     /// Options with which this process attaches to the site's engine.
@@ -136,6 +102,13 @@ impl Site {
         let mut command = self.command(args);
         command.arg("--config").arg(self.config_file());
         command
+    }
+
+    /// Makes a network key called `name` in the site's folder, and gives its path.
+    #[track_caller]
+    pub fn make_key(&self, name: &str) -> PathBuf {
+        run(&mut self.command(&["keygen", name])).success();
+        self.folder().join(name)
     }
 
     /// Starts the engine and waits until it is ready. After one has ended, this starts the next.
@@ -223,154 +196,4 @@ impl Deref for Daemon {
     fn deref(&self) -> &Site {
         &self.site
     }
-}
-
-/// A child whose standard error is kept. Dropping it kills it, and shows that if the test fails.
-pub struct Process {
-    child: Child,
-    output: Option<File>,
-    log: File,
-}
-
-impl Process {
-    /// Starts `command`, with the standard output that it was given.
-    #[track_caller]
-    pub fn spawn(command: &mut Command) -> Self {
-        let (log, writer) = scratch();
-        Self {
-            child: command.stderr(writer).spawn().expect("the program starts"),
-            output: None,
-            log,
-        }
-    }
-
-    /// Starts `command`, and keeps its standard output too.
-    #[track_caller]
-    pub fn capturing(command: &mut Command) -> Self {
-        let (output, writer) = scratch();
-        let mut process = Self::spawn(command.stdout(writer));
-        process.output = Some(output);
-        process
-    }
-
-    /// The process id.
-    pub fn id(&self) -> u32 {
-        self.child.id()
-    }
-
-    /// The other end of a piped standard input.
-    pub fn stdin(&mut self) -> ChildStdin {
-        self.child.stdin.take().expect("standard input is piped")
-    }
-
-    /// The other end of a piped standard output.
-    pub fn stdout(&mut self) -> ChildStdout {
-        self.child.stdout.take().expect("standard output is piped")
-    }
-
-    /// The standard output so far, if it is kept.
-    pub fn output(&self) -> String {
-        self.output.as_ref().map(contents).unwrap_or_default()
-    }
-
-    /// The standard error so far.
-    pub fn log(&self) -> String {
-        contents(&self.log)
-    }
-
-    /// Waits for a line of standard error that contains `fragment`.
-    #[track_caller]
-    pub fn await_log(&self, fragment: &str) -> String {
-        let find = |log: String| {
-            log.lines()
-                .find(|line| line.contains(fragment))
-                .map(Into::into)
-        };
-        eventually(fragment, || find(self.log()))
-    }
-
-    /// Sends a signal. Do not call it after [`Process::has_ended`] has said yes.
-    pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).expect("the child exists");
-    }
-
-    /// Whether it has ended.
-    pub fn has_ended(&mut self) -> bool {
-        self.child.try_wait().expect("a child").is_some()
-    }
-
-    /// Waits for the end.
-    #[track_caller]
-    pub fn finish(mut self) -> Ended {
-        Ended {
-            status: eventually("a program to end", || {
-                self.child.try_wait().expect("a child")
-            }),
-            output: self.output(),
-            log: self.log(),
-        }
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-        if thread::panicking() {
-            eprintln!("standard error of process {}:\n{}", self.id(), self.log());
-        }
-    }
-}
-
-/// Runs `command` to its end.
-#[track_caller]
-pub fn run(command: &mut Command) -> Ended {
-    Process::capturing(command).finish()
-}
-
-/// What a program left.
-#[derive(Debug)]
-pub struct Ended {
-    /// How it ended.
-    pub status: ExitStatus,
-    /// Its standard output, if that was kept.
-    pub output: String,
-    /// Its standard error.
-    pub log: String,
-}
-
-impl Ended {
-    /// Checks that it succeeded, and gives its output.
-    #[track_caller]
-    pub fn success(self) -> String {
-        assert!(self.status.success(), "{self:#?}");
-        self.output
-    }
-
-    /// As [`Ended::success`], for an output of JSON.
-    #[track_caller]
-    pub fn json(self) -> Value {
-        serde_json::from_str(&self.success()).expect("the output is JSON")
-    }
-
-    /// Checks that it exited with `code` and that its standard error contains `fragment`.
-    #[track_caller]
-    pub fn failure(&self, code: i32, fragment: &str) {
-        assert_eq!(self.status.code(), Some(code), "{self:#?}");
-        assert!(self.log.contains(fragment), "no {fragment:?} in {self:#?}");
-    }
-}
-
-/// Two handles of a nameless file.
-fn scratch() -> (File, File) {
-    let file = tempfile::tempfile().expect("a temporary file");
-    (file.try_clone().expect("a descriptor"), file)
-}
-
-/// Reads without moving the offset, which the writer shares.
-fn contents(file: &File) -> String {
-    let mut bytes = vec![0; file.metadata().expect("an open file").len() as usize];
-    file.read_exact_at(&mut bytes, 0)
-        .expect("a file that only grows");
-    String::from_utf8_lossy(&bytes).into_owned()
 }

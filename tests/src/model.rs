@@ -46,7 +46,7 @@ impl Fabric {
         }
     }
 
-    /// Adds a host with one to eight NICs, which are named `mlx5_0` and up unless they say otherwise.
+    /// Adds a host with one to eight NICs, which are named `mlx5_0` and up.
     pub fn host(&self, nics: impl IntoIterator<Item = Nic>) -> Host {
         let nics: Vec<String> = nics.into_iter().map(|nic| nic.0.join(",")).collect();
         assert!(!nics.is_empty(), "a host needs a NIC");
@@ -85,11 +85,6 @@ fn violations(fabric: &Path) -> Vec<String> {
 pub struct Nic(Vec<String>);
 
 impl Nic {
-    /// The device's name.
-    pub fn name(self, name: &str) -> Self {
-        self.with("name", name)
-    }
-
     /// The folder under sysfs's `devices`, such as `pci0000:80/0000:80:01.0/0000:81:00.0`.
     pub fn pci(self, path: &str) -> Self {
         self.with("pci", path)
@@ -123,11 +118,6 @@ impl Nic {
     /// NICs on different rails cannot reach each other.
     pub fn rail(self, rail: u8) -> Self {
         self.with("rail", rail)
-    }
-
-    /// Only routable RoCE v2 addresses reach another subnet.
-    pub fn subnet(self, subnet: u8) -> Self {
-        self.with("subnet", subnet)
     }
 
     fn with(mut self, key: &str, value: impl Display) -> Self {

@@ -1,6 +1,7 @@
 //! Skipping a test that this host cannot run, visibly.
 
 use std::io::Write;
+use std::process::Command;
 
 /// Prints `skipped: <reason> (<test>)` and returns from the test. Takes `format!`'s arguments.
 #[macro_export]
@@ -17,4 +18,9 @@ pub fn announce(reason: &str) {
     let line = format!("skipped: {reason} ({})\n", thread.name().unwrap_or("test"));
     // The harness captures `eprintln!`, but not the stream itself.
     let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// Whether this host lacks `program`.
+pub fn is_missing(program: &str) -> bool {
+    Command::new(program).arg("--help").output().is_err()
 }

@@ -11,7 +11,8 @@ use corelane::abi::socket::Socket;
 use corelane::abi::stage::Stage;
 use corelane::{AtomicDomain, Rights};
 
-use crate::stranger::{Daemon, attach_request};
+use crate::identity::identity;
+use crate::stranger::Daemon;
 
 thread_local!(static DAEMON: Daemon = Daemon::start("attach"));
 
@@ -37,7 +38,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     };
     let conversation = [
         (b'0', Request::Hello { version: VERSION }),
-        (b'1', attach_request(HERE, "stranger")),
+        (b'1', Request::Attach(identity(HERE, "stranger"))),
         (b'0', Request::OpenLane { lane: 0, id: 1 }),
         (b'0', Request::OpenLane { lane: 1, id: 2 }),
         (b'2', register(10, Place::Shared)),

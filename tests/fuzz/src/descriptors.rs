@@ -15,7 +15,8 @@ use corelane::abi::segment::Segment;
 use corelane::abi::stage::Stage;
 use corelane::{AtomicDomain, Filter, Op, Region, RegionOptions, Rights};
 
-use crate::stranger::{Daemon, Stranger, attach_request, await_input};
+use crate::identity::identity;
+use crate::stranger::{Daemon, Stranger, await_input};
 use crate::{take, take_number};
 
 /// Every whole message fits.
@@ -129,7 +130,7 @@ fn attach(daemon: &Daemon, stranger: &Stranger) -> [OwnedFd; 2] {
     let address = Address::parse("bystander", &daemon.namespace).expect("an address");
     stranger.ask(&Request::Hello { version: VERSION }, &[]);
     stranger.ask(
-        &attach_request(&daemon.namespace, "stranger"),
+        &Request::Attach(identity(&daemon.namespace, "stranger")),
         &[stage.as_fd()],
     );
     stranger.ask(&Request::Register(own), &[fd.as_fd()]);

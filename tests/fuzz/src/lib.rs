@@ -11,6 +11,8 @@ mod stranger;
 #[allow(dead_code)]
 #[path = "../../../drivers/tests/protocol/fabric.rs"]
 mod fabric;
+#[path = "../../src/identity.rs"]
+mod identity;
 #[allow(dead_code)]
 #[path = "../../../drivers/tests/protocol/pair.rs"]
 mod pair;

@@ -4,9 +4,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::time::Duration;
 
-use corelane::abi::control::{Attach, Cookie, Reply, Request};
+use corelane::abi::control::{Reply, Request};
 use corelane::abi::socket::{MAX_MESSAGE, Received, Socket};
-use corelane::{Client, Op, Options, ThreadLevel};
+use corelane::{Client, Op, Options};
 use corelane_engine::{Config, Engine};
 use rustix::event::{PollFd, PollFlags, poll};
 use tempfile::TempDir;
@@ -65,22 +65,6 @@ impl Daemon {
             .run(Op::nop())
             .expect("the engine serves others");
     }
-}
-
-pub fn attach_request(namespace: &str, name: &str) -> Request {
-    Request::Attach(Attach {
-        namespace: namespace.into(),
-        name: name.into(),
-        level: ThreadLevel::Single,
-        allows_direct: false,
-        gpu: None,
-        visible_devices: None,
-        // It proves nothing, so the engine never reaches into this process by address.
-        cookie: Cookie {
-            address: 0,
-            value: 0,
-        },
-    })
 }
 
 /// Waits until one of `fds` is readable.

@@ -10,12 +10,10 @@ use std::{env, slice};
 
 use libloading::Library;
 
-use crate::state::{Handle, Refusal, STATE, in_context, require};
-use crate::{INVALID_HANDLE, INVALID_VALUE, NOT_SUPPORTED, Status};
+use crate::state::{FOREIGN, Handle, Refusal, STATE, in_context, require};
+use crate::{INVALID_VALUE, NOT_SUPPORTED, Status};
 
 const NOT_FOUND: Status = 500;
-const FOREIGN: Refusal =
-    Refusal::Violation(INVALID_HANDLE, "the handle is not the current context's");
 
 struct Kernels {
     /// With their contexts and their PTX.

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use crate::host::record;
 use crate::memory::{Allocation, Pinned};
 use crate::streams::{Event, Stream};
-use crate::{DEVICES, INVALID_CONTEXT, NOT_INITIALIZED, SUCCESS, Status};
+use crate::{DEVICES, INVALID_CONTEXT, INVALID_HANDLE, NOT_INITIALIZED, SUCCESS, Status};
 
 /// A context, stream or event. None is ever used twice.
 pub type Handle = usize;
@@ -20,6 +20,9 @@ pub enum Refusal {
     /// The program broke this rule.
     Violation(Status, &'static str),
 }
+
+pub const FOREIGN: Refusal =
+    Refusal::Violation(INVALID_HANDLE, "the handle is not the current context's");
 
 pub fn require(holds: bool, status: Status, rule: &'static str) -> Outcome {
     holds.then_some(()).ok_or(Refusal::Violation(status, rule))

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use std::ffi::{c_int, c_uint};
 use std::{mem, ptr, slice};
 
-use crate::state::{CAPTURE_MODE, Handle, Outcome, Refusal, State, in_context, require};
-use crate::{INVALID_HANDLE, INVALID_VALUE, NOT_PERMITTED, NOT_READY, Status};
+use crate::state::{CAPTURE_MODE, FOREIGN, Handle, Outcome, Refusal, State, in_context, require};
+use crate::{INVALID_VALUE, NOT_PERMITTED, NOT_READY, Status};
 
 enum Source {
     At(u64),
@@ -31,9 +31,6 @@ pub struct Event {
     after: Option<(Handle, usize)>,
     was_asked: bool,
 }
-
-const FOREIGN: Refusal =
-    Refusal::Violation(INVALID_HANDLE, "the handle is not the current context's");
 
 impl State {
     fn stream(&mut self, context: Handle, stream: Handle) -> Outcome<&mut Stream> {

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use corelane_tests::daemon::{Ended, Site, run};
+use corelane_tests::daemon::Site;
+use corelane_tests::process::{Ended, run};
 use corelane_tests::{artifacts, skip};
 
 use crate::{guide, scratch, source, with_no_settings};
@@ -108,7 +109,7 @@ fn a_running_daemon_is_preferred_to_an_embedded_engine() {
 
 #[test]
 fn the_mpi_example_runs_with_64_ranks() {
-    if Command::new("mpicc").arg("--version").output().is_err() {
+    if skip::is_missing("mpicc") {
         skip!("mpicc is not installed");
     }
     let site = Site::new();

@@ -5,9 +5,10 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::{env, fs};
 
-use corelane_tests::daemon::{Process, Site, run};
+use corelane_tests::daemon::Site;
 use corelane_tests::gpus::{Gpu, StandIns};
 use corelane_tests::namespaces::{self, Host};
+use corelane_tests::process::{Process, run};
 use corelane_tests::{artifacts, skip};
 
 use crate::python::tools;
@@ -81,10 +82,9 @@ fn one_script_gives_the_same_as_on_ucx_across_two_hosts() {
     plugins();
     namespaces::inside(|network| {
         let keeper = Site::new();
-        run(&mut keeper.command(&["keygen", "cluster.key"])).success();
+        let key = keeper.make_key("key");
         let site = || {
-            let key = keeper.folder().join("cluster.key");
-            let site = Site::new().env("CORELANE_NETWORK_KEY_FILE", key);
+            let site = Site::new().env("CORELANE_NETWORK_KEY_FILE", &key);
             site.env("UCX_TLS", "tcp").env("UCX_NET_DEVICES", "eth0")
         };
         assert_as_on_ucx(&[(&site(), &network.host(1)), (&site(), &network.host(1))]);

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use corelane_tests::daemon::{Process, Signal, Site, run};
+use corelane_tests::daemon::Site;
 use corelane_tests::gpus::{Gpu, StandIns};
+use corelane_tests::process::{Process, Signal, run};
 use corelane_tests::{artifacts, skip};
 
 use crate::{guide, scratch, source, with_no_settings};
@@ -93,7 +94,8 @@ except KeyboardInterrupt:
     operation.wait()";
     let python = Process::capturing(command(&site, "python").args(["-c", script]));
     python.await_log("waiting");
-    std::thread::sleep(std::time::Duration::from_millis(300));
+    // A signal that came before the wait would cancel nothing.
+    python.await_sleep();
     python.signal(Signal::INT);
     python.finish().failure(1, "CancelledError");
 }

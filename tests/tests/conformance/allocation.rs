@@ -1,40 +1,15 @@
 //! In steady state neither a client's calls nor a turn of the poll loop allocates. The engines are
 //! inline, so both happen on the one thread whose allocations are counted.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use corelane::{Client, Filter, Multi, Op, Options, Piece, Single, ThreadMode};
 use corelane_engine::Engine;
+use corelane_tests::allocations::{self, Counting};
 use corelane_tests::alone::alone;
 use corelane_tests::model::{self, Nic};
 
 use crate::engines::{config, remote};
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc_zeroed(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -90,9 +65,9 @@ fn steady<M: ThreadMode>(near: &Engine, far: &Engine, options: &Options) {
     // Queues grow to their largest in the first rounds, at moments that depend on timing.
     let mut quiet = 0;
     for _ in 0..10 * QUIET_ROUNDS {
-        let before = ALLOCATIONS.get();
+        let before = allocations::count();
         round();
-        quiet = if ALLOCATIONS.get() == before {
+        quiet = if allocations::count() == before {
             quiet + 1
         } else {
             0

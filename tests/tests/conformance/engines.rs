@@ -17,6 +17,10 @@ pub fn config(settings: Settings) -> Config {
     config
 }
 
+pub fn embedded() -> Engine {
+    Engine::embedded(&config(&[])).unwrap()
+}
+
 /// As [`config`], with two cores; on one CPU if the process may use no more.
 pub fn two_cores(settings: Settings) -> Config {
     let allowed = rustix::thread::sched_getaffinity(None).unwrap();

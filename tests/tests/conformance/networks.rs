@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use corelane_engine::Engine;
 use corelane_engine::conformance::{Host, Rig};
-use corelane_tests::daemon::{PATIENCE, Site, run};
+use corelane_tests::daemon::Site;
+use corelane_tests::waiting::PATIENCE;
 use corelane_tests::{namespaces, soft_roce};
 
 use crate::engines::{config, remote};
@@ -31,8 +32,7 @@ fn rc_verbs_on_a_real_stack() {
 fn tcp_between_namespaces_with_packet_loss() {
     namespaces::inside(|network| {
         let keeper = Site::new();
-        run(&mut keeper.command(&["keygen", "key"])).success();
-        let key = keeper.folder().join("key");
+        let key = keeper.make_key("key");
         let settings =
             format!("[network]\nlisten = 'eth0:7471'\nkey_file = {key:?}\npeer_timeout = '120s'");
         let hosts = [network.host(1), network.host(1)];

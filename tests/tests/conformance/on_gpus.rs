@@ -1,12 +1,11 @@
 //! The conformance suite with regions on a stand-in GPU, a line for each path.
 
-use corelane_engine::Engine;
 use corelane_engine::conformance::{RegionKind, Rig};
 use corelane_gpu::Context;
 use corelane_tests::gpus::{self, Gpu, StandIns};
 use corelane_tests::model::{Fabric, Nic};
 
-use crate::engines::{across, config};
+use crate::engines::{across, embedded};
 
 /// `evidence` is a call that the path cannot do without.
 fn with_gpu_regions(evidence: &str, rig: impl FnOnce() -> Rig) {
@@ -29,10 +28,6 @@ fn with_gpu_regions(evidence: &str, rig: impl FnOnce() -> Rig) {
     assert_eq!(fabric.violations(), [""; 0]);
     assert_eq!(host.nic(0).counters().error_completions, 0);
     assert!(stand_ins.count(evidence) > 0);
-}
-
-fn embedded() -> Engine {
-    Engine::embedded(&config(&[])).unwrap()
 }
 
 #[test]

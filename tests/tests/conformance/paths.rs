@@ -7,11 +7,7 @@ use corelane_tests::alone::alone;
 use corelane_tests::model::{self, Nic};
 use corelane_tests::seccomp;
 
-use crate::engines::{Settings, across, config, remote, two_cores};
-
-fn embedded() -> Engine {
-    Engine::embedded(&config(&[])).unwrap()
-}
+use crate::engines::{Settings, across, config, embedded, remote, two_cores};
 
 fn on_model(rig: impl FnOnce() -> Rig) {
     model::inside([Nic::default()], |host| {

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use corelane_tests::daemon::{Site, run};
+use corelane_tests::daemon::Site;
 use corelane_tests::model::{Fabric, Nic};
+use corelane_tests::process::run;
 
 const FEW: [&str; 3] = ["selftest", "--case", "atomics_return"];
 

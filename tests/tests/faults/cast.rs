@@ -4,7 +4,8 @@ use std::process::{Command, Stdio};
 
 use corelane::{Client, Filter, Key, Op, Peer, Piece, Region};
 use corelane_tests::actor::{ECHO, KEYS, REGION_LEN};
-use corelane_tests::daemon::{Daemon, Process, Site};
+use corelane_tests::daemon::{Daemon, Site};
+use corelane_tests::process::Process;
 
 pub const ACTOR: &str = env!("CARGO_BIN_EXE_actor");
 pub const PATHS: [&str; 2] = ["direct", "engine"];

@@ -8,7 +8,9 @@ use std::process::Command;
 
 use corelane::{Client, ErrorKind};
 use corelane_tests::actor::REGION_LEN;
-use corelane_tests::daemon::{Process, Site, eventually, run};
+use corelane_tests::daemon::Site;
+use corelane_tests::process::{Process, run};
+use corelane_tests::waiting::eventually;
 use corelane_tests::{artifacts, skip};
 use tempfile::TempDir;
 

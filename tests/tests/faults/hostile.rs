@@ -5,7 +5,9 @@ use corelane::abi::fault::Fault;
 use corelane::abi::record::{self, READ, WRITE};
 use corelane::abi::segment::Segment;
 use corelane::{ErrorKind, Filter, Op, Piece, RegionOptions, Rights};
-use corelane_tests::daemon::{Site, eventually};
+use corelane_tests::daemon::Site;
+use corelane_tests::identity::identity;
+use corelane_tests::waiting::eventually;
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
@@ -60,7 +62,7 @@ fn rights_and_bounds_hold_against_a_client_that_bypasses_the_library() {
         ];
         let [open, readable, closed, dead, others] =
             regions.each_ref().map(|region| id_of(&region.key()));
-        let mut rogue = Rogue::attach(home, identity("rogue"));
+        let mut rogue = Rogue::attach(home, identity("", "rogue"));
         let route = rogue.route_to(&owner.address());
         let piece = |local, remote, len| Piece { local, remote, len };
         assert_eq!(
@@ -128,7 +130,7 @@ fn garbage_in_a_submission_ring_detaches_only_its_writer() {
     let target = me.peer("target").unwrap();
     let (keys, local) = (keys(&me, &target), me.alloc(WHOLE.len as usize).unwrap());
     for seed in 0..40 {
-        let mut rogue = Rogue::attach(&daemon, identity(&format!("rogue{seed}")));
+        let mut rogue = Rogue::attach(&daemon, identity("", &format!("rogue{seed}")));
         let route = rogue.route_to("target");
         scribble(&rogue.core, route, &mut seeded(seed));
         assert!(rogue.fate().contains("has detached rogue"), "seed {seed}");
@@ -149,7 +151,7 @@ fn garbage_in_a_direct_ring_cuts_off_only_its_writer() {
             &daemon,
             Attach {
                 allows_direct: true,
-                ..identity(&name)
+                ..identity("", &name)
             },
         );
         rogue.dial("me");
@@ -176,7 +178,7 @@ fn garbage_in_a_direct_ring_cuts_off_only_its_writer() {
 fn a_sender_that_ignores_its_window_is_detached() {
     let daemon = Site::new().start();
     let receiver = client(&daemon, "receiver");
-    let mut rogue = Rogue::attach(&daemon, identity("rogue"));
+    let mut rogue = Rogue::attach(&daemon, identity("", "rogue"));
     let route = rogue.route_to("receiver");
     for tag in 0..20 {
         eventually("room", || {
@@ -201,7 +203,7 @@ fn a_sender_that_ignores_its_window_is_detached() {
 #[test]
 fn a_client_that_never_reads_its_completions_is_detached() {
     let daemon = Site::new().start();
-    let rogue = Rogue::attach(&daemon, identity("rogue"));
+    let rogue = Rogue::attach(&daemon, identity("", "rogue"));
     let fate = eventually("the rogue to be detached", || {
         (0..100_000)
             .take_while(|_| rogue.core.push(record::NOP, 0, 0, &[]))
@@ -218,7 +220,7 @@ fn a_client_that_never_reads_its_completions_is_detached() {
 #[test]
 fn a_segment_that_is_short_vast_or_could_shrink_does_no_harm() {
     let daemon = Site::new().start();
-    let rogue = Rogue::attach(&daemon, identity("rogue"));
+    let rogue = Rogue::attach(&daemon, identity("", "rogue"));
     let unsealed = tempfile::tempfile().unwrap();
     unsealed.set_len(8192).unwrap();
     for (fd, why) in [

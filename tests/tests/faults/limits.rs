@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use corelane::{Client, Error, ErrorKind, Filter, Op, Piece, RegionOptions, Single};
 use corelane_tests::actor::REGION_LEN;
-use corelane_tests::daemon::{PATIENCE, Site, eventually};
+use corelane_tests::daemon::Site;
+use corelane_tests::process::Process;
+use corelane_tests::waiting::{PATIENCE, eventually};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::cast::*;
@@ -237,7 +239,7 @@ fn a_locked_memory_limit_does_not_stop_the_engine() {
         .arg("--memlock=65536")
         .arg(corelane_tests::artifacts::corelane())
         .arg("run");
-    let _engine = corelane_tests::daemon::Process::capturing(&mut limited);
+    let _engine = Process::capturing(&mut limited);
     let me: Client = eventually("the engine", || site.options().attach().ok());
     me.alloc(16 << 20).unwrap();
 }

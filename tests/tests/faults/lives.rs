@@ -8,10 +8,13 @@ use corelane::abi::control::{Reply, Request};
 use corelane::abi::stage::Stage;
 use corelane::{Client, ErrorKind, Filter, Op};
 use corelane_tests::actor::{ECHO, FORK, REGION_LEN};
-use corelane_tests::daemon::{PATIENCE, Signal, Site, eventually};
+use corelane_tests::daemon::Site;
+use corelane_tests::identity::identity;
+use corelane_tests::process::Signal;
+use corelane_tests::waiting::{PATIENCE, eventually};
 
 use crate::cast::*;
-use crate::rogue::{Caller, identity};
+use crate::rogue::Caller;
 
 #[test]
 fn a_killed_peer_fails_all_that_waits_for_it() {
@@ -30,8 +33,7 @@ fn a_killed_peer_fails_all_that_waits_for_it() {
         };
         let peer = me.peer(&address).unwrap();
         let [_, foreign] = keys(&me, &peer);
-        victim.signal(Signal::STOP);
-        await_pause(victim.id());
+        victim.pause();
         let waiting = [
             Op::recv(Filter::any().from(&peer), Vec::new()),
             Op::send_buffer(&peer, 0, vec![0; 1 << 20]),
@@ -96,13 +98,13 @@ fn a_killed_engine_fails_what_goes_through_it_and_clients_attach_to_the_next() {
 
 #[test]
 fn a_silent_host_fails_what_waits_for_it() {
-    let [near, far] = two_hosts("peer_timeout = '2s'");
+    // Long enough that a busy machine is not taken for a lost host before the pause.
+    let [near, far] = two_hosts("peer_timeout = '6s'");
     let _actor = actor(&far, "far", "engine");
     let me = client(&near, "me");
     let peer = me.peer(&format!("far@{}", far.address())).unwrap();
     let ([key, _], local) = (keys(&me, &peer), me.alloc(REGION_LEN).unwrap());
-    far.process.signal(Signal::STOP);
-    await_pause(far.process.id());
+    far.process.pause();
     let error = me.run(Op::read(&peer, &local, &key, WHOLE)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
     assert!(error.to_string().contains("peer_timeout"), "{error}");
@@ -122,8 +124,7 @@ fn a_paused_client_stays_and_delays_nobody_else() {
             me.peer(path).unwrap(),
         );
         let ([_, foreign], quick_keys) = (keys(&me, &slow), keys(&me, &quick));
-        paused.signal(Signal::STOP);
-        await_pause(paused.id());
+        paused.pause();
         while me.try_send(&slow, 0, &[0; 1000]).is_ok() {}
         let stuck = me.post(Op::fetch_add(&slow, &foreign, 0, 1)).unwrap();
         let hurried = Op::fetch_add(&slow, &foreign, 8, 1).timeout(Duration::from_millis(30));
@@ -187,7 +188,7 @@ fn a_crash_at_any_step_of_attach_frees_the_name_at_once() {
         let (caller, (_stage, stage)) = (Caller::new(&daemon), Stage::create().unwrap());
         let requests = [
             (Request::Hello { version: VERSION }, vec![]),
-            (Request::Attach(identity("same")), vec![stage]),
+            (Request::Attach(identity("", "same")), vec![stage]),
             (Request::OpenLane { lane: 0, id: 1 }, vec![]),
             (Request::OpenLane { lane: 1, id: 2 }, vec![]),
         ];
@@ -276,17 +277,4 @@ fn a_death_makes_the_descriptor_readable() {
         me.wait(PATIENCE).unwrap().result.unwrap_err().kind(),
         ErrorKind::PeerLost
     );
-}
-
-fn await_pause(pid: u32) {
-    let is_stopped = |task: std::fs::DirEntry| {
-        std::fs::read_to_string(task.path().join("stat")).is_ok_and(|stat| stat.contains(") T "))
-    };
-    eventually("a process to stop", || {
-        std::fs::read_dir(format!("/proc/{pid}/task"))
-            .ok()?
-            .flatten()
-            .all(is_stopped)
-            .then_some(())
-    });
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use corelane::abi::VERSION;
 use corelane::abi::address::Address;
 use corelane::abi::channel::{Channel, Incoming};
-use corelane::abi::control::{Attach, Cookie, Place, Registration, Reply, Request};
+use corelane::abi::control::{Attach, Place, Registration, Reply, Request};
 use corelane::abi::duplex::{self, Inlet, Outlet, Side};
 use corelane::abi::fault::Fault;
 use corelane::abi::poller::Poller;
@@ -15,27 +15,13 @@ use corelane::abi::ring::{Class, Label};
 use corelane::abi::segment::Segment;
 use corelane::abi::socket::Socket;
 use corelane::abi::stage::Stage;
-use corelane::{AtomicDomain, Key, Piece, Rights, ThreadLevel};
-use corelane_tests::daemon::{Site, eventually};
+use corelane::{AtomicDomain, Key, Piece, Rights};
+use corelane_tests::daemon::Site;
+use corelane_tests::waiting::eventually;
 
 /// The id and the length of the region that every rogue has.
 pub const OWN: u128 = 77;
 pub const OWN_LEN: u64 = 4096;
-
-pub fn identity(name: &str) -> Attach {
-    Attach {
-        namespace: String::new(),
-        name: name.into(),
-        level: ThreadLevel::Single,
-        allows_direct: false,
-        gpu: None,
-        visible_devices: None,
-        cookie: Cookie {
-            address: 0,
-            value: 0,
-        },
-    }
-}
 
 pub fn id_of(key: &Key) -> u128 {
     u128::from_le_bytes(key.to_bytes()[16..32].try_into().unwrap())

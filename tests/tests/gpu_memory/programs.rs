@@ -5,9 +5,11 @@ use std::process::Command;
 use corelane::{Client, Filter};
 use corelane_gpu::{Buffer, Context};
 use corelane_tests::artifacts;
-use corelane_tests::daemon::{PATIENCE, Process, Site, run};
+use corelane_tests::daemon::Site;
 use corelane_tests::gpus::{self, Gpu, StandIns};
 use corelane_tests::model::{Fabric, Nic};
+use corelane_tests::process::{Process, run};
+use corelane_tests::waiting::PATIENCE;
 use serde_json::Value;
 
 use crate::two_gpus;

@@ -5,9 +5,11 @@ use corelane::{
     Client, ErrorKind, Filter, Key, Op, Options, Peer, Piece, Region, RegionOptions, Single,
 };
 use corelane_engine::Engine;
-use corelane_tests::daemon::{PATIENCE, Process, Site};
+use corelane_tests::daemon::Site;
 use corelane_tests::gpus::{self, Gpu, StandIns, count};
 use corelane_tests::model::{Fabric, Nic};
+use corelane_tests::process::Process;
+use corelane_tests::waiting::PATIENCE;
 use serde_json::json;
 
 use crate::application::{self, Tensor};

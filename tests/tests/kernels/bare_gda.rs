@@ -12,8 +12,9 @@ use corelane_drivers::rdma::{
     choose_address, choose_path,
 };
 use corelane_tests::model::{self, Host, Nic};
+use corelane_tests::waiting::{PATIENCE, SetOnDrop};
 
-use crate::on_host::{Call, Exercise, PATIENCE, call, calls, status};
+use crate::on_host::{Call, Exercise, call, calls, status};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Ringer {
@@ -141,9 +142,10 @@ fn exercise(host: &Host, ringer: Ringer, depth: u32, job: Exercise) {
                 thread::sleep(Duration::from_micros(50));
             }
         });
+        let relaying = SetOnDrop(&done);
         let consumers = scope.spawn(|| job.consume(queue, records, signals));
         let produced = job.produce(queue, source);
-        done.store(true, Relaxed);
+        drop(relaying);
         (produced, consumers.join().unwrap())
     });
     assert_eq!(outcomes, (status::OK, [status::OK, 0]));

@@ -5,8 +5,9 @@ use std::thread;
 
 use corelane::Rights;
 use corelane_gpu::QueueKind::{CommandRing, Gda};
+use corelane_tests::waiting::PATIENCE;
 
-use crate::on_host::{Grid, PATIENCE, launch, status};
+use crate::on_host::{Grid, launch, status};
 use crate::world::{attach, contents, engine, isolated, open, options, region, start};
 
 const RANKS: usize = 3;

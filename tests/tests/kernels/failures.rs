@@ -4,8 +4,9 @@ use std::thread;
 
 use corelane::{ErrorKind, Region, Rights};
 use corelane_gpu::{Queue, QueueKind};
+use corelane_tests::waiting::PATIENCE;
 
-use crate::on_host::{Call, PATIENCE, call, status};
+use crate::on_host::{Call, call, status};
 use crate::world::{EVERY_KIND, Way, World, contents, isolated, open, options, region};
 
 const PUT: Call = Call::PutSignal {

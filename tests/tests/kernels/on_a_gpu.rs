@@ -2,8 +2,8 @@
 
 use corelane_gpu::{Context, Exercise, QueueKind, QueueOptions, Trial};
 use corelane_tests::gpus;
+use corelane_tests::waiting::PATIENCE;
 
-use crate::on_host::PATIENCE;
 use crate::world::{MLX5, Way, World, isolated, isolated_with};
 
 const JOB: Exercise = Exercise {

@@ -8,9 +8,8 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, process};
 
+use corelane_tests::waiting::PATIENCE;
 use libloading::Library;
-
-pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// The numbers of `corelane::Status`.
 pub mod status {

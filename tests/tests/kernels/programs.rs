@@ -6,13 +6,14 @@ use std::process::Command;
 use corelane::{Rights, Serialized};
 use corelane_gpu::QueueKind::{CommandRing, Gda, GdaRungByCore};
 use corelane_tests::artifacts;
-use corelane_tests::daemon::{Site, run};
+use corelane_tests::daemon::Site;
 use corelane_tests::gpus::{Gpu, StandIns};
 use corelane_tests::model::{Fabric, Nic};
+use corelane_tests::process::{Signal, run};
 use serde_json::{Value, json};
 
 use crate::failures::{put_and_flush, wait_through};
-use crate::on_host::{self, PATIENCE, status};
+use crate::on_host::{self, status};
 use crate::world::{contents, isolated, open, options, region};
 
 #[test]
@@ -26,12 +27,7 @@ fn a_killed_daemon_at_either_end_reaches_the_kernel_of_each_kind_of_queue() {
                 ))
             });
             let daemons = sites.each_ref().map(Site::start);
-            let attach = |site: &Site| {
-                site.options()
-                    .timeout(PATIENCE)
-                    .attach::<Serialized>()
-                    .unwrap()
-            };
+            let attach = |site: &Site| site.options().attach::<Serialized>().unwrap();
             let [near, far] = &sites.each_ref().map(attach);
             let (source, target) = (region(near, 8, Rights::NONE), region(far, 16, Rights::ALL));
             let regions = options()
@@ -62,9 +58,7 @@ fn a_killed_daemon_at_either_end_reaches_the_kernel_of_each_kind_of_queue() {
                 (CommandRing, status::OK)
             );
 
-            daemons[victim]
-                .process
-                .signal(rustix::process::Signal::KILL);
+            daemons[victim].process.signal(Signal::KILL);
             assert_eq!(
                 queues.each_ref().map(|queue| wait_through(queue, || ())),
                 [expected; 3]

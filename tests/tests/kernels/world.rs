@@ -7,9 +7,10 @@ use corelane_engine::{Config, Engine};
 use corelane_gpu::{Queue, QueueKind, QueueOptions};
 use corelane_tests::gpus::{self, Gpu, StandIns};
 use corelane_tests::model::{Fabric, Nic};
+use corelane_tests::waiting::PATIENCE;
 use tempfile::TempDir;
 
-use crate::on_host::{self, PATIENCE};
+use crate::on_host;
 
 /// Starts the calling test again to run `body`, and holds it to the rules of the NIC and of CUDA.
 pub fn isolated(body: impl FnOnce()) {

@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::path::PathBuf;
 use std::process::{self, Command};
 
-use corelane_tests::daemon::{Process, Site, eventually, run};
+use corelane_tests::daemon::Site;
 use corelane_tests::model::{Fabric, Nic};
+use corelane_tests::process::{Process, run};
+use corelane_tests::waiting::eventually;
 use corelane_tests::{artifacts, namespaces, skip};
 use serde_json::Value;
 
@@ -31,16 +32,11 @@ fn checked_rows(command: &mut Command, transport: &str) -> Vec<Value> {
     rows
 }
 
-fn make_key(site: &Site) -> PathBuf {
-    run(&mut site.command(&["keygen", "key"])).success();
-    site.folder().join("key")
-}
-
 #[test]
 fn a_server_answers_one_client_after_another_from_a_second_host() {
     namespaces::inside(|network| {
         let (near, far, site) = (network.host(1), network.host(1), Site::new());
-        let (key, address) = (make_key(&site), format!("{}:7473", far.address(0)));
+        let (key, address) = (site.make_key("key"), format!("{}:7473", far.address(0)));
         let mut server = bench(&format!("server --listen {address}"));
         run(far.apply(&mut server)).failure(2, "key_file");
         let server = Process::capturing(server.env(KEY_FILE, &key));
@@ -57,11 +53,7 @@ fn a_server_answers_one_client_after_another_from_a_second_host() {
 
 #[test]
 fn eight_ranks_under_mpirun_exchange_checked_data_between_four_hosts() {
-    if Command::new("mpirun.openmpi")
-        .arg("--version")
-        .output()
-        .is_err()
-    {
+    if skip::is_missing("mpirun.openmpi") {
         skip!("Open MPI's mpirun is not installed");
     }
     namespaces::inside(|network| {
@@ -80,7 +72,7 @@ fn eight_ranks_under_mpirun_exchange_checked_data_between_four_hosts() {
             "--bind-to",
             "none",
         ]);
-        mpirun.env(KEY_FILE, make_key(&hosts[0].1));
+        mpirun.env(KEY_FILE, hosts[0].1.make_key("key"));
         for (number, ((_, site), namespace)) in hosts.iter().zip(&namespaces).enumerate() {
             mpirun
                 .args((number > 0).then_some(":"))

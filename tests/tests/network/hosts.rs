@@ -1,8 +1,9 @@
 //! A daemon on a modelled host, and the steps that the tests on such hosts share.
 
 use corelane::{Client, Completion, Op, Peer, Piece, Region, Serialized};
-use corelane_tests::daemon::{Daemon, PATIENCE, Site};
+use corelane_tests::daemon::{Daemon, Site};
 use corelane_tests::model::Host;
+use corelane_tests::waiting::PATIENCE;
 use serde_json::Value;
 
 pub type Application = Client<Serialized>;

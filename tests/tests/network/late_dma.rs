@@ -6,8 +6,8 @@ use std::thread;
 use std::time::Duration;
 
 use corelane::{ErrorKind, Filter, Op};
-use corelane_tests::daemon::{PATIENCE, eventually};
 use corelane_tests::model::{Fabric, Nic};
+use corelane_tests::waiting::{PATIENCE, SetOnDrop, eventually};
 
 use crate::hosts::{Application, Node, contents, next, patterned, peer_of, whole, write_checked};
 
@@ -55,14 +55,6 @@ impl Cluster {
             test(near, far, &self.nodes);
         });
         self.nodes.iter().for_each(|node| node.assert_healthy(1));
-    }
-}
-
-struct SetOnDrop<'a>(&'a AtomicBool);
-
-impl Drop for SetOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, SeqCst);
     }
 }
 

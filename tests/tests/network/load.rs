@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::{self, ScopedJoinHandle};
 
 use corelane::{Client, Filter, Op, Piece};
-use corelane_tests::daemon::{Daemon, PATIENCE, Signal, eventually};
+use corelane_tests::daemon::Daemon;
+use corelane_tests::process::Signal;
+use corelane_tests::waiting::{PATIENCE, SetOnDrop, eventually};
 
 const MESSAGES: u64 = 8;
 const MESSAGE: u64 = 1;
@@ -33,13 +35,12 @@ impl Load<'_> {
     }
 }
 
-/// Ends the traffic. After a failure it may be stuck in the engines, so they are ended too.
-struct Ending<'a>(&'a AtomicBool, &'a [Daemon; 2]);
+/// After a failure the traffic may be stuck in the engines, and only their end frees it.
+struct KillOnFailure<'a>(&'a [Daemon; 2]);
 
-impl Drop for Ending<'_> {
+impl Drop for KillOnFailure<'_> {
     fn drop(&mut self) {
-        self.0.store(true, SeqCst);
-        for engine in self.1.iter().filter(|_| thread::panicking()) {
+        for engine in self.0.iter().filter(|_| thread::panicking()) {
             engine.process.signal(Signal::KILL);
         }
     }
@@ -55,7 +56,7 @@ pub fn under_load(engines: &[Daemon; 2], len: usize, body: impl FnOnce(&Load<'_>
             let clients = options.each_ref().map(|it| it.attach().unwrap());
             run(&clients, len, &rounds, &is_over);
         });
-        let _over = Ending(&is_over, engines);
+        let _over = (SetOnDrop(&is_over), KillOnFailure(engines));
         let load = Load {
             rounds: &rounds,
             thread,

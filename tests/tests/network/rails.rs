@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use corelane::{ErrorKind, Filter, Op};
-use corelane_tests::daemon::eventually;
 use corelane_tests::gpus::{Gpu, StandIns};
 use corelane_tests::model::{Fabric, Nic};
+use corelane_tests::waiting::eventually;
 
 use crate::hosts::{
     self, Application, Node, contents, next, patterned, peer_of, whole, write_checked,

@@ -3,8 +3,10 @@
 use std::fs;
 
 use corelane::{Client, Filter};
-use corelane_tests::daemon::{Site, run};
+use corelane_tests::daemon::Site;
 use corelane_tests::model::{Fabric, Nic};
+use corelane_tests::process::run;
+use corelane_tests::waiting::eventually;
 use serde_json::{Value, json};
 
 #[test]
@@ -92,6 +94,12 @@ fn stat_names_each_peer_s_transport() {
     a.send(&a.peer("b").unwrap(), 0, b"").unwrap();
     b.recv(Filter::any()).unwrap();
 
+    // The engine hears of a direct link from its clients, who do not wait for that.
+    eventually("the link to be listed", || {
+        daemon.await_client("a")["lanes"][0]["peers"]
+            .get(0)
+            .cloned()
+    });
     let stat = run(&mut daemon.command(&["stat", "--json"])).json();
     assert_eq!(
         stat["clients"][0]["lanes"][0]["peers"][0]["transport"],

@@ -4,7 +4,8 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
-use corelane_tests::daemon::{Site, run};
+use corelane_tests::daemon::Site;
+use corelane_tests::process::run;
 use corelane_tests::{artifacts, skip};
 
 const UNIT: &str = include_str!("../../../engine/packaging/corelane.service");
@@ -18,11 +19,7 @@ fn the_unit_verifies_and_its_config_checks() {
     let group = settings["engine"]["group"].as_str().unwrap();
     assert!(UNIT.contains(&format!("\nGroup={group}\n")));
 
-    if Command::new("systemd-analyze")
-        .arg("--version")
-        .output()
-        .is_err()
-    {
+    if skip::is_missing("systemd-analyze") {
         skip!("systemd-analyze is not installed");
     }
     let file = site.folder().join("corelane.service");
@@ -39,7 +36,7 @@ fn the_unit_verifies_and_its_config_checks() {
 #[test]
 fn an_engine_starts_with_the_daemon_set_s_environment() {
     let mut site = Site::new();
-    run(&mut site.command(&["keygen", "network.key"])).success();
+    site.make_key("network.key");
     let group = rustix::process::getegid().as_raw();
     let lines: Vec<_> = DAEMON_SET.lines().map(str::trim).collect();
     for pair in lines.windows(2) {

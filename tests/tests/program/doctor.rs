@@ -2,9 +2,10 @@
 
 use std::process::Command;
 
-use corelane_tests::daemon::{Site, run};
+use corelane_tests::daemon::Site;
 use corelane_tests::gpus::{Gpu, StandIns};
 use corelane_tests::model::{Fabric, Nic};
+use corelane_tests::process::run;
 use serde_json::Value;
 
 use crate::LISTEN;
@@ -111,7 +112,7 @@ fn peers_are_tried_with_a_real_handshake() {
         .config(LISTEN)
         .start_with(|command| there.apply(command));
     let keyed = Site::new().config(&format!("{LISTEN}network.key_file = 'key'"));
-    run(&mut keyed.command(&["keygen", "key"])).success();
+    keyed.make_key("key");
     let keyed = keyed.start();
 
     let site = Site::new();

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use corelane::{Client, ErrorKind, Filter, Single};
 use corelane_tests::artifacts;
-use corelane_tests::daemon::{Signal, Site, run};
+use corelane_tests::daemon::Site;
+use corelane_tests::process::{Signal, run};
 
 fn proc_file(pid: u32, name: &str) -> String {
     fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap()

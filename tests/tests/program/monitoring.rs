@@ -9,9 +9,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use corelane::{Client, Op, Piece};
-use corelane_tests::daemon::{Daemon, PATIENCE, Process, Site, eventually, run};
+use corelane_tests::daemon::{Daemon, Site};
 use corelane_tests::model::{Fabric, Nic};
+use corelane_tests::process::{Process, run};
 use corelane_tests::skip;
+use corelane_tests::waiting::{PATIENCE, eventually};
 
 use crate::LISTEN;
 

@@ -4,8 +4,9 @@ use std::fs;
 use std::process::Command;
 
 use corelane_engine::placement::allowed_cpus_of;
-use corelane_tests::daemon::{Daemon, Ended, Site, run};
+use corelane_tests::daemon::{Daemon, Site};
 use corelane_tests::gpus::{Gpu, StandIns};
+use corelane_tests::process::{Ended, run};
 use corelane_tests::{artifacts, skip};
 use serde_json::{Value, json};
 

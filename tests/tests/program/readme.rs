@@ -4,7 +4,8 @@ use std::fs;
 use std::process::Command;
 
 use corelane_tests::artifacts;
-use corelane_tests::daemon::{Process, Site, run};
+use corelane_tests::daemon::Site;
+use corelane_tests::process::{Process, run};
 
 fn block(language: &str) -> &'static str {
     let (_, rest) = include_str!("../../../README.md")

@@ -6,8 +6,10 @@ use std::process::{ChildStdin, Stdio};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 
-use corelane_tests::daemon::{Daemon, PATIENCE, Process, Signal, Site, eventually, run};
+use corelane_tests::daemon::{Daemon, Site};
 use corelane_tests::model::{Fabric, Nic};
+use corelane_tests::process::{Process, Signal, run};
+use corelane_tests::waiting::{PATIENCE, eventually};
 use sha2::{Digest, Sha256};
 
 use crate::LISTEN;

@@ -4,7 +4,9 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
 use corelane::{Client, Filter};
-use corelane_tests::daemon::{Daemon, PATIENCE, Site, run};
+use corelane_tests::daemon::{Daemon, Site};
+use corelane_tests::process::run;
+use corelane_tests::waiting::PATIENCE;
 use serde_json::Value;
 
 use crate::LISTEN;
@@ -57,7 +59,7 @@ fn starting_and_attaching_contact_nobody_and_first_use_makes_one_handshake() {
 
 fn with_new_key(config: &str) -> Site {
     let site = Site::new().config(&format!("{KEYED}{config}"));
-    run(&mut site.command(&["keygen", "key"])).success();
+    site.make_key("key");
     site
 }
 

@@ -1,31 +1,12 @@
 //! Wires and rails allocate nothing once they are connected.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use corelane_drivers::protocol::{Span, Work};
+use corelane_tests::allocations::{self, Counting};
 
 use crate::links::{PAIRINGS, path};
 use crate::on_two_nics;
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: every call goes to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise is passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -37,8 +18,7 @@ fn traffic_allocates_nothing() {
             let [(mut a, mut a_rails), (mut b, mut b_rails)] = path(transports);
             let (near, far) = (&mut a_rails[0].rail, &mut b_rails[0].rail);
             let (mut bytes, deadline) = ([0; 3000], Instant::now() + Duration::from_secs(120));
-            let before = ALLOCATIONS.get();
-            assert!(before > 0);
+            let before = allocations::count();
             for round in 0..200 {
                 let len = [8, 3000][round % 2];
                 let (mut sent, mut got, mut finished, mut marks) = (0, 0, 0, 0);
@@ -58,7 +38,7 @@ fn traffic_allocates_nothing() {
                     std::thread::sleep(Duration::from_micros(50));
                 }
             }
-            assert_eq!(ALLOCATIONS.get(), before);
+            assert_eq!(allocations::count(), before);
         }
     });
 }

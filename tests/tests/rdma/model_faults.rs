@@ -117,11 +117,7 @@ fn an_atomic_whose_replies_are_lost_fails_yet_is_carried_out_once() {
 
 #[test]
 fn ibv_asyncwatch_hears_a_port_go_down_and_come_up() {
-    if Command::new("ibv_asyncwatch")
-        .arg("--help")
-        .output()
-        .is_err()
-    {
+    if skip::is_missing("ibv_asyncwatch") {
         skip!("ibv_asyncwatch is not installed");
     }
     let host = Fabric::new().host([Nic::default()]);

@@ -21,15 +21,11 @@ fn output(program: Child) -> String {
     text
 }
 
-fn is_missing(program: &str) -> bool {
-    Command::new(program).arg("--help").output().is_err()
-}
-
 /// Runs each line as a server on one host and a client on another, and checks that the client's
 /// NIC was given at least `requests` and moved at least `bytes`.
 fn run_pairs(lines: &[(&str, u64, u64)]) {
     let program = lines[0].0.split(' ').next().unwrap();
-    if is_missing(program) {
+    if skip::is_missing(program) {
         skip!("{program} is not installed");
     }
     // These servers listen on a fixed port of every interface.
@@ -63,7 +59,7 @@ fn is_anyone_listening() -> bool {
 
 #[test]
 fn ibv_devinfo_describes_each_nic_and_labels_it() {
-    if is_missing("ibv_devinfo") {
+    if skip::is_missing("ibv_devinfo") {
         skip!("ibv_devinfo is not installed");
     }
     let host = Fabric::new().host([Nic::default().mtu(1024), Nic::default().infiniband()]);
