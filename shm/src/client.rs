@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::abi::inline::InlineCore;
 use crate::abi::record::MAX_DEPTH;
-use crate::region::Backing;
+use crate::backing::Backing;
 use crate::session::{Origin, Session};
 use crate::{Idle, Lane, Region, RegionOptions, Result, Single, ThreadMode};
 

@@ -1,5 +1,7 @@
 //! Keys: what a client hands to a peer so that the peer can reach one of its regions.
 
+#![forbid(unsafe_code)]
+
 use std::fmt;
 use std::ops::BitOr;
 

@@ -20,6 +20,7 @@
 
 #[doc(hidden)]
 pub mod abi;
+mod backing;
 mod buffer;
 mod client;
 mod completion;

@@ -1,24 +1,22 @@
 //! Regions: memory that peers can read and write.
 
-use std::any::Any;
 use std::fmt;
-use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicBool;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicU64};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use crate::abi::control::{Place, Registration};
-use crate::abi::device::{self, DeviceMemory, GpuWay};
-use crate::abi::memory::{Direction, Memory, Ticket};
-use crate::abi::segment::Segment;
+use crate::abi::control::Registration;
+use crate::abi::device::{DeviceMemory, GpuWay};
+use crate::abi::memory::{Direction, Ticket};
 use crate::abi::stage::at_once;
+use crate::backing::Backing;
 use crate::buffer::Held;
 use crate::session::{Hub, random};
-use crate::{AtomicDomain, Buffer, Error, ErrorKind, Key, Piece, Result, Rights, View, ViewMut};
+use crate::{AtomicDomain, Buffer, Key, Piece, Result, Rights, View, ViewMut};
 
 /// How a region may be used.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct RegionOptions {
     rights: Rights,
     domain: AtomicDomain,
@@ -40,104 +38,13 @@ impl RegionOptions {
     }
 
     /// Sets what a holder of the key may do.
-    #[must_use]
     pub fn rights(self, rights: Rights) -> Self {
         Self { rights, ..self }
     }
 
     /// Sets who carries out atomics.
-    #[must_use]
     pub fn atomic_domain(self, domain: AtomicDomain) -> Self {
         Self { domain, ..self }
-    }
-}
-
-/// A region's bytes, and what keeps them alive. It outlives every peer's and NIC's use of them.
-pub(crate) struct Backing {
-    pub memory: Memory,
-    pub segment: Option<OwnedFd>,
-    /// A bit for each [`GpuWay`] taken so far.
-    ways: AtomicU8,
-    owner: Mutex<Option<Box<dyn Any + Send>>>,
-}
-
-impl Backing {
-    pub fn shared(len: usize) -> Result<Self> {
-        let (segment, fd) = Segment::backed("corelane-region", len).map_err(|cause| {
-            Error::system(&format!("allocate {len} bytes of shared memory"), cause)
-        })?;
-        Ok(Self {
-            memory: Memory::shared(segment, len),
-            segment: Some(fd),
-            ways: 0.into(),
-            owner: Mutex::new(None),
-        })
-    }
-
-    pub fn of_vec(mut vec: Vec<u8>) -> Self {
-        // SAFETY: the vector's bytes do not move with it, and it is not touched until it is given
-        // back by `into_vec`, which consumes the backing.
-        unsafe { Self::foreign(vec.as_mut_ptr(), vec.len(), Box::new(vec)) }
-    }
-
-    /// # Safety
-    /// As for [`Client::register_raw`](crate::Client::register_raw).
-    pub unsafe fn foreign(start: *mut u8, len: usize, owner: Box<dyn Any + Send>) -> Self {
-        let start = if len == 0 {
-            std::ptr::dangling_mut()
-        } else {
-            start
-        };
-        // SAFETY: the caller's promise.
-        let memory = unsafe { Memory::here(start, len) };
-        Self {
-            memory,
-            segment: None,
-            ways: 0.into(),
-            owner: Mutex::new(Some(owner)),
-        }
-    }
-
-    /// As [`Backing::foreign`], for an address that may be a GPU's.
-    ///
-    /// # Safety
-    /// As for [`Client::register_raw`](crate::Client::register_raw).
-    pub unsafe fn anywhere(start: *mut u8, len: usize, owner: Box<dyn Any + Send>) -> Result<Self> {
-        // SAFETY: the caller's promise; the memory is dropped before its owner.
-        match unsafe { device::recognise(start.addr() as u64, len) } {
-            // SAFETY: the caller's promise.
-            Ok(None) => Ok(unsafe { Self::foreign(start, len, owner) }),
-            Ok(Some(memory)) => Ok(Self {
-                memory: Memory::on_device(memory),
-                segment: None,
-                ways: 0.into(),
-                owner: Mutex::new(Some(owner)),
-            }),
-            Err(why) => Err(Error::new(
-                ErrorKind::InvalidInput,
-                format!("cannot register GPU memory: {why}"),
-            )),
-        }
-    }
-
-    fn place(&self) -> Place {
-        match (self.memory.device(), self.memory.bytes(), &self.segment) {
-            (Some(memory), ..) => Place::Gpu(memory.facts().clone()),
-            (None, Some(bytes), None) => Place::Foreign {
-                address: bytes.as_ptr().expose_provenance() as u64,
-            },
-            _ => Place::Shared,
-        }
-    }
-
-    /// Notes that the bytes take `way`, and says whether they are a GPU's and that is new.
-    pub fn takes(&self, way: GpuWay) -> bool {
-        self.memory.device().is_some()
-            && self.ways.fetch_or(1 << way as u8, Relaxed) & 1 << way as u8 == 0
-    }
-
-    pub fn has_taken(&self, way: GpuWay) -> bool {
-        self.ways.load(Relaxed) & 1 << way as u8 != 0
     }
 }
 
@@ -151,6 +58,7 @@ pub struct Region(Arc<Handle>);
 
 struct Handle {
     key: Key,
+    /// A second id, which opens the region for reading only, whatever the key's rights.
     offer_id: u128,
     backing: Arc<Backing>,
     registered: Registered,
@@ -321,21 +229,13 @@ impl Region {
     /// vector back. Fails, giving the region back, if it is of another kind, has clones or
     /// operations in flight, or [`Region::deregister`] fails.
     pub fn into_vec(self) -> Result<Vec<u8>, Self> {
-        let owner = |backing: &Backing| {
-            let owner = backing.owner.lock().unwrap_or_else(PoisonError::into_inner);
-            owner.as_ref().is_some_and(|owner| owner.is::<Vec<u8>>())
-        };
-        if Arc::strong_count(&self.0) > 1 || !owner(&self.0.backing) || self.deregister().is_err() {
+        let is_alone = Arc::strong_count(&self.0) == 1;
+        if !is_alone || !self.0.backing.is_vec() || self.deregister().is_err() {
             return Err(self);
         }
         let handle = Arc::try_unwrap(self.0).map_err(Self)?;
-        let mut owner = handle
-            .backing
-            .owner
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        let vec = owner.take().and_then(|owner| owner.downcast().ok());
-        Ok(*vec.expect("the owner was just seen to be a vector"))
+        let vec = handle.backing.take_vec();
+        Ok(vec.expect("the owner was just seen to be a vector"))
     }
 
     pub(crate) fn offer_id(&self) -> u128 {

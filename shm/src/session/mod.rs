@@ -7,11 +7,13 @@
 #![forbid(unsafe_code)]
 
 mod attachment;
+mod contact;
 mod kernel_line;
 mod mailbox;
 mod neighbour;
 mod regions;
 mod service;
+mod word;
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -33,7 +35,7 @@ use crate::abi::inline::InlineCore;
 use crate::abi::poller::Poller;
 use crate::{Error, ErrorKind, Options, Result, ThreadLevel};
 use attachment::Attachment;
-use neighbour::Contact;
+use contact::Contact;
 use regions::Regions;
 
 /// The least time that the engine gets to answer, however short the client's deadlines are.

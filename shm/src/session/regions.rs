@@ -6,13 +6,13 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::attachment::Attachment;
-use super::neighbour::Word;
+use super::word::Word;
 use super::{Hub, State};
 use crate::abi::channel::Channel;
 use crate::abi::control::{Registration, Request};
 use crate::abi::device::GpuWay;
 use crate::abi::memory::Memory;
-use crate::region::Backing;
+use crate::backing::Backing;
 use crate::{Error, ErrorKind, Result, Rights};
 
 pub(super) struct Entry {
