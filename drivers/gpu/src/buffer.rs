@@ -1,4 +1,5 @@
-//! GPU memory for Corelane's own programs, which have no CUDA runtime to allocate it.
+//! GPU memory for a queue's state and for Corelane's own programs, which have no CUDA runtime to
+//! allocate it.
 
 use std::sync::Arc;
 
@@ -68,11 +69,6 @@ impl Buffer {
     /// The device pointer.
     pub fn address(&self) -> u64 {
         self.range.facts.address
-    }
-
-    /// The length in bytes.
-    pub fn size(&self) -> usize {
-        self.range.len
     }
 
     /// Copies out the bytes at `offset`.

@@ -94,22 +94,12 @@ impl Context {
     }
 
     /// The GPU's address as sysfs spells it.
-    pub fn pci_address(&self) -> Option<&str> {
+    pub(crate) fn pci_address(&self) -> Option<&str> {
         self.device.pci_address.as_deref()
     }
 
-    /// One of the GPU's attributes; 0 if the driver is too old to know it.
     pub(crate) fn attribute(&self, attribute: CUdevice_attribute) -> i32 {
-        let mut value = 0;
-        // SAFETY: writes one int.
-        unsafe {
-            call!(cuDeviceGetAttribute(
-                &mut value,
-                attribute,
-                self.device.handle
-            ))
-        }
-        .map_or(0, |()| value)
+        self.device.attribute(attribute)
     }
 
     /// Makes the context current on this thread until the guard is dropped. Meanwhile calls are

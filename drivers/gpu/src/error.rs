@@ -1,5 +1,7 @@
 //! Why a GPU could not be used.
 
+#![forbid(unsafe_code)]
+
 use std::ffi::c_int;
 
 use cudarc::driver::sys::CUresult;

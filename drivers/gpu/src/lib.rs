@@ -1,10 +1,13 @@
 //! GPU support for Corelane. After [`enable`], a client's `register_raw` takes device pointers.
+//! [`QueueOptions`] opens a [`Queue`], through which a kernel writes to a peer by itself.
 //!
-//! libcuda and NVML are loaded at run time, and either may be missing.
+//! libcuda and NVML are loaded at run time, and either may be missing. Items that are hidden from
+//! this documentation are internal to Corelane, and not a stable interface.
 
 mod batch;
 mod buffer;
 mod context;
+mod copier;
 mod cuda;
 mod error;
 mod exercise;
@@ -13,6 +16,7 @@ pub mod identity;
 mod mapping;
 mod memory;
 mod peer;
+mod pointer;
 mod probe;
 mod queue;
 mod staging;
@@ -21,12 +25,12 @@ mod verdict;
 pub use error::Error;
 pub use queue::{Queue, QueueHandle, QueueKind, QueueOptions};
 pub use verdict::{Gda, probe_gda};
+// For Corelane's own programs and tests.
 #[doc(hidden)]
 pub use {
     buffer::Buffer,
     context::Context,
     exercise::{Exercise, Trial},
-    mapping::{HostMapping, Kind},
     probe::{Probed, exports_dma_buf, probe},
 };
 

@@ -12,7 +12,7 @@ use crate::{Context, Error};
 
 /// What lies behind a host address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub(crate) enum Kind {
     /// Ordinary or shared memory.
     Memory,
     /// Another device's registers, such as a NIC's doorbell page.
@@ -21,7 +21,7 @@ pub enum Kind {
 
 /// A range of host addresses that kernels of one context can use until this is dropped.
 #[derive(Debug)]
-pub struct HostMapping {
+pub(crate) struct HostMapping {
     start: Handle<*mut c_void>,
     device_address: u64,
     context: Arc<Context>,

@@ -1,9 +1,8 @@
-//! Recognises a device pointer, and gives access to the range that starts there.
+//! A range of this process's GPU memory, as the client library uses it.
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_int, c_uint};
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::Arc;
 
 use corelane::abi::device::{DeviceFacts, DeviceMemory, DmaBuf, PeerMemory};
 use corelane::abi::fault::Fault;
@@ -12,112 +11,17 @@ use corelane::{Piece, ViewMut};
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED,
 };
-use cudarc::driver::sys::CUpointer_attribute::*;
-use cudarc::driver::sys::{CUcontext, CUmemRangeHandleType, CUmemorytype, CUresult};
+use cudarc::driver::sys::CUmemRangeHandleType;
+use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use crate::batch::Stream;
+use crate::copier::Copier;
 use crate::cuda::call;
 use crate::identity::Device;
-use crate::peer::{self, Openings, Peer};
+use crate::peer::{self, Peer};
+use crate::pointer::Pointer;
 use crate::staging::Staging;
 use crate::{Context, Error};
-
-/// What all ranges of one context share.
-#[derive(Debug)]
-pub(crate) struct Copier {
-    staging: Mutex<Staging>,
-    /// For copies between GPUs, so that a long one does not hold up staging.
-    pub between_gpus: Stream,
-    pub openings: Openings,
-    pub context: Arc<Context>,
-}
-
-impl Copier {
-    fn of(context: Arc<Context>) -> Result<Arc<Self>, Error> {
-        static ALL: Mutex<Vec<Weak<Copier>>> = Mutex::new(Vec::new());
-        let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
-        all.retain(|copier| copier.strong_count() > 0);
-        let mut live = all.iter().filter_map(Weak::upgrade);
-        if let Some(copier) = live.find(|copier| copier.context.handle == context.handle) {
-            return Ok(copier);
-        }
-        let copier = Arc::new(Self {
-            staging: Mutex::new(Staging::new(&context)?),
-            between_gpus: Stream::new(&context)?,
-            openings: Openings::new(&context),
-            context,
-        });
-        all.push(Arc::downgrade(&copier));
-        Ok(copier)
-    }
-
-    fn staging(&self) -> MutexGuard<'_, Staging> {
-        self.staging.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// What the driver knows about a device address.
-struct Pointer {
-    owner: CUcontext,
-    ordinal: c_int,
-    is_managed: bool,
-    allocation: std::ops::Range<u64>,
-}
-
-impl Pointer {
-    /// `None` for host memory, pinned or not. This needs no current context.
-    fn query(address: u64) -> Result<Option<Self>, Error> {
-        let mut owner: CUcontext = null_mut();
-        let (mut kind, mut managed, mut ordinal): (c_uint, c_uint, c_int) = (0, 0, 0);
-        let (mut base, mut size) = (0_u64, 0_usize);
-        let asked: [(_, *mut c_void); 6] = [
-            (CU_POINTER_ATTRIBUTE_CONTEXT, (&raw mut owner).cast()),
-            (CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (&raw mut kind).cast()),
-            (CU_POINTER_ATTRIBUTE_IS_MANAGED, (&raw mut managed).cast()),
-            (
-                CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                (&raw mut ordinal).cast(),
-            ),
-            (
-                CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                (&raw mut base).cast(),
-            ),
-            (CU_POINTER_ATTRIBUTE_RANGE_SIZE, (&raw mut size).cast()),
-        ];
-        let (names, places) = (asked.map(|(name, _)| name), asked.map(|(_, place)| place));
-        // SAFETY: each place has its attribute's type.
-        match unsafe {
-            call!(cuPointerGetAttributes(
-                names.len() as c_uint,
-                names.as_ptr(),
-                places.as_ptr(),
-                address
-            ))
-        } {
-            // Without a working, initialised driver there is no GPU memory.
-            Err(Error::NoDriver) => return Ok(None),
-            Err(error) if NO_GPU_MEMORY.iter().any(|&code| error.is(code)) => return Ok(None),
-            outcome => outcome?,
-        }
-        let is_device = kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as c_uint;
-        Ok((is_device || managed != 0).then_some(Self {
-            owner,
-            ordinal,
-            is_managed: managed != 0,
-            allocation: base..base + size as u64,
-        }))
-    }
-}
-
-const NO_GPU_MEMORY: [CUresult; 6] = [
-    CUresult::CUDA_ERROR_NOT_INITIALIZED,
-    CUresult::CUDA_ERROR_DEINITIALIZED,
-    CUresult::CUDA_ERROR_NO_DEVICE,
-    CUresult::CUDA_ERROR_STUB_LIBRARY,
-    CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH,
-    CUresult::CUDA_ERROR_INVALID_CONTEXT,
-];
 
 /// A range inside one allocation of GPU memory.
 #[derive(Debug)]
@@ -149,7 +53,7 @@ impl Range {
         let Some(pointer) = Pointer::query(address)? else {
             return Ok(None);
         };
-        let room = pointer.allocation.end.saturating_sub(address);
+        let room = pointer.room_from(address);
         // With the virtual memory functions the allocation is the reserved range, mapped or not.
         if len as u64 > room || Pointer::query(address + (len as u64).saturating_sub(1))?.is_none()
         {
@@ -186,11 +90,6 @@ impl Range {
             len,
             copier: Copier::of(context)?,
         }))
-    }
-
-    /// The bytes from `address` to the end of its allocation, if that is GPU memory.
-    pub fn room_at(address: u64) -> Result<Option<u64>, Error> {
-        Ok(Pointer::query(address)?.map(|pointer| pointer.allocation.end.saturating_sub(address)))
     }
 
     fn copy_with(

@@ -14,8 +14,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::batch::{Batch, Event};
 use crate::context::Entered;
+use crate::copier::Copier;
 use crate::cuda::call;
-use crate::memory::{Copier, Range, inaccessible};
+use crate::memory::{Range, inaccessible};
+use crate::pointer::Pointer;
 use crate::{Context, Error};
 
 /// CUDA shares only whole allocations, so a range is a handle and a place in it.
@@ -125,8 +127,8 @@ impl Peer {
             copier: Arc::downgrade(copier),
         };
         let end = exported.offset.checked_add(len as u64).ok_or_else(bad)?;
-        match Range::room_at(base)? {
-            Some(room) if end <= room => Ok(this),
+        match Pointer::query(base)? {
+            Some(pointer) if end <= pointer.room_from(base) => Ok(this),
             _ => Err(bad()),
         }
     }
@@ -189,7 +191,6 @@ impl PeerMemory for Peer {
         Ok(Box::new(Copying {
             done,
             context: context.clone(),
-
             _local: local.clone(),
         }))
     }
@@ -199,7 +200,6 @@ impl PeerMemory for Peer {
 struct Copying {
     done: Event,
     context: Arc<Context>,
-
     _local: Arc<dyn DeviceMemory>,
 }
 

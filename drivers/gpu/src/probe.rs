@@ -7,9 +7,9 @@ use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING,
 };
 
-use crate::cuda::call;
 use crate::identity::{Device, Uuid};
-use crate::{Context, Error, HostMapping, Kind};
+use crate::mapping::{HostMapping, Kind};
+use crate::{Context, Error};
 
 /// What the probe found.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,9 +61,5 @@ pub unsafe fn probe(
 
 /// Whether the memory of `gpu` can be exported by DMA-BUF. It needs CUDA initialised, but no context.
 pub fn exports_dma_buf(gpu: &str) -> Result<bool, Error> {
-    let (device, mut value) = (Device::named(gpu)?, 0);
-    let attribute = CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED;
-    // SAFETY: writes one int. A driver that is too old to know the attribute fails.
-    let asked = unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, device.handle)) };
-    Ok(asked.is_ok() && value != 0)
+    Ok(Device::named(gpu)?.attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0)
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use cudarc::driver::sys::{CUdevice, CUresult, CUuuid};
+use cudarc::driver::sys::{CUdevice, CUdevice_attribute, CUresult, CUuuid};
 
 use super::{Uuid, sysfs_address};
 use crate::Error;
@@ -57,6 +57,14 @@ impl Device {
             model,
             pci_address: bus_id.and_then(|id| sysfs_address(&id)),
         })
+    }
+
+    /// One of its attributes; 0 if the driver is too old to know it.
+    pub fn attribute(&self, attribute: CUdevice_attribute) -> i32 {
+        let mut value = 0;
+        // SAFETY: writes one int.
+        let asked = unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, self.handle)) };
+        asked.map_or(0, |()| value)
     }
 
     /// The device with this UUID, unique start of a UUID, or ordinal.

@@ -1,5 +1,7 @@
 //! From the name that a person or a client gives a GPU to the GPU.
 
+#![forbid(unsafe_code)]
+
 use super::{Gpu, Gpus};
 
 /// A name that does not pick out one GPU.

@@ -1,5 +1,7 @@
 //! A GPU's UUID, the one name that CUDA, NVML and every process agree on.
 
+#![forbid(unsafe_code)]
+
 use std::fmt;
 
 /// A UUID as `nvidia-smi -L` prints it: `GPU-` or `MIG-`, then 8-4-4-4-12 hexadecimal digits.
@@ -17,7 +19,7 @@ impl Uuid {
     }
 
     /// The same digits, as the name of a MIG instance.
-    pub fn to_mig(&self) -> Self {
+    pub(super) fn to_mig(&self) -> Self {
         Self(format!("MIG-{}", digits(&self.0)))
     }
 

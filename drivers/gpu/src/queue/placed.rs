@@ -7,7 +7,8 @@ use corelane::abi::segment::Segment;
 use corelane_drivers::kernel::{Plan, QueueMemory};
 use rustix::param::page_size;
 
-use crate::{Buffer, Context, HostMapping, Kind};
+use crate::mapping::{HostMapping, Kind};
+use crate::{Buffer, Context};
 
 /// Who runs the kernel.
 #[derive(Clone, Debug)]
