@@ -1,5 +1,7 @@
 //! The layouts that `corelane.cuh` shares with the host. A test holds them against that header.
 
+#![forbid(unsafe_code)]
+
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use serde::{Deserialize, Serialize};

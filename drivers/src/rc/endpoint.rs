@@ -1,5 +1,7 @@
 //! What two engines tell each other in order to connect their queue pairs.
 
+#![forbid(unsafe_code)]
+
 use serde::{Deserialize, Serialize};
 
 use crate::rdma::{PairEndpoint, PortAddress};

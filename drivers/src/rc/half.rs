@@ -1,5 +1,7 @@
 //! One end of a path between its creation and its connection.
 
+#![forbid(unsafe_code)]
+
 use std::sync::Arc;
 use std::time::Duration;
 

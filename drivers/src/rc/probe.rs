@@ -7,8 +7,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::endpoint::ProbeEndpoint;
 use super::queues::{Port, Queues};
 use crate::rdma::{
-    Backend, CompletionQueue, Depths, Event, Fault, Payload, QueuePair, Remote, Request,
-    SetupError, Signal, Verbs,
+    Backend, CompletionQueue, Depths, Event, Fault, QueuePair, Request, SetupError, Signal, Verbs,
 };
 
 /// One end of a test of one pair of ports. It answers the other end for as long as it lives.
@@ -59,13 +58,8 @@ impl Probe {
     /// Sends the write, once both ends have connected. Later calls do nothing.
     pub fn start(&mut self) {
         if let State::Unstarted = self.state {
-            let request = Request::Write {
-                payload: Payload::EMPTY,
-                to: Remote::default(),
-                immediate: None,
-            };
             // SAFETY: the queue is empty, and the request names no memory.
-            unsafe { self.queues.pair.post(request) };
+            unsafe { self.queues.pair.post(Request::EMPTY_WRITE) };
             self.state = match self.queues.pair.ring(Signal::Now) {
                 Ok(()) => State::Waiting,
                 failed => State::Decided(failed),

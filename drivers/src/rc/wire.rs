@@ -16,8 +16,8 @@ use super::endpoint::WireEndpoint;
 use super::queues::{Port, Queues};
 use crate::protocol::{Link, LinkError, Span, Wire};
 use crate::rdma::{
-    Backend, Buffer, CompletionQueue, Depths, Event, Fault, Payload, QueuePair, Remote,
-    RemoteAccess, Request, SetupError, Signal, Ticket,
+    Backend, Buffer, CompletionQueue, Depths, Event, Fault, Payload, QueuePair, RemoteAccess,
+    Request, SetupError, Signal, Ticket,
 };
 
 const SPARE_RECEIVES: u16 = 2;
@@ -247,13 +247,8 @@ impl<B: Backend> Link for RcWire<B> {
     fn check(&mut self, period: Duration) -> Result<bool, LinkError> {
         // Most sends ask for no completion, so an empty write asks for them. A full queue has asked.
         if self.queues.silence_begins() && self.queues.pair.room() > 0 {
-            let request = Request::Write {
-                payload: Payload::EMPTY,
-                to: Remote::default(),
-                immediate: None,
-            };
             // SAFETY: there is room, and the request names no memory.
-            unsafe { self.queues.post(request) };
+            unsafe { self.queues.post(Request::EMPTY_WRITE) };
             self.ring(Signal::Now);
         }
         self.queues.check(period)

@@ -1,5 +1,7 @@
 //! Chooses how a port is addressed, and the path between two ports, from facts alone.
 
+#![forbid(unsafe_code)]
+
 use std::net::Ipv6Addr;
 
 use serde::{Deserialize, Serialize};

@@ -14,15 +14,15 @@ use rdma_sys::{
 use rustix::process::{Resource, getrlimit};
 
 use super::error::SetupError;
-use super::facts::{
-    Absence, GidEntry, GidKind, Limits, LinkLayer, MODEL_BOARD_ID, PortFacts, PortState,
-};
+use super::facts::{Absence, GidEntry, GidKind, Limits, LinkLayer, PortFacts, PortState};
 use super::library::{Libibverbs, libibverbs, libmlx5};
 use super::mlx5::barrier;
 
 const LINK_LAYER_ETHERNET: u8 = 2;
+/// The `board_id` by which the NIC model tells itself from hardware.
+const MODEL_BOARD_ID: &str = "CORELANE_MODEL";
 
-/// An open device with one protection domain, which all of an engine's queues and regions share.
+/// An open device with one protection domain, in which every queue can use every registration.
 pub struct Device {
     context: Context,
     domain: NonNull<ibv_pd>,

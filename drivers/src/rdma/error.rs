@@ -1,5 +1,7 @@
 //! What can go wrong while setting RDMA up, and what a NIC reports when a request fails.
 
+#![forbid(unsafe_code)]
+
 use std::io;
 
 use super::address::AddressError;

@@ -1,13 +1,12 @@
 //! What is known about the host's RDMA ports, as plain data that decisions and handshakes use.
 
+#![forbid(unsafe_code)]
+
 use std::fmt;
 use std::net::Ipv6Addr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-
-/// The `board_id` by which the NIC model tells itself from hardware.
-pub const MODEL_BOARD_ID: &str = "CORELANE_MODEL";
 
 /// Why the host has no RDMA port to offer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

@@ -19,6 +19,8 @@ mod queue;
 mod registration;
 #[cfg(feature = "rdma")]
 mod verbs;
+#[cfg(feature = "rdma")]
+mod window;
 
 pub use address::{
     AddressError, AddressOptions, GlobalRoute, PathSettings, PortAddress, choose_address,
@@ -26,8 +28,7 @@ pub use address::{
 };
 pub use error::{Fault, SetupError};
 pub use facts::{
-    Absence, GidEntry, GidKind, Limits, LinkLayer, MODEL_BOARD_ID, PairEndpoint, PortFacts,
-    PortState,
+    Absence, GidEntry, GidKind, Limits, LinkLayer, PairEndpoint, PortFacts, PortState,
 };
 #[cfg(feature = "rdma")]
 #[doc(hidden)]

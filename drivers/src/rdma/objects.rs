@@ -241,16 +241,6 @@ impl PairHandle {
         )
     }
 
-    /// Fails the pair, so that the NIC stops serving it and flushes what is outstanding.
-    pub fn fail(&self) -> Result<(), SetupError> {
-        self.enter(
-            ibv_qp_state::IBV_QPS_ERR,
-            Mask(0),
-            "stop a queue pair",
-            |_| (),
-        )
-    }
-
     #[inline]
     pub(super) fn raw(&self) -> *mut ibv_qp {
         self.raw.as_ptr()

@@ -78,6 +78,15 @@ pub enum Request<'a> {
     },
 }
 
+impl Request<'_> {
+    /// A write of nothing, which needs no key and which only the remote NIC sees.
+    pub(crate) const EMPTY_WRITE: Self = Self::Write {
+        payload: Payload::EMPTY,
+        to: Remote { address: 0, key: 0 },
+        immediate: None,
+    };
+}
+
 /// A request's place in its send queue. Tickets rise, though not always by one, and wrap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ticket(pub(super) u16);
@@ -194,9 +203,6 @@ pub trait QueuePair: Send + 'static {
     /// The pair's number and connection state.
     fn handle(&self) -> &PairHandle;
 
-    /// The sizes that were granted.
-    fn depths(&self) -> Depths;
-
     /// The longest inline payload.
     fn max_inline(&self) -> usize;
 
@@ -229,66 +235,4 @@ pub trait QueuePair: Send + 'static {
 
     /// Hands the added receives to the NIC.
     fn ring_receives(&mut self) -> Result<(), Fault>;
-}
-
-/// The counters of a send queue, in whatever unit its back end fills it by.
-#[derive(Debug)]
-pub(super) struct Window {
-    /// Where the next request goes.
-    pub head: u16,
-    /// Where the newest request went.
-    pub newest: u16,
-    /// The head at the last doorbell.
-    pub rung: u16,
-    /// The head at the last doorbell that asked for a completion.
-    signalled: u16,
-    /// The head may advance this far.
-    limit: u16,
-    size: u16,
-}
-
-impl Window {
-    pub fn new(size: u16) -> Self {
-        Self {
-            head: 0,
-            newest: 0,
-            rung: 0,
-            signalled: 0,
-            limit: size,
-            size,
-        }
-    }
-
-    #[inline(always)]
-    pub fn free(&self) -> u16 {
-        self.limit.wrapping_sub(self.head)
-    }
-
-    #[inline(always)]
-    pub fn advance(&mut self, units: u16) -> Ticket {
-        debug_assert!(units <= self.free(), "posted to a full send queue");
-        self.newest = self.head;
-        self.head = self.head.wrapping_add(units);
-        Ticket(self.newest)
-    }
-
-    /// Ends a burst, and says whether its last request must ask for a completion. Less than a
-    /// quarter of the queue ever waits for none, so room always comes back.
-    #[inline(always)]
-    pub fn close_burst(&mut self, signal: Signal) -> bool {
-        self.rung = self.head;
-        let wanted =
-            signal == Signal::Now || self.head.wrapping_sub(self.signalled) >= self.size / 4;
-        if wanted {
-            self.signalled = self.head;
-        }
-        wanted
-    }
-
-    /// Frees all before the request, and its first unit. Any other units come back with the next
-    /// completion, which saves recording each request's length.
-    #[inline(always)]
-    pub fn retire(&mut self, ticket: Ticket) {
-        self.limit = ticket.0.wrapping_add(1).wrapping_add(self.size);
-    }
 }

@@ -17,8 +17,9 @@ use super::facts::PortFacts;
 use super::objects::{CompletionHandle, PairHandle};
 use super::queue::{
     Backend, Completion, CompletionQueue, Depths, Event, Local, MAX_INLINE, Payload, QueuePair,
-    Remote, Request, Signal, Ticket, Window,
+    Remote, Request, Signal, Ticket,
 };
+use super::window::Window;
 
 /// The most requests or completions in one call to the library.
 const BATCH: usize = 32;
@@ -82,7 +83,6 @@ impl Backend for Verbs {
         Ok(VerbsPair {
             // SAFETY: the pair was just created on this completion queue.
             handle: unsafe { PairHandle::adopt(raw, port, &completions.handle) }?,
-            depths,
             max_inline,
             window: Window::new(depths.send),
             // SAFETY: the structure holds numbers and pointers that may be null.
@@ -201,7 +201,6 @@ unsafe impl Send for Staged {}
 /// A queue pair that libibverbs posts to.
 pub struct VerbsPair {
     handle: PairHandle,
-    depths: Depths,
     max_inline: usize,
     window: Window,
     staged: Box<Staged>,
@@ -271,10 +270,6 @@ impl VerbsPair {
 impl QueuePair for VerbsPair {
     fn handle(&self) -> &PairHandle {
         &self.handle
-    }
-
-    fn depths(&self) -> Depths {
-        self.depths
     }
 
     fn max_inline(&self) -> usize {

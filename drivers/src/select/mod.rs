@@ -153,12 +153,7 @@ impl Selection {
 
 /// The `[rdma]` table in the form that addressing takes.
 pub fn address_options(config: &Config) -> AddressOptions {
-    AddressOptions {
-        gid_index: config.rdma.gid_index,
-        traffic_class: config.rdma.traffic_class,
-        service_level: config.rdma.service_level,
-        mtu: config.rdma.mtu,
-    }
+    (&config.rdma).into()
 }
 
 fn judge(

@@ -8,9 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{io, mem};
 
 use rdma_sys::{
-    ibv_cq_init_attr_ex, ibv_parent_domain_init_attr, ibv_pd,
-    ibv_qp_create_send_ops_flags as Operations, ibv_qp_init_attr_ex, ibv_qp_init_attr_mask as Mask,
-    ibv_qp_type,
+    ibv_cq_init_attr_ex, ibv_parent_domain_init_attr, ibv_pd, ibv_qp_cap,
+    ibv_qp_create_send_ops_flags as Operations,
 };
 use rustix::param::page_size;
 
@@ -107,7 +106,7 @@ impl GdaPair {
         })
     }
 
-    /// The part that connects and fails.
+    /// The part that connects.
     pub fn handle(&self) -> &PairHandle {
         &self.handle
     }
@@ -175,18 +174,15 @@ fn create_pair(
     // With only these two, the longest request is one block.
     let operations =
         Operations::IBV_QP_EX_WITH_RDMA_WRITE | Operations::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
-    // SAFETY: the structure holds numbers and pointers that may be null.
-    let mut wanted: ibv_qp_init_attr_ex = unsafe { mem::zeroed() };
-    wanted.qp_type = ibv_qp_type::IBV_QPT_RC;
-    wanted.comp_mask = (Mask::IBV_QP_INIT_ATTR_PD | Mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).0;
-    wanted.send_ops_flags = operations.0.into();
-    wanted.pd = domain.raw.as_ptr();
-    wanted.send_cq = completions.raw();
-    wanted.recv_cq = completions.raw();
-    wanted.cap.max_send_wr = domain.arena.memory.depth();
-    wanted.cap.max_send_sge = 1;
-    // SAFETY: the domain and the completion queue are live.
-    unsafe { mlx5.create_described(port, completions, &mut wanted) }
+    let sizes = ibv_qp_cap {
+        max_send_wr: domain.arena.memory.depth(),
+        max_recv_wr: 0,
+        max_send_sge: 1,
+        max_recv_sge: 0,
+        max_inline_data: 0,
+    };
+    // SAFETY: the domain is live, and was made on this device.
+    unsafe { mlx5.create_pair_in(domain.raw.as_ptr(), port, completions, operations, sizes) }
 }
 
 /// Hands out a queue's memory from front to back, and never takes any back.

@@ -14,8 +14,8 @@ use std::sync::Arc;
 use std::{io, mem};
 
 use rdma_sys::{
-    ibv_qp_create_send_ops_flags as Operations, ibv_qp_init_attr_ex, ibv_qp_init_attr_mask as Mask,
-    ibv_qp_type,
+    ibv_pd, ibv_qp_cap, ibv_qp_create_send_ops_flags as Operations, ibv_qp_init_attr_ex,
+    ibv_qp_init_attr_mask as Mask, ibv_qp_type,
 };
 
 use self::completion::CompletionRing;
@@ -78,43 +78,47 @@ impl Mlx5 {
             operations |= Operations::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
                 | Operations::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
         }
+        let thread = self.thread_domain.as_ref();
+        let domain = thread.map_or(self.device.domain(), |thread| thread.domain());
+        let sizes = ibv_qp_cap {
+            // The provider makes room for this many of the longest request; short ones pack tighter.
+            max_send_wr: u32::from(depths.send).div_ceil(MAX_BLOCKS as u32),
+            max_recv_wr: depths.receive.into(),
+            max_send_sge: 1,
+            max_recv_sge: 1,
+            max_inline_data: MAX_INLINE as u32,
+        };
+        // SAFETY: `self` keeps either domain alive.
+        unsafe { self.create_pair_in(domain, port, completions, operations, sizes) }
+    }
+
+    /// # Safety
+    /// `domain` must be a live domain of this device.
+    unsafe fn create_pair_in(
+        &self,
+        domain: *mut ibv_pd,
+        port: &PortFacts,
+        completions: &Arc<CompletionHandle>,
+        operations: Operations,
+        sizes: ibv_qp_cap,
+    ) -> Result<PairHandle, SetupError> {
         // SAFETY: the structure holds numbers and pointers that may be null.
         let mut wanted: ibv_qp_init_attr_ex = unsafe { mem::zeroed() };
         wanted.qp_type = ibv_qp_type::IBV_QPT_RC;
         wanted.comp_mask = (Mask::IBV_QP_INIT_ATTR_PD | Mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).0;
         wanted.send_ops_flags = operations.0.into();
-        wanted.pd = self
-            .thread_domain
-            .as_ref()
-            .map_or(self.device.domain(), |thread| thread.domain());
+        wanted.pd = domain;
         wanted.send_cq = completions.raw();
         wanted.recv_cq = completions.raw();
-        // The provider makes room for this many of the longest request; short ones pack tighter.
-        wanted.cap.max_send_wr = u32::from(depths.send).div_ceil(MAX_BLOCKS as u32);
-        wanted.cap.max_recv_wr = depths.receive.into();
-        wanted.cap.max_send_sge = 1;
-        wanted.cap.max_recv_sge = 1;
-        wanted.cap.max_inline_data = MAX_INLINE as u32;
-        // SAFETY: the domain and the completion queue are live.
-        unsafe { self.create_described(port, completions, &mut wanted) }
-    }
-
-    /// # Safety
-    /// `wanted` must describe an RC pair in a live domain that reports to `completions`.
-    unsafe fn create_described(
-        &self,
-        port: &PortFacts,
-        completions: &Arc<CompletionHandle>,
-        wanted: &mut ibv_qp_init_attr_ex,
-    ) -> Result<PairHandle, SetupError> {
+        wanted.cap = sizes;
         let mut options = DirectQueuePairOptions {
             mask: layout::OPTIONS_HAVE_FLAGS,
             flags: layout::NO_SCATTER_TO_ENTRY,
             optional: [0; 3],
         };
+        let create = self.library.mlx5dv_create_qp;
         // SAFETY: the context, the domain and the completion queue are live.
-        let raw =
-            unsafe { (self.library.mlx5dv_create_qp)(self.device.context(), wanted, &mut options) };
+        let raw = unsafe { create(self.device.context(), &mut wanted, &mut options) };
         let raw = self.device.created(raw, || "create a queue pair".into())?;
         // SAFETY: the pair was just created on this completion queue.
         unsafe { PairHandle::adopt(raw, port, completions) }
@@ -202,7 +206,6 @@ impl Backend for Mlx5 {
         Ok(Mlx5Pair {
             send,
             receive,
-            depths,
             handle,
             _thread_domain: self.thread_domain.clone(),
         })
@@ -238,7 +241,6 @@ impl CompletionQueue for Mlx5Completions {
 pub struct Mlx5Pair {
     send: SendRing,
     receive: ReceiveRing,
-    depths: Depths,
     handle: PairHandle,
     _thread_domain: Option<Arc<ThreadDomain>>,
 }
@@ -247,10 +249,6 @@ impl QueuePair for Mlx5Pair {
     #[inline]
     fn handle(&self) -> &PairHandle {
         &self.handle
-    }
-
-    fn depths(&self) -> Depths {
-        self.depths
     }
 
     #[inline]

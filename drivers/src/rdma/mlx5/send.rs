@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::barrier;
 use super::layout::*;
-use crate::rdma::queue::{Local, MAX_INLINE, Payload, Remote, Request, Signal, Ticket, Window};
+use crate::rdma::queue::{Local, MAX_INLINE, Payload, Remote, Request, Signal, Ticket};
+use crate::rdma::window::Window;
 
 /// The blocks in the longest request: control, remote address, and a length with its inline bytes.
 pub const MAX_BLOCKS: usize = (2 * SEGMENT + 4 + MAX_INLINE).div_ceil(BLOCK);
@@ -182,6 +183,9 @@ impl SendRing {
     }
 
     /// BlueFlame: the doorbell carries the request, which saves the NIC a read across PCIe.
+    ///
+    /// # Safety
+    /// The blocks must fit in the register's half at `register`.
     #[inline(always)]
     unsafe fn copy_to_register(&self, register: *mut u64, first: u16, blocks: u16) {
         const WORDS: usize = BLOCK / 8;
@@ -199,6 +203,9 @@ impl SendRing {
     }
 
     /// Writes a payload from segment `at` on, and returns the request's length in segments.
+    ///
+    /// # Safety
+    /// As for [`Self::post`], whose first block this must be, and `at` must be below 4.
     #[inline(always)]
     unsafe fn put_payload(&self, block: *mut u8, at: usize, payload: Payload<'_>) -> usize {
         match payload {
@@ -234,12 +241,18 @@ impl SendRing {
     }
 }
 
+/// # Safety
+/// The block must be free, and `at` below 4.
 #[inline(always)]
 unsafe fn put<T>(block: *mut u8, at: usize, segment: T) {
-    // SAFETY: the caller owns the block, and `at` is below 4.
+    // SAFETY: the caller's promise.
     unsafe { block.add(at * SEGMENT).cast::<T>().write(segment) };
 }
 
+/// Writes all of an atomic but its control segment, and returns its length in segments.
+///
+/// # Safety
+/// The block must be free.
 #[inline(always)]
 unsafe fn put_atomic(
     block: *mut u8,
