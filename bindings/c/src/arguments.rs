@@ -1,10 +1,11 @@
 //! Checks what C passes: pointers, strings, arrays, time-outs and structs that can grow.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::time::Duration;
 use std::{ptr, slice};
 
+use corelane::View;
 use corelane_dynamic::Failure;
 
 /// As a time-out: none.
@@ -64,6 +65,19 @@ pub(crate) fn array<T>(start: *const T, len: usize, name: &str) -> Result<*mut T
         _ if len > isize::MAX as usize / size_of::<T>() => Err(too_long(name, len)),
         _ => Ok(start.cast_mut()),
     }
+}
+
+/// # Safety
+/// `start` is null, or has `len` bytes that stay readable while the view is used.
+#[inline(always)]
+pub(crate) unsafe fn view<'a>(
+    start: *const c_void,
+    len: usize,
+    name: &str,
+) -> Result<View<'a>, Failure> {
+    let start = array(start.cast::<u8>(), len, name)?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { View::from_raw(start, len) })
 }
 
 #[cold]

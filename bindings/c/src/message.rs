@@ -3,10 +3,10 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use corelane::{Buffer, ErrorKind, MAX_IN_PLACE, Message, Op, View, ViewMut};
+use corelane::{Buffer, ErrorKind, MAX_IN_PLACE, Message, Op, ViewMut};
 use corelane_dynamic::{Failure, on_lane};
 
-use crate::arguments::{array, given};
+use crate::arguments::{array, given, view};
 use crate::client::{corelane_lane, enter};
 use crate::completion::{conclude, corelane_completion, of_message};
 use crate::op::{CORELANE_MAX_IN_PLACE, filter};
@@ -27,7 +27,7 @@ pub unsafe extern "C" fn corelane_send(
 ) -> corelane_status {
     guarded(|| {
         // SAFETY: the header's contract.
-        let data = unsafe { View::from_raw(array(data.cast::<u8>(), len, "data")?, len) };
+        let data = unsafe { view(data, len, "data")? };
         let peer = &given(peer, "peer")?.peer;
         Ok(on_lane!(enter(lane)?, |lane| lane.send(peer, tag, data))?)
     })
@@ -44,7 +44,7 @@ pub unsafe extern "C" fn corelane_try_send(
 ) -> corelane_status {
     guarded(|| {
         // SAFETY: the header's contract.
-        let data = unsafe { View::from_raw(array(data.cast::<u8>(), len, "data")?, len) };
+        let data = unsafe { view(data, len, "data")? };
         let peer = &given(peer, "peer")?.peer;
         Ok(on_lane!(enter(lane)?, |it| it.try_send(peer, tag, data))?)
     })

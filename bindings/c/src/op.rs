@@ -4,10 +4,10 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::slice;
 
-use corelane::{Buffer, Error, ErrorKind, Filter, Key, Op, Piece, View};
+use corelane::{Buffer, Error, ErrorKind, Filter, Key, Op, Piece};
 use corelane_dynamic::{Failure, on_lane};
 
-use crate::arguments::{array, duration, given, grown};
+use crate::arguments::{array, duration, given, grown, view};
 use crate::client::{corelane_lane, enter};
 use crate::completion::{conclude, corelane_completion};
 use crate::peer::corelane_peer;
@@ -162,9 +162,8 @@ impl Described {
         let op = match it.flags {
             0 => op,
             CORELANE_NOTIFY => {
-                let start = array(it.data.cast::<u8>(), it.len, "op.data")?;
                 // SAFETY: the promise made to `new`.
-                op.notify(it.tag, unsafe { View::from_raw(start, it.len) })
+                op.notify(it.tag, unsafe { view(it.data, it.len, "op.data")? })
             }
             other => return Err(Failure::invalid(format!("op.flags cannot be {other}"))),
         };

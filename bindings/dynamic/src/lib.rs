@@ -1,5 +1,8 @@
 //! Clients whose engine and thread mode are chosen at run time: what the C and Python bindings
-//! have in common. Rust programs use the `corelane` crate, whose types check the mode.
+//! have in common.
+//!
+//! This crate is internal to Corelane, and not a stable interface. Rust programs use the `corelane`
+//! crate, whose types check the mode.
 
 mod attach;
 mod embedded;

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict};
 
 use crate::errors::{invalid, raise};
-use crate::flights::without_gil;
+use crate::gil::without_gil;
 use crate::lane::{Lane, duration};
 use crate::memory::Memory;
 use crate::region::{self, Region};

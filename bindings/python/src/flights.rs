@@ -18,6 +18,7 @@ use rustc_hash::FxHashMap;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::errors::{closed, raise};
+use crate::gil::without_gil;
 use crate::memory::Memory;
 
 /// How long a wait goes without a look at signals.
@@ -27,16 +28,6 @@ const LONG_COPY: u64 = 64 << 10;
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Runs `work` on this thread, without the GIL.
-pub fn without_gil<R: Send>(py: Python<'_>, work: impl FnOnce() -> R) -> R {
-    struct SameThread<F>(F);
-    // SAFETY: `detach` asks for `Send` only to keep Python's objects out, and no caller's closure
-    // uses one.
-    unsafe impl<F> Send for SameThread<F> {}
-    let work = SameThread(work);
-    py.detach(move || ({ work }.0)())
 }
 
 /// What is kept of a completion.

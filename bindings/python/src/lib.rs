@@ -5,6 +5,7 @@ mod client;
 mod dlpack;
 mod errors;
 mod flights;
+mod gil;
 mod lane;
 mod memory;
 mod operation;

@@ -1,4 +1,4 @@
-//! `Peer`.
+//! `Peer`: the other end of an operation.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,4 @@
-//! `Region` and `Key`.
+//! `Region`, which is registered memory, and the `Key` that opens it to a peer.
 
 use std::ffi::c_int;
 use std::sync::Mutex;
