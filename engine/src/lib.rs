@@ -7,7 +7,9 @@ mod control;
 mod engine;
 mod error;
 mod plane;
+mod stat;
 
+// For Corelane's own programs, bindings and tests; no part of the public interface.
 #[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
@@ -17,7 +19,7 @@ pub mod net;
 #[doc(hidden)]
 pub mod placement;
 
-pub use control::stat;
 pub use corelane_config::Config;
 pub use engine::Engine;
 pub use error::Error;
+pub use stat::stat;

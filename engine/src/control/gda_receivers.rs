@@ -106,7 +106,8 @@ impl Control {
             {
                 let reason = format!(
                     "the atomics of remote region {number} are not {0}'s; register it with \
-                     AtomicDomain::Nic(\"{0}\") or without the atomic right, or open the queue with sole_adder",
+                     AtomicDomain::Nic(\"{0}\") or without the atomic right, or open the queue \
+                     with sole_adder",
                     site.device
                 );
                 return Err(Refusal {

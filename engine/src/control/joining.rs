@@ -14,7 +14,7 @@ use corelane_config::Transport;
 use serde::{Deserialize, Serialize};
 
 use super::Control;
-use super::clients::explain;
+use super::descriptors::explain;
 use super::routes::Partner;
 use super::users::kept_apart;
 use crate::plane::{Far, LaneKey};

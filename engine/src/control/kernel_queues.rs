@@ -1,5 +1,5 @@
-//! Kernels' queues, at the engine of the client that opens them: the questions that it answers, and
-//! each queue's life. `gda_receivers` is the other end of a GDA queue.
+//! Kernels' queues, at the engine of the client that opens them: each one's life, from the request
+//! to its end. `gda_receivers` is the other end of a GDA queue.
 
 #![forbid(unsafe_code)]
 
@@ -8,19 +8,15 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use corelane::abi::control::Reply;
-use corelane_config::Transport;
 use corelane_drivers::kernel::dialogue::{
-    Answer, Ask, GdaRail, GdaWish, MAX_REGIONS, Opening, Received, Refusal,
+    Answer, Ask, GdaWish, MAX_REGIONS, Opening, Received, Refusal,
 };
-use corelane_drivers::kernel::{Failure, GdaSender, QueueMemory, Site, Window};
-use corelane_drivers::rdma;
-use corelane_drivers::select::{Cuda, select};
-use corelane_drivers::topology::{Location, sysfs_root};
+use corelane_drivers::kernel::{Failure, GdaSender, QueueMemory, Window};
 use corelane_drivers::transport::{Region, RegionId, RouteId};
 use serde_json::{Value, json};
 
 use super::Control;
-use super::clients::{descriptor, explain};
+use super::descriptors::{descriptor, explain};
 use super::gda_receivers::{GdaLetter, Offer};
 use super::routes::{Life, Partner, Route};
 use crate::net::ConnectionId;
@@ -71,7 +67,8 @@ impl Control {
         let answer = match serde_json::from_str(question) {
             Ok(Ask::Verdict { has_context }) => self.judge_gda(has_context).map(Some),
             Ok(Ask::Rails { gpu }) => self
-                .rails_towards(lane, route, gpu.as_deref())
+                .connection_of(lane, route)
+                .and_then(|connection| self.rails_near(connection, gpu.as_deref()))
                 .map(|rails| Some(Answer::Rails(rails))),
             Ok(Ask::Open(opening)) => self.open_kernel_queue(lane, number, route, opening, fds),
             Err(_) => {
@@ -84,25 +81,6 @@ impl Control {
         if let Some(answer) = answer.unwrap_or_else(|refusal| Some(Answer::Refused(refusal))) {
             self.answer(lane.client, number, &answer);
         }
-    }
-
-    /// Looks at the ports anew, because "unavailable" is never kept.
-    fn judge_gda(&self, has_context: bool) -> Result<Answer, Refusal> {
-        let cuda = if has_context {
-            Cuda::ActiveContext
-        } else {
-            Cuda::NoActiveContext
-        };
-        let selection = select(&self.config, &rdma::ports(), cuda);
-        let verdict = selection.verdict(Transport::Gda);
-        let site = verdict
-            .ports
-            .first()
-            .and_then(|port| Site::named(&port.name(), &self.config));
-        Ok(Answer::Verdict {
-            site: site.ok_or(&verdict.reason)?,
-            retain_inactive_ctx: self.config.gda.retain_inactive_ctx,
-        })
     }
 
     fn answer(&self, client: ClientId, queue: u64, answer: &Answer) {
@@ -124,56 +102,11 @@ impl Control {
         }
     }
 
-    /// The rails of a connection that a GDA queue may use.
-    pub(super) fn gda_rails(&self, connection: ConnectionId) -> Result<Vec<GdaRail>, Refusal> {
-        let allowed = &self.config.select.transports;
-        if !allowed.allows(Transport::Gda) {
-            return Err(format!("gda is not allowed by select.transports = \"{allowed}\"").into());
-        }
-        let report = self
-            .net
-            .connection(connection)
-            .ok_or("the peer's engine is gone")?;
-        let rail = |name: &String| {
-            let (local, remote) = name.split_once(" -> ")?;
-            Some(GdaRail {
-                name: name.clone(),
-                local: Site::named(local, &self.config)?,
-                remote: remote.into(),
-            })
-        };
-        let rails: Vec<_> = report.rails.iter().filter_map(rail).collect();
-        if rails.is_empty() {
-            return Err(format!("the peer is reached over {}", report.transport).into());
-        }
-        Ok(rails)
-    }
-
     fn connection_of(&self, lane: LaneKey, route: RouteId) -> Result<ConnectionId, Refusal> {
         match self.open_route(lane, route)?.0.partner {
             Partner::Remote(connection, _) => Ok(connection),
             Partner::Local(_) => Err("the peer is on this host".into()),
         }
-    }
-
-    fn rails_towards(
-        &self,
-        lane: LaneKey,
-        route: RouteId,
-        gpu: Option<&str>,
-    ) -> Result<Vec<GdaRail>, Refusal> {
-        let mut rails = self.gda_rails(self.connection_of(lane, route)?)?;
-        let is_address = |gpu: &&str| {
-            gpu.bytes()
-                .all(|byte| byte.is_ascii_hexdigit() || b":.".contains(&byte))
-        };
-        if let Some(gpu) = gpu.filter(is_address) {
-            let (root, gpu) = (sysfs_root(), Location::of_pci_device(&sysfs_root(), gpu));
-            rails.sort_by_cached_key(|rail| {
-                gpu.distance(&Location::of_nic(&root, &rail.local.device))
-            });
-        }
-        Ok(rails)
     }
 
     /// Gives no answer while the peer's engine has yet to give its own.
@@ -209,9 +142,7 @@ impl Control {
         };
         let regions: Option<Vec<_>> = sources.iter().map(find).collect();
         let regions = regions.ok_or("a local region has been deregistered")?;
-        let weight = client.member().map_or(1, |member| {
-            self.config.limits.weights.of(&member.name.to_string())
-        });
+        let weight = client.member().map_or(1, |member| member.weight);
 
         let id = QueueId(self.new_token());
         let (kind, answer) = match gda {
@@ -293,7 +224,10 @@ impl Control {
         id: QueueId,
         answer: Result<Received, Refusal>,
     ) {
-        let is_awaited = |queue: &&mut KernelQueue| matches!(queue.kind, Kind::Offered(on, _) if on == connection);
+        let is_awaited = |queue: &&mut KernelQueue| match queue.kind {
+            Kind::Offered(on, _) => on == connection,
+            _ => false,
+        };
         let Some(queue) = self.kernel_queues.get_mut(&id).filter(is_awaited) else {
             return;
         };

@@ -1,24 +1,22 @@
 //! The daemon's attach socket.
 
 use std::ffi::CString;
-use std::fs::{self, File};
-use std::io;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use corelane::abi::control::Reply;
 use corelane::abi::folder;
 use corelane::abi::socket::Socket;
 use rustix::io::Errno;
 
+use super::descriptors::Spare;
 use super::folder::lock;
 use crate::Error;
 
 pub(super) struct Listener {
     pub socket: Socket,
     path: PathBuf,
-    /// Given up when descriptors have run out, so that a client can still be told that.
-    spare: Option<File>,
+    spare: Spare,
 }
 
 impl Listener {
@@ -57,7 +55,8 @@ impl Listener {
                 Err(io::ErrorKind::ConnectionRefused) => fs::remove_file(&path).map_err(failed)?,
                 _ => {
                     return Err(Error::failure(format!(
-                        "an engine is already running at {}; stop it, or give this one another CORELANE_SOCKET",
+                        "an engine is already running at {}; stop it, or give this one another \
+                         CORELANE_SOCKET",
                         path.display()
                     )));
                 }
@@ -67,7 +66,7 @@ impl Listener {
         let listener = Self {
             socket,
             path: path.clone(),
-            spare: File::open("/dev/null").ok(),
+            spare: Spare::new(),
         };
         if group.is_some() {
             chown(&path, None, group).map_err(failed)?;
@@ -81,32 +80,8 @@ impl Listener {
     }
 
     pub fn accept(&mut self) -> Option<Socket> {
-        accept(&self.socket, &mut self.spare)
+        self.spare.accept(&self.socket)
     }
-}
-
-/// Takes one connection. With no descriptor for it, it is turned away rather than left waiting,
-/// which would keep the listener readable.
-pub(super) fn accept(listener: &Socket, spare: &mut Option<File>) -> Option<Socket> {
-    let error = match listener.accept() {
-        Ok(socket) => return Some(socket),
-        Err(error) => error,
-    };
-    if matches!(
-        Errno::from_io_error(&error),
-        Some(Errno::MFILE | Errno::NFILE)
-    ) {
-        *spare = None;
-        if let Ok(socket) = listener.accept() {
-            let reason = super::clients::explain("take a client", &error);
-            tracing::warn!("{reason}");
-            let refusal =
-                serde_json::to_vec(&Reply::Refused { reason }).expect("a refusal is plain data");
-            let _ = socket.send(&refusal, &[]);
-        }
-        *spare = File::open("/dev/null").ok();
-    }
-    None
 }
 
 impl Drop for Listener {

@@ -1,14 +1,20 @@
 //! The control thread: all the slow work of an engine. It attaches clients, registers their
 //! regions, joins their lanes, and answers `stat`. It never blocks on a client.
 
+mod attaching;
 mod clients;
+mod descriptors;
 mod folder;
+mod gda_rails;
 mod gda_receivers;
+mod hosts;
 mod joining;
 mod kernel_queues;
+mod lanes;
 mod listener;
 mod regions;
 mod remote;
+mod requests;
 mod routes;
 mod siblings;
 mod start;
@@ -29,17 +35,15 @@ use corelane_config::Config;
 use corelane_drivers::protocol::Chores;
 use crossbeam_queue::SegQueue;
 
-pub use stat::stat;
-
 use crate::net::{EngineId, Event, Net};
 use crate::placement::Placement;
 use crate::plane::{AbortOnPanic, ClientId, Command, Report, Runner, Shared};
 use clients::Client;
 use gda_receivers::GdaReceivers;
+use hosts::Hosts;
 use kernel_queues::KernelQueues;
 use listener::Listener;
 use regions::Releasing;
-use remote::Remotes;
 use routes::Routes;
 use siblings::Siblings;
 
@@ -98,7 +102,7 @@ pub(crate) struct Control {
     loads: Vec<usize>,
     releasing: Vec<Releasing>,
     routes: Routes,
-    remotes: Remotes,
+    hosts: Hosts,
     kernel_queues: KernelQueues,
     gda_receivers: GdaReceivers,
     siblings: Option<Siblings>,
@@ -143,12 +147,9 @@ impl Control {
         drop(self);
         for client in clients.values() {
             let reason = "the engine has stopped; this client attaches again when one is running";
-            client.channel.send(
-                &Reply::Refused {
-                    reason: reason.into(),
-                },
-                Vec::new(),
-            );
+            client.tell(Reply::Refused {
+                reason: reason.into(),
+            });
         }
     }
 

@@ -10,10 +10,10 @@ use corelane::abi::memory::Process;
 use corelane::abi::segment::Segment;
 use corelane_config::format_size;
 use corelane_drivers::transport::{GpuDirect, Memory, Region, RegionId, Rights};
-
 use serde_json::{Value, json};
 
-use super::clients::{Life, Member, Reach, descriptor, explain};
+use super::clients::{Life, Member, Reach};
+use super::descriptors::{descriptor, explain};
 use super::{Control, TICK};
 use crate::plane::{ClientId, Command};
 

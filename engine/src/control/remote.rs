@@ -2,9 +2,6 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::HashMap;
-use std::time::{Duration, Instant};
-
 use corelane::abi::address::{Address, LaneName};
 use corelane::abi::control::Introduction;
 use corelane_drivers::transport::RouteId;
@@ -15,11 +12,9 @@ use super::gda_receivers::GdaLetter;
 use super::joining::nobody;
 use super::routes::{Life, Partner, Route};
 use super::users::{User, kept_apart};
-use crate::net::{ConnectionId, Event, Remote};
-use crate::plane::{Command, Far, LaneKey};
+use crate::net::{self, ConnectionId};
+use crate::plane::{Far, LaneKey};
 
-/// How long an address is taken to be on this host before it is asked again.
-const SAME_HOST: Duration = Duration::from_secs(1);
 /// The most spellings of one lane's address that go into an introduction.
 const SPELLINGS: usize = 8;
 
@@ -62,63 +57,12 @@ enum Letter {
     },
 }
 
-#[derive(Default)]
-pub(super) struct Remotes {
-    pub connections: HashMap<ConnectionId, Remote>,
-    by_host: HashMap<String, ConnectionId>,
-    on_this_host: HashMap<String, Instant>,
-    /// The dials that wait for each `host:port` to be reached.
-    waiting: HashMap<String, Vec<(LaneKey, Address)>>,
-}
-
-/// How the clients of an engine that does not listen are addressed, while it is connected.
-fn host_of(remote: &Remote) -> String {
-    let advertised = remote.advertised.clone().filter(|host| {
-        let lane = LaneName {
-            namespace: String::new(),
-            name: "any".into(),
-            lane: 0,
-        };
-        lane.at(Some(host)).check().is_ok()
-    });
-    advertised.unwrap_or_else(|| format!("engine-{}", remote.engine))
+/// Whether `route` is open, with `end` as its end at the other engine.
+fn leads_to(route: &Route, end: RouteId) -> bool {
+    matches!(route.life, Life::Open { far: Far::Remote { to, .. }, .. } if to == end)
 }
 
 impl Control {
-    pub(super) fn dial_remote(&mut self, lane: LaneKey, address: Address) {
-        let host = address.host.clone().unwrap_or_default();
-        self.remotes
-            .on_this_host
-            .retain(|_, since| since.elapsed() < SAME_HOST);
-        if let Some(&connection) = self.remotes.by_host.get(&host) {
-            return self.open_remote(lane, connection, address);
-        }
-        if self.remotes.on_this_host.contains_key(&host) {
-            return self.dial_on_host(lane, address);
-        }
-        if host.starts_with("engine-") && !host.contains(':') {
-            let reason =
-                format!("the engine of {address} has gone, and does not listen; it must dial");
-            return self.report_absence(lane, address, reason, false);
-        }
-        if self.remotes.waiting.len() >= 1 << 14 {
-            return self.report_absence(
-                lane,
-                address,
-                "too many hosts are being dialled at once".into(),
-                true,
-            );
-        }
-        let waiting = self.remotes.waiting.entry(host.clone()).or_default();
-        if waiting.is_empty() {
-            self.net.reach(&host);
-        }
-        let dial = (lane, address);
-        if waiting.len() < 1 << 14 && !waiting.contains(&dial) {
-            waiting.push(dial);
-        }
-    }
-
     fn end(&self, lane: LaneKey, route: RouteId) -> End {
         let client = &self.clients[&lane.client];
         End {
@@ -129,7 +73,12 @@ impl Control {
         }
     }
 
-    fn open_remote(&mut self, lane: LaneKey, connection: ConnectionId, address: Address) {
+    pub(super) fn open_remote(
+        &mut self,
+        lane: LaneKey,
+        connection: ConnectionId,
+        address: Address,
+    ) {
         let Some(card) = self.card(lane) else { return };
         let partner = Partner::Remote(connection, address.lane.clone());
         match self.routes.between(lane, &partner) {
@@ -160,98 +109,8 @@ impl Control {
         }
     }
 
-    pub(super) fn hear_network(&mut self, event: Event) {
-        match event {
-            Event::Connected(remote) => {
-                self.remotes
-                    .by_host
-                    .insert(format!("engine-{}", remote.engine), remote.connection);
-                self.remotes.connections.insert(remote.connection, remote);
-            }
-            Event::Moved {
-                connection,
-                transport,
-            } => {
-                self.remotes
-                    .connections
-                    .entry(connection)
-                    .and_modify(|remote| remote.transport = transport);
-            }
-            Event::Reached {
-                address,
-                connection,
-            } => {
-                self.remotes.by_host.insert(address.clone(), connection);
-                self.dial_again(&address);
-            }
-            Event::SameHost { address, .. } => {
-                self.remotes
-                    .on_this_host
-                    .insert(address.clone(), Instant::now());
-                self.dial_again(&address);
-            }
-            Event::Unreachable {
-                address: host,
-                reason,
-                retry,
-            } => {
-                for (lane, address) in self.remotes.waiting.remove(&host).unwrap_or_default() {
-                    self.report_absence(
-                        lane,
-                        address,
-                        format!("cannot reach {host}: {reason}"),
-                        retry,
-                    );
-                }
-            }
-            Event::Told {
-                connection,
-                message,
-            } => match message.parse() {
-                Ok(letter) => self.take_letter(connection, letter),
-                Err(cause) => tracing::debug!("another engine sent an unknown letter: {cause}"),
-            },
-            Event::Lost {
-                connection,
-                cause,
-                paths,
-            } => self.lose_connection(connection, &cause, paths),
-        }
-    }
-
     pub(super) fn tell_gda(&self, connection: ConnectionId, letter: GdaLetter) {
         self.net.tell(connection, &Letter::Gda(letter));
-    }
-
-    fn dial_again(&mut self, host: &str) {
-        for (lane, address) in self.remotes.waiting.remove(host).unwrap_or_default() {
-            self.dial(lane, address);
-        }
-    }
-
-    fn lose_connection(
-        &mut self,
-        connection: ConnectionId,
-        cause: &str,
-        paths: Vec<(usize, corelane_drivers::protocol::PathId)>,
-    ) {
-        self.remotes.connections.remove(&connection);
-        self.remotes.by_host.retain(|_, other| *other != connection);
-        let is_on_it =
-            |route: &Route| matches!(route.partner, Partner::Remote(on, _) if on == connection);
-        let ids: Vec<_> = self
-            .routes
-            .all
-            .iter()
-            .filter(|(_, route)| is_on_it(route))
-            .map(|(id, _)| *id)
-            .collect();
-        for id in ids {
-            self.close_route(id, format!("cannot be reached any more: {cause}"));
-        }
-        for (core, path) in paths {
-            self.shared.cores[core].command(Command::ClosePath(path));
-        }
     }
 
     /// This engine's end `id` of a route, if that route runs over `connection`.
@@ -259,11 +118,17 @@ impl Control {
         self.routes
             .all
             .get(&id)
-            .filter(|route| matches!(route.partner, Partner::Remote(on, _) if on == connection))
+            .filter(|route| route.is_on(connection))
+    }
+
+    pub(super) fn read_letter(&mut self, connection: ConnectionId, message: &net::Letter) {
+        match message.parse() {
+            Ok(letter) => self.take_letter(connection, letter),
+            Err(cause) => tracing::debug!("another engine sent an unknown letter: {cause}"),
+        }
     }
 
     fn take_letter(&mut self, connection: ConnectionId, letter: Letter) {
-        let leads_to = |route: &Route, end| matches!(route.life, Life::Open { far: Far::Remote { to, .. }, .. } if to == end);
         match letter {
             Letter::Open {
                 from,
@@ -355,21 +220,13 @@ impl Control {
                 ..
             }),
         ) = (
-            self.remotes.connections.get(&connection),
+            self.hosts.connections.get(&connection),
             self.routes.all.get(&ours),
         )
         else {
             return;
         };
-        let spellings = self
-            .remotes
-            .by_host
-            .iter()
-            .filter(|(_, other)| **other == connection)
-            .take(SPELLINGS);
-        let hosts = [host_of(remote)]
-            .into_iter()
-            .chain(spellings.map(|(host, _)| host.clone()));
+        let hosts = self.hosts.spellings(remote, SPELLINGS);
         let peer = Introduction {
             id: theirs.id,
             addresses: hosts.map(|host| name.at(Some(&host))).collect(),

@@ -26,6 +26,12 @@ pub(super) struct Route {
     pub life: Life,
 }
 
+impl Route {
+    pub fn is_on(&self, connection: ConnectionId) -> bool {
+        matches!(self.partner, Partner::Remote(on, _) if on == connection)
+    }
+}
+
 pub(super) enum Life {
     /// The other engine has yet to answer the dials of these addresses.
     Opening(Vec<Address>),
@@ -138,15 +144,16 @@ impl Control {
 
     /// Closes a closing lane's routes that are still opening. Its core closes the others.
     pub(super) fn abandon_routes_of(&mut self, lane: LaneKey) {
-        let is_it = |route: &Route| route.lane == lane && matches!(route.life, Life::Opening(_));
-        let ids: Vec<_> = self
-            .routes
-            .all
-            .iter()
-            .filter(|(_, route)| is_it(route))
-            .map(|(id, _)| *id)
-            .collect();
-        ids.into_iter()
-            .for_each(|id| self.close_route(id, String::new()));
+        self.close_routes("", |route| {
+            route.lane == lane && matches!(route.life, Life::Opening(_))
+        });
+    }
+
+    /// As [`Self::close_route`], for each route that passes `test`.
+    pub(super) fn close_routes(&mut self, cause: &str, test: impl Fn(&Route) -> bool) {
+        let closing = self.routes.all.iter().filter(|(_, route)| test(route));
+        for id in closing.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.close_route(id, cause.into());
+        }
     }
 }

@@ -6,7 +6,6 @@
 #![forbid(unsafe_code)]
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::os::fd::OwnedFd;
 
 use corelane::abi::VERSION;
@@ -16,10 +15,10 @@ use corelane::abi::control::{Introduction, Reply};
 use corelane::abi::duplex::Side;
 use serde::{Deserialize, Serialize};
 
-use super::clients::explain;
+use super::Control;
+use super::descriptors::{Spare, explain};
 use super::folder::Folder;
 use super::joining::{Card, direct_link, nobody};
-use super::{Control, listener};
 use crate::net::EngineId;
 use crate::plane::LaneKey;
 
@@ -57,7 +56,7 @@ pub(super) struct Siblings {
     channels: HashMap<u64, Channel>,
     /// The token of the connection that this engine made to each sibling.
     outgoing: HashMap<EngineId, u64>,
-    spare: Option<File>,
+    spare: Spare,
 }
 
 impl Siblings {
@@ -66,7 +65,7 @@ impl Siblings {
             folder,
             channels: HashMap::new(),
             outgoing: HashMap::new(),
-            spare: File::open("/dev/null").ok(),
+            spare: Spare::new(),
         }
     }
 }
@@ -75,7 +74,7 @@ impl Control {
     pub(super) fn accept_siblings(&mut self) {
         let token = self.new_token();
         if let Some(siblings) = &mut self.siblings
-            && let Some(socket) = listener::accept(&siblings.folder.socket, &mut siblings.spare)
+            && let Some(socket) = siblings.spare.accept(&siblings.folder.socket)
             && let Ok(channel) = Channel::new(socket, &self.poller, token)
         {
             siblings.channels.insert(token, channel);
@@ -161,15 +160,7 @@ impl Control {
                 dial,
             } => {
                 if let Err(reason) = self.answer_seek(engine, from, &to, &dial) {
-                    self.tell_sibling(
-                        engine,
-                        &Note::Absent {
-                            dial,
-                            reason,
-                            retry: true,
-                        },
-                        Vec::new(),
-                    );
+                    self.refuse_seek(engine, dial, reason, true);
                 }
             }
             Note::Seek {
@@ -179,18 +170,11 @@ impl Control {
                 ..
             } => {
                 let reason = format!(
-                    "the engine of {} has shared-memory version {VERSION}, and this one has {version}; use releases that agree",
+                    "the engine of {} has shared-memory version {VERSION}, and this one has \
+                     {version}; use releases that agree",
                     dial.address
                 );
-                self.tell_sibling(
-                    engine,
-                    &Note::Absent {
-                        dial,
-                        reason,
-                        retry: false,
-                    },
-                    Vec::new(),
-                );
+                self.refuse_seek(engine, dial, reason, false);
             }
             Note::Join { to, peer } => {
                 let is_it = |&lane: &LaneKey| {
@@ -219,6 +203,15 @@ impl Control {
                 }
             }
         }
+    }
+
+    fn refuse_seek(&mut self, engine: EngineId, dial: Dial, reason: String, retry: bool) {
+        let absent = Note::Absent {
+            dial,
+            reason,
+            retry,
+        };
+        self.tell_sibling(engine, &absent, Vec::new());
     }
 
     fn answer_seek(

@@ -112,7 +112,7 @@ impl Control {
             routes: Default::default(),
             kernel_queues: Default::default(),
             gda_receivers: Default::default(),
-            remotes: Default::default(),
+            hosts: Default::default(),
             siblings: folder.map(Siblings::new),
             is_stopping: false,
             shared,

@@ -1,62 +1,30 @@
-//! The engine's account of itself, and asking a daemon for it.
+//! The engine's account of itself: its cores, clients, peers and counters, as JSON.
 
 #![forbid(unsafe_code)]
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
-use std::path::Path;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::io::{Seek, Write};
 
-use corelane::abi::channel::{Channel, Incoming};
-use corelane::abi::control::{Reply, Request};
-use corelane::abi::poller::Poller;
-use corelane::abi::{VERSION, folder};
+use corelane::abi::control::Reply;
 use rustix::fs::{MemfdFlags, memfd_create};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Control;
-use super::clients::{Client, Reach, explain};
+use super::clients::{Client, Reach};
+use super::descriptors::explain;
 use super::regions::Registered;
 use super::routes::{Life, Partner};
-use crate::Error;
 use crate::plane::{ClientId, LaneKey};
 
-const PATIENCE: Duration = Duration::from_secs(10);
-
-/// What [`Engine::stat`](crate::Engine::stat) gives, for the daemon at `socket`, or else where
-/// clients would look for one.
-pub fn stat(socket: Option<&Path>) -> Result<Value, Error> {
-    let failed = |cause: io::Error| Error::failure(format!("cannot ask the engine: {cause}"));
-    let socket = folder::connect(socket).map_err(Error::failure)?;
-    let poller = Arc::new(Poller::new().map_err(failed)?);
-    let channel = Channel::new(socket, &poller, 0).map_err(failed)?;
-    channel.send(&Request::Hello { version: VERSION }, Vec::new());
-    channel.send(&Request::Stat, Vec::new());
-    let began = Instant::now();
-    while let Some(left) = PATIENCE.checked_sub(began.elapsed()) {
-        poller.wait(Some(left), |_| ());
-        match channel.receive() {
-            Incoming::Message(Reply::Stat, mut fds) if !fds.is_empty() => {
-                let mut text = Vec::new();
-                File::from(fds.remove(0))
-                    .read_to_end(&mut text)
-                    .map_err(failed)?;
-                return serde_json::from_slice(&text).map_err(|cause| failed(cause.into()));
-            }
-            Incoming::Message(Reply::Refused { reason }, _) => return Err(Error::failure(reason)),
-            Incoming::Nothing => {}
-            _ => {
-                return Err(Error::failure(
-                    "the engine closed the connection without an answer",
-                ));
-            }
-        }
-    }
-    Err(Error::failure(format!(
-        "the engine did not answer within {PATIENCE:?}; is it paused?"
-    )))
+/// One peer of a lane.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
+struct Peer {
+    address: String,
+    transport: String,
+    /// `engine` or `direct`.
+    path: &'static str,
 }
 
 impl Control {
@@ -110,8 +78,7 @@ impl Control {
         })
     }
 
-    /// Each lane's peers: address, transport and path.
-    fn peers(&self) -> HashMap<LaneKey, Vec<(String, String, &'static str)>> {
+    fn peers(&self) -> HashMap<LaneKey, Vec<Peer>> {
         let mut peers: HashMap<_, Vec<_>> = HashMap::new();
         for route in self.routes.all.values() {
             let Life::Open { peer, .. } = &route.life else {
@@ -119,18 +86,18 @@ impl Control {
             };
             let transport = match &route.partner {
                 Partner::Remote(on, _) => self
-                    .remotes
+                    .hosts
                     .connections
                     .get(on)
                     .map(|it| it.transport.to_string()),
                 Partner::Local(_) => None,
             };
             let transport = transport.unwrap_or_else(|| peer.transport.clone());
-            peers.entry(route.lane).or_default().push((
-                peer.addresses[0].to_string(),
+            peers.entry(route.lane).or_default().push(Peer {
+                address: peer.addresses[0].to_string(),
                 transport,
-                "engine",
-            ));
+                path: "engine",
+            });
         }
         for (&client, Client { links, .. }) in &self.clients {
             for (lane, address) in links.values() {
@@ -140,7 +107,11 @@ impl Control {
                         lane: *lane,
                     })
                     .or_default()
-                    .push((address.to_string(), "shm".into(), "direct"));
+                    .push(Peer {
+                        address: address.to_string(),
+                        transport: "shm".into(),
+                        path: "direct",
+                    });
             }
         }
         for list in peers.values_mut() {
@@ -154,22 +125,25 @@ impl Control {
 fn describe(
     id: ClientId,
     client: &Client,
-    peers: &mut HashMap<LaneKey, Vec<(String, String, &str)>>,
+    peers: &mut HashMap<LaneKey, Vec<Peer>>,
     kernel_queues: Vec<Value>,
 ) -> Option<Value> {
     let member = client.member()?;
     let lanes = client.lanes.iter().map(|(&number, lane)| {
-        let peers = peers.remove(&LaneKey { client: id, lane: number }).unwrap_or_default().into_iter();
-        let peers = peers.map(|(address, transport, path)| json!({"address": address, "transport": transport, "path": path}));
+        let key = LaneKey {
+            client: id,
+            lane: number,
+        };
         json!({
             "lane": number,
             "core": lane.core,
             "packets": lane.traffic.packets.get(),
             "transfers": lane.traffic.transfers.get(),
             "bytes": lane.traffic.bytes.get(),
-            "peers": peers.collect::<Vec<_>>(),
+            "peers": peers.remove(&key).unwrap_or_default(),
         })
     });
+    let gpu_regions = client.regions.values().filter_map(Registered::describe_gpu);
     Some(json!({
         "name": member.name.to_string(),
         "pid": client.pid,
@@ -182,7 +156,7 @@ fn describe(
         },
         "regions": client.regions.len(),
         "region_bytes": client.region_bytes,
-        "gpu_regions": client.regions.values().filter_map(Registered::describe_gpu).collect::<Vec<_>>(),
+        "gpu_regions": gpu_regions.collect::<Vec<_>>(),
         "kernel_queues": kernel_queues,
         "lanes": lanes.collect::<Vec<_>>(),
     }))

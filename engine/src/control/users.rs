@@ -28,6 +28,7 @@ impl User {
 
 pub(super) fn kept_apart(peer: &impl std::fmt::Display) -> String {
     format!(
-        "{peer} belongs to another user; set engine.join_users = true to let different users reach each other"
+        "{peer} belongs to another user; set engine.join_users = true to let different users \
+         reach each other"
     )
 }

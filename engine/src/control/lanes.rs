@@ -1,0 +1,85 @@
+//! Opening a client's lanes, each on the core that suits it, and closing them.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use corelane::abi::control::Reply;
+use corelane::abi::duplex::{self, Side};
+
+use super::Control;
+use super::descriptors::explain;
+use crate::plane::{ClientId, Command, LaneKey, NewLane, Traffic};
+
+pub(super) struct Lane {
+    pub id: u64,
+    pub core: usize,
+    pub traffic: Arc<Traffic>,
+}
+
+impl Control {
+    pub(super) fn open_lane(&mut self, key: LaneKey, id: u64) -> Result<(), String> {
+        let client = self
+            .clients
+            .get_mut(&key.client)
+            .expect("the client is being heard");
+        let (member, most) = (
+            client.member().expect("the client is attached"),
+            self.config.limits.lanes as usize,
+        );
+        if client.lanes.len() >= most || client.lanes.contains_key(&key.lane) {
+            return Err(format!(
+                "{} has {most} lanes already; raise limits.lanes",
+                member.name
+            ));
+        }
+        // An inline engine runs only the first of the placed cores.
+        let core = self
+            .placement
+            .core_for_lane(&self.loads, member.gpu.as_ref(), &member.cpus)
+            .min(self.loads.len() - 1);
+        let failed = |cause| explain("open a lane", &cause);
+        let [near, far] = duplex::create().map_err(failed)?;
+        let (completions, submissions) = duplex::open(far, Side::Far).map_err(failed)?;
+        let traffic = Arc::<Traffic>::default();
+        self.shared.cores[core].command(Command::OpenLane(NewLane {
+            key,
+            completions,
+            submissions,
+            weight: member.weight,
+            traffic: Arc::clone(&traffic),
+        }));
+        self.loads[core] += 1;
+        client.lanes.insert(key.lane, Lane { id, core, traffic });
+        client.channel.send(
+            &Reply::Lane {
+                lane: key.lane,
+                refusal: None,
+            },
+            near.into(),
+        );
+        Ok(())
+    }
+
+    pub(super) fn close_lane(&mut self, key: LaneKey, cause: &'static str) {
+        if let Some(Lane { core, .. }) = self
+            .clients
+            .get_mut(&key.client)
+            .and_then(|it| it.lanes.remove(&key.lane))
+        {
+            self.loads[core] -= 1;
+            self.shared.cores[core].command(Command::CloseLane { lane: key, cause });
+            self.abandon_routes_of(key);
+        }
+    }
+
+    pub(super) fn close_lanes(&mut self, client: ClientId, cause: &'static str) {
+        while let Some(&lane) = self
+            .clients
+            .get(&client)
+            .and_then(|client| client.lanes.keys().next())
+        {
+            self.close_lane(LaneKey { client, lane }, cause);
+        }
+    }
+}
