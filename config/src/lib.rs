@@ -34,7 +34,7 @@ mod weights;
 
 pub use cores::{Core, Gpu};
 pub use error::{Error, InvalidValue, Warning};
-pub use listen::{DEFAULT_PORT, Host, Listen};
+pub use listen::{Host, Listen};
 pub use lists::{DriverList, NicList, Transport, TransportList};
 pub use render::default_file;
 pub use settings::{Config, Engine, Gda, Idle, Limits, Metrics, Network, Rdma, Select};

@@ -9,7 +9,7 @@ use crate::InvalidValue;
 use crate::error::invalid;
 
 /// The port of a `network.listen` that names none.
-pub const DEFAULT_PORT: u16 = 7471;
+const DEFAULT_PORT: u16 = 7471;
 
 /// An address, or a name for one.
 #[derive(Clone, Debug, PartialEq, Eq)]

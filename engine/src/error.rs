@@ -46,7 +46,6 @@ impl fmt::Debug for Error {
     }
 }
 
-#[doc(hidden)]
 impl From<placement::Error> for Error {
     fn from(error: placement::Error) -> Self {
         Self {
@@ -60,7 +59,7 @@ impl From<placement::Error> for Error {
 impl From<net::Error> for Error {
     fn from(error: net::Error) -> Self {
         Self {
-            is_bad_config: error.is_config(),
+            is_bad_config: error.is_bad_config(),
             text: error.to_string(),
         }
     }

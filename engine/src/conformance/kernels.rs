@@ -1,5 +1,7 @@
 //! The cases that need a GPU: kernels that put, signal and wait by themselves, on each kind of queue.
 
+#![forbid(unsafe_code)]
+
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -35,7 +37,7 @@ const DEPTH: u32 = 128;
 
 impl Rig {
     /// As [`Rig::run`], with real kernels on `gpu`. A kind of queue that cannot be had is skipped.
-    pub fn run_kernels<'a>(
+    pub(crate) fn run_kernels<'a>(
         &'a self,
         gpu: &'a Arc<Context>,
         filter: &'a str,

@@ -59,7 +59,7 @@ pub(super) fn piece(local: usize, remote: usize, len: usize) -> Piece {
 }
 
 /// A region, with the accessors that the cases need.
-pub struct Area {
+pub(super) struct Area {
     region: Region,
 }
 
@@ -109,7 +109,7 @@ pub struct RegionKind {
 
 impl RegionKind {
     /// A kind whose regions `make` registers with a client, given their length and options.
-    pub fn new(
+    fn new(
         name: &'static str,
         make: impl Fn(&Client, usize, &RegionOptions) -> corelane::Result<Area> + Send + Sync + 'static,
     ) -> Self {

@@ -27,7 +27,7 @@ mod transfers;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-pub use memory::{Area, RegionKind, pattern};
+pub use memory::{RegionKind, pattern};
 pub use rig::{Host, Rig};
 
 type Case = (&'static str, fn(&Rig));
@@ -48,7 +48,7 @@ const MOST_TIMEOUTS: usize = 2;
 
 /// How a case ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub(crate) enum Verdict {
     /// It passed.
     Passed,
     /// It failed, for this reason.
@@ -59,7 +59,7 @@ pub enum Verdict {
 
 /// One case's result.
 #[derive(Clone, Debug)]
-pub struct Finding {
+pub(crate) struct Finding {
     /// `group::case`.
     pub case: String,
     /// How it ended.
@@ -70,7 +70,7 @@ pub struct Finding {
 
 impl Rig {
     /// Runs each case whose name contains `filter`, as the iterator is advanced.
-    pub fn run<'a>(&'a self, filter: &'a str) -> impl Iterator<Item = Finding> + 'a {
+    pub(crate) fn run<'a>(&'a self, filter: &'a str) -> impl Iterator<Item = Finding> + 'a {
         let local = (self.transports[0] == "shm").then_some(("lives", lives::LOCAL_CASES));
         let named = GROUPS.into_iter().chain(local).flat_map(|(group, cases)| {
             let name = move |&(name, case): &Case| (format!("{group}::{name}"), case);

@@ -48,7 +48,7 @@ pub enum Error {
 
 impl Error {
     /// Whether the settings are at fault, and not the state of the host.
-    pub fn is_config(&self) -> bool {
+    pub(crate) fn is_bad_config(&self) -> bool {
         matches!(
             self,
             Self::UnreadableKey { .. }

@@ -133,7 +133,7 @@ impl Net {
     }
 
     /// An open connection's transport and rails as they are now, without its paths.
-    pub fn connection(&self, connection: ConnectionId) -> Option<ConnectionReport> {
+    pub(crate) fn connection(&self, connection: ConnectionId) -> Option<ConnectionReport> {
         self.ledger.connection(connection)
     }
 

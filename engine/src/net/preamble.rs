@@ -28,7 +28,7 @@ pub(super) enum Purpose {
 #[repr(C)]
 pub(super) struct Preamble {
     magic: [u8; 8],
-    pub version: U16,
+    version: U16,
     /// The sender's release as text, padded with zeros.
     release: [u8; 20],
     purpose: u8,

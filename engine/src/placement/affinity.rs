@@ -43,33 +43,23 @@ impl PlacedCore {
     pub fn pin_current_thread(&self) -> Result<(), Error> {
         let cpu = self.cpu;
         pin(cpu).map_err(|cause| Error::Pin { cpu, cause })?;
-        self.prefer_node(|nodes, bits| {
-            // SAFETY: reads a mask of the length that it is given.
-            unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_PREFERRED, nodes, bits) }
-        });
+        self.prefer_node();
         Ok(())
     }
 
-    /// Has the untouched pages of the mapping at `start` come from this core's NUMA node while that
-    /// has room. For a memfd this holds whichever process touches them.
-    pub fn prefer_memory(&self, start: *const u8, len: usize) {
-        self.prefer_node(|nodes, bits| {
-            let (mode, flags) = (libc::MPOL_PREFERRED as c_ulong, 0 as c_ulong);
-            // SAFETY: reads a mask of the length that it is given. The kernel checks the range,
-            // and changes neither its contents nor its protection.
-            unsafe { libc::syscall(libc::SYS_mbind, start.addr(), len, mode, nodes, bits, flags) }
-        });
-    }
-
-    /// Only a preference: a policy from `numactl` stands, and containers often forbid the calls.
-    fn prefer_node(&self, apply: impl FnOnce(*const c_ulong, c_ulong) -> libc::c_long) {
+    /// Only a preference: a policy from `numactl` stands, and containers often forbid the call.
+    fn prefer_node(&self) {
         let Some(node) = self.numa_node else { return };
         if memory_policy().is_ok_and(|mode| mode != libc::MPOL_DEFAULT) {
             return;
         }
         let mask = mask_of(node as usize);
         // The kernel reads one bit fewer than it is told.
-        if apply(mask.as_ptr(), (mask.len() * WORD_BITS + 1) as c_ulong) != 0 {
+        let (nodes, bits) = (mask.as_ptr(), (mask.len() * WORD_BITS + 1) as c_ulong);
+        // SAFETY: reads a mask of the length that it is given.
+        let status =
+            unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_PREFERRED, nodes, bits) };
+        if status != 0 {
             let error = io::Error::last_os_error();
             tracing::debug!("cannot prefer the memory of NUMA node {node}: {error}");
         }
@@ -205,18 +195,10 @@ mod tests {
                 let line = b"skipped: this host has no NUMA policy to set\n";
                 return io::Write::write_all(&mut io::stderr(), line).unwrap();
             };
-            let page = rustix::param::page_size();
-            let buffer = vec![0_u8; 2 * page];
-            let start = buffer.as_ptr().map_addr(|at| at.next_multiple_of(page));
-            core.prefer_memory(start, page);
-            let maps = fs::read_to_string("/proc/thread-self/numa_maps").unwrap();
-            assert!(
-                maps.contains(&format!("{:x} prefer:{node}", start.addr())),
-                "{maps}"
-            );
-
             core.pin_current_thread().unwrap();
             assert_eq!(memory_policy().unwrap(), libc::MPOL_PREFERRED);
+            let maps = fs::read_to_string("/proc/thread-self/numa_maps").unwrap();
+            assert!(maps.contains(&format!(" prefer:{node}")), "{maps}");
         });
     }
 }

@@ -13,8 +13,7 @@ use super::{CpuSet, Error};
 
 /// Where one polling core runs and why, as `corelane info` lists it.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
-#[non_exhaustive]
-pub struct PlacedCore {
+pub(crate) struct PlacedCore {
     /// The CPU that its thread is pinned to.
     pub cpu: usize,
     /// The GPU that it serves.

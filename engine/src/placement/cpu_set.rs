@@ -14,7 +14,7 @@ pub struct CpuSet(BTreeSet<usize>);
 
 impl CpuSet {
     /// Reads a list such as `0-3,8`.
-    pub fn parse(list: &str) -> Option<Self> {
+    pub(super) fn parse(list: &str) -> Option<Self> {
         let mut cpus = BTreeSet::new();
         for range in list.trim().split_terminator(',') {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
@@ -28,7 +28,7 @@ impl CpuSet {
     }
 
     /// Whether `cpu` is in the set.
-    pub fn contains(&self, cpu: usize) -> bool {
+    pub(super) fn contains(&self, cpu: usize) -> bool {
         self.0.contains(&cpu)
     }
 

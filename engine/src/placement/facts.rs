@@ -62,8 +62,7 @@ impl CpuFacts {
 
 /// A GPU and where it is, as `corelane info` lists it.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
-#[non_exhaustive]
-pub struct GpuSite {
+pub(crate) struct GpuSite {
     /// Its UUID, or a MIG instance's.
     pub uuid: Uuid,
     /// The whole GPU, if this is a MIG instance.

@@ -18,15 +18,14 @@ use corelane_config::Core;
 use corelane_gpu::identity::NameError;
 
 pub use affinity::allowed_cpus_of;
-pub use cores::PlacedCore;
+pub(crate) use cores::PlacedCore;
 pub use cpu_set::CpuSet;
-pub use facts::GpuSite;
+pub(crate) use facts::GpuSite;
 use facts::{CpuFacts, GpuFacts};
 
 /// Why the cores cannot be placed.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
+pub(crate) enum Error {
     /// A `[[core]]` table asks for a CPU that this process may not use.
     #[error(
         "cannot place a core on CPU {cpu}: this process may use only CPUs {allowed}; choose one \
@@ -63,7 +62,7 @@ impl Error {
 
 /// An engine's placed cores, with the facts that later choices need.
 #[derive(Debug)]
-pub struct Placement {
+pub(crate) struct Placement {
     cores: Vec<PlacedCore>,
     cpus: CpuFacts,
     /// Gathered on first use, so an engine that is never told of a GPU never loads CUDA or NVML.

@@ -28,7 +28,7 @@ pub(super) struct Endpoint {
 impl Endpoint {
     pub fn bind(listen: &Listen) -> Outcome<Self> {
         let (listener, address) = crate::net::listen_openly(listen).map_err(|error| {
-            Failure::of_kind(format!("metrics.listen: {error}"), error.is_config())
+            Failure::of_kind(format!("metrics.listen: {error}"), error.is_bad_config())
         })?;
         Ok(Self { listener, address })
     }

@@ -16,7 +16,7 @@ use crate::net::handshake::{Handshake, Ticket};
 use crate::net::setup::Round;
 
 /// The most incoming handshakes in progress. More wait in the kernel's backlog.
-pub(in crate::net) const MOST_PENDING: usize = 256;
+const MOST_PENDING: usize = 256;
 /// How long a handshake is safe from being pushed out by a newer one.
 const GRACE: Duration = Duration::from_secs(1);
 /// The pause before accepting again when there is no room, or no descriptor.
