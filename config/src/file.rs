@@ -56,9 +56,13 @@ fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
 pub(crate) fn parse(text: &str, file: &str) -> Result<Config, Error> {
     apply_document(text).map_err(|Fault { at, message }| Error::Line {
         file: file.into(),
-        line: 1 + text.bytes().take(at).filter(|&byte| byte == b'\n').count(),
+        line: 1 + lines_before(text, at),
         message,
     })
+}
+
+fn lines_before(text: &str, at: usize) -> usize {
+    text.bytes().take(at).filter(|&byte| byte == b'\n').count()
 }
 
 /// What is wrong at a byte offset of the text.
@@ -187,7 +191,7 @@ fn unknown_at_top(name: &str, value: &DeValue) -> String {
 /// The parser's own message, the line it is about, and the remedy for the commonest slips.
 fn syntax_fault(text: &str, error: &toml::de::Error) -> Fault {
     let at = error.span().map_or(0, |span| span.start);
-    let number = text.bytes().take(at).filter(|&byte| byte == b'\n').count();
+    let number = lines_before(text, at);
     let line = text.lines().nth(number).unwrap_or_default().trim();
     let code = line.split('#').next().unwrap_or_default();
 

@@ -15,6 +15,7 @@ use crate::placement::GpuSite;
 
 type Ports = Result<Vec<PortFacts>, Absence>;
 
+const GPU_DIRECT: Check = Check("gpudirect");
 const RDMA: [Transport; 2] = [Transport::RcMlx5, Transport::RcVerbs];
 
 pub(super) fn is_in_use(config: &Config, ports: &Ports) -> bool {
@@ -164,35 +165,33 @@ fn transports(config: &Config, ports: &Ports) -> Vec<Finding> {
 }
 
 pub(super) fn gpu_direct(gpus: &[GpuSite], has_rdma: bool) -> Vec<Finding> {
-    let check = Check("gpudirect");
     if gpus.is_empty() || !has_rdma {
-        return vec![check.ok("not needed without both a GPU and an RDMA port")];
+        return vec![GPU_DIRECT.ok("not needed without both a GPU and an RDMA port")];
     }
     let has_peer_memory = sysfs_root().join("module/nvidia_peermem").exists();
+    let judge = |gpu: &GpuSite| judge_gpu(&gpu.uuid.to_string(), has_peer_memory);
+    gpus.iter().map(judge).collect()
+}
+
+fn judge_gpu(uuid: &str, has_peer_memory: bool) -> Finding {
     let remedy = "for DMA-BUF, use NVIDIA's open kernel modules, CUDA 11.7 and Linux 5.12 or later";
-    let judge =
-        |GpuSite { uuid, .. }: &GpuSite| {
-            match corelane_gpu::exports_dma_buf(
-        &uuid.to_string(),
-    ) {
-        Ok(true) => check.ok(format!("{uuid} exports its memory by DMA-BUF")),
-        Ok(false) if has_peer_memory => check.note(
+    match corelane_gpu::exports_dma_buf(uuid) {
+        Ok(true) => GPU_DIRECT.ok(format!("{uuid} exports its memory by DMA-BUF")),
+        Ok(false) if has_peer_memory => GPU_DIRECT.note(
             format!(
                 "{uuid} has only nvidia-peermem, so a daemon stages its memory through the host's"
             ),
             format!("embed the engine; or, {remedy}"),
         ),
-        Ok(false) => check.note(
+        Ok(false) => GPU_DIRECT.note(
             format!("NICs cannot reach {uuid}, so its memory is staged through the host's"),
             format!("{remedy}; an embedded engine can also use \"modprobe nvidia-peermem\""),
         ),
-        Err(error) => check.note(
+        Err(error) => GPU_DIRECT.note(
             format!("CUDA cannot be asked about {uuid}: {error}"),
             "make the driver's libcuda.so.1 available to this process",
         ),
     }
-        };
-    gpus.iter().map(judge).collect()
 }
 
 #[cfg(test)]

@@ -108,7 +108,13 @@ fn check(Path { name, plan }: Path, case: &str) -> Row {
 fn as_value(rows: &[Row]) -> Value {
     let check = |row: &Row, it: &Finding| {
         let (result, reason) = describe(&it.verdict);
-        json!({"path": row.name, "case": it.case, "result": result, "reason": reason, "seconds": it.took.as_secs_f64()})
+        json!({
+            "path": row.name,
+            "case": it.case,
+            "result": result,
+            "reason": reason,
+            "seconds": it.took.as_secs_f64(),
+        })
     };
     let checks = rows
         .iter()
