@@ -16,8 +16,7 @@ pub mod cli;
 pub mod conformance;
 #[doc(hidden)]
 pub mod net;
-#[doc(hidden)]
-pub mod placement;
+mod placement;
 
 pub use corelane_config::Config;
 pub use engine::Engine;

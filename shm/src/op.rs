@@ -241,9 +241,12 @@ impl<'a> Op<'a> {
         }
     }
 
-    pub(crate) fn into_buffer(self) -> Option<Buffer> {
-        match self.what {
-            What::SendBuffer { buffer, .. } | What::Recv { buffer, .. } => Some(buffer),
+    #[inline]
+    pub(crate) fn take_buffer(&mut self) -> Option<Buffer> {
+        match &mut self.what {
+            What::SendBuffer { buffer, .. } | What::Recv { buffer, .. } => {
+                Some(std::mem::replace(buffer, Vec::new().into()))
+            }
             _ => None,
         }
     }

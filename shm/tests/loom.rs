@@ -285,6 +285,24 @@ fn a_consumer_that_sleeps_is_woken() {
 }
 
 #[test]
+fn a_consumer_that_moves_from_its_futex_to_its_socket_is_woken_on_one_of_them() {
+    with_each_barrier(|sleeper, waker| {
+        let bell = Rc::new(Bell::default());
+        bell.declare(sleeper);
+        bell.arm();
+        let same = Rc::clone(&bell);
+        let waking = thread::spawn(move || (same.must_wake(waker), same.is_on_futex()));
+        bell.enter_futex();
+        let sleeps_on_socket = bell.leave_futex();
+        let (wakes, by_futex) = waking.join().unwrap();
+        assert!(
+            wakes && !(by_futex && sleeps_on_socket),
+            "a wake-up was lost"
+        );
+    });
+}
+
+#[test]
 fn one_of_two_producers_does_the_waking() {
     with_each_barrier(|sleeper, waker| {
         let bell = Rc::new(Bell::default());

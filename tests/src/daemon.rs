@@ -19,7 +19,7 @@ use tempfile::TempDir;
 
 use crate::artifacts;
 use crate::process::{Ended, Process, Signal, run};
-pub use crate::waiting::eventually;
+use crate::waiting::eventually;
 use crate::waiting::{PATIENCE, patiently};
 
 /// One user on one host: a folder, a config and an environment. Clones share the folder.

@@ -187,3 +187,10 @@ fn is_in_state(thread: &Path, state: char) -> bool {
     stat.rsplit_once(") ")
         .is_some_and(|(_, fields)| fields.starts_with(state))
 }
+
+/// The CPUs that the calling thread may use.
+pub fn allowed_cpus() -> Vec<usize> {
+    let allowed = rustix::thread::sched_getaffinity(None).expect("this thread's CPUs");
+    let cpus = 0..rustix::thread::CpuSet::MAX_CPU;
+    cpus.filter(|&cpu| allowed.is_set(cpu)).collect()
+}

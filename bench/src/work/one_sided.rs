@@ -81,13 +81,14 @@ fn pump<'a, M: ThreadMode>(
         now = clock::now();
         in_flight -= done.len();
         tally.ops += done.len() as u64;
-        for completion in done.drain(..) {
-            completion.result?;
+        for completion in &done {
+            completion.result.as_ref().map_err(Clone::clone)?;
             sum = sum.wrapping_add(completion.value);
             if completion.context != 0 {
                 tally.times.record(completion.context, now);
             }
         }
+        done.clear();
     }
 }
 

@@ -262,6 +262,14 @@ impl Network {
     /// was anything.
     #[inline]
     pub fn flush(&mut self, host: &mut dyn Host) -> bool {
+        let has_work = !(self.active.is_empty()
+            && self.mending.is_empty()
+            && self.ending.is_empty()
+            && self.refused.is_empty());
+        has_work && self.flush_paths(host)
+    }
+
+    fn flush_paths(&mut self, host: &mut dyn Host) -> bool {
         let mut worked = !self.mending.is_empty() && self.mend();
         worked |= self.visit(host, Path::transmit);
         if !self.ending.is_empty() || !self.refused.is_empty() {

@@ -8,7 +8,7 @@ mod pair;
 use corelane_config::{Config, Transport};
 use serde::Serialize;
 
-use crate::rdma::{Absence, AddressOptions, PortFacts, PortState, choose_address};
+use crate::rdma::{Absence, PortFacts, PortState, choose_address};
 
 pub use pair::{Choice, NothingInCommon, Offer, choose};
 
@@ -151,11 +151,6 @@ impl Selection {
     }
 }
 
-/// The `[rdma]` table in the form that addressing takes.
-pub fn address_options(config: &Config) -> AddressOptions {
-    (&config.rdma).into()
-}
-
 fn judge(
     name: Transport,
     config: &Config,
@@ -248,7 +243,7 @@ fn obstacle(name: Transport, config: &Config, port: &PortFacts) -> Option<String
     } else if port.state != PortState::Active {
         Some(format!("{} is {}", port.name(), port.state))
     } else {
-        choose_address(port, &address_options(config))
+        choose_address(port, &(&config.rdma).into())
             .err()
             .map(|error| error.to_string())
     }

@@ -3,7 +3,6 @@
 #![forbid(unsafe_code)]
 
 use corelane_drivers::rdma::{LinkLayer, PortFacts, choose_address};
-use corelane_drivers::select::address_options;
 use serde_json::json;
 
 use super::Outcome;
@@ -59,7 +58,7 @@ fn section(title: &str, lines: impl Iterator<Item = String>, if_none: &str) -> S
 
 fn describe(port: &PortFacts, config: &Config) -> String {
     let pci_address = port.pci_path.as_ref().and_then(|path| path.file_name());
-    let address = choose_address(port, &address_options(config));
+    let address = choose_address(port, &(&config.rdma).into());
     let details = [
         port.is_model.then(|| "NIC model, not hardware".into()),
         Some(port.driver.clone()).filter(|driver| !driver.is_empty()),

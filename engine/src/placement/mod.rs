@@ -17,9 +17,9 @@ use std::sync::OnceLock;
 use corelane_config::Core;
 use corelane_gpu::identity::NameError;
 
-pub use affinity::allowed_cpus_of;
+pub(crate) use affinity::allowed_cpus_of;
 pub(crate) use cores::PlacedCore;
-pub use cpu_set::CpuSet;
+pub(crate) use cpu_set::CpuSet;
 pub(crate) use facts::GpuSite;
 use facts::{CpuFacts, GpuFacts};
 

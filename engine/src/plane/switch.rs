@@ -197,6 +197,14 @@ impl Switch {
         if !self.touched.is_empty() {
             moved |= self.publish_to_lanes();
         }
+        if !self.touched_cores.is_empty() {
+            moved |= self.publish_to_cores();
+        }
+        moved
+    }
+
+    fn publish_to_cores(&mut self) -> bool {
+        let mut moved = false;
         self.touched_cores.retain(|&core| {
             let (slot, backlog) = (&self.shared.cores[core].slot, &mut self.for_cores[core]);
             moved |=

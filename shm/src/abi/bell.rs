@@ -15,6 +15,8 @@ use super::sync::{AtomicU32, compiler_fence, fence};
 const SLEEPING: u32 = 1;
 /// The bell's owner issues the barrier for whoever rings it.
 const SLEEPER_PAYS: u32 = 2;
+/// The owner sleeps on the bell itself, as a futex, and not on its socket.
+const ON_FUTEX: u32 = 4;
 
 /// How this process orders its stores before its loads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,11 +75,27 @@ impl Bell {
         }
     }
 
-    /// For the owner: withdraws the request, to spare the other end a system call.
-    pub fn disarm(&self) {
-        if self.0.load(Relaxed) & SLEEPING != 0 {
-            self.0.fetch_and(!SLEEPING, Relaxed);
-        }
+    /// For the owner: withdraws the request, to spare the other end a system call. Says whether the
+    /// other end had answered it already.
+    pub fn disarm(&self) -> bool {
+        self.0.load(Relaxed) & SLEEPING == 0 || self.0.fetch_and(!SLEEPING, Relaxed) & SLEEPING == 0
+    }
+
+    /// For the owner of an armed bell: asks to be woken through the bell itself. Gives the value to
+    /// sleep on, which the bell does not have if it has been answered.
+    pub fn enter_futex(&self) -> u32 {
+        self.0.fetch_or(ON_FUTEX, Relaxed) | ON_FUTEX | SLEEPING
+    }
+
+    /// For the owner: goes back to its socket, and says whether the bell is still armed. If it is not,
+    /// no wake-up need ever come on the socket.
+    pub fn leave_futex(&self) -> bool {
+        self.0.fetch_and(!ON_FUTEX, Relaxed) & SLEEPING != 0
+    }
+
+    /// For the other end, after [`Bell::must_wake`]: whether the futex is the way to do it.
+    pub fn is_on_futex(&self) -> bool {
+        self.0.load(Relaxed) & ON_FUTEX != 0
     }
 
     /// For the other end, after publishing: whether it is the one that must wake the owner.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::bell::{Barrier, Bell};
+use super::futex;
 use super::ring::{Consumer, Cursors, Producer, Ring, UNIT, Unit};
 use super::segment::Segment;
 use super::socket::Socket;
@@ -102,9 +103,22 @@ unsafe impl Sync for Doorway {}
 impl Doorway {
     #[inline(always)]
     fn wake(&self) {
+        if self.bell().must_wake(self.barrier) {
+            self.rouse();
+        }
+    }
+
+    #[inline(always)]
+    fn bell(&self) -> &Bell {
         // SAFETY: `end` keeps the mapping alive.
-        if unsafe { &*self.bell }.must_wake(self.barrier) {
-            self.end.socket.nudge();
+        unsafe { &*self.bell }
+    }
+
+    #[cold]
+    fn rouse(&self) {
+        match self.bell().is_on_futex() {
+            true => futex::wake(self.bell().futex()),
+            false => self.end.socket.nudge(),
         }
     }
 }

@@ -71,7 +71,7 @@ pub fn copy_pieces(
     let uncached = (pieces.len() > 1 && bytes() >= WORTHWHILE)
         .then(Uncached::new)
         .flatten();
-    for piece in pieces {
+    for (index, piece) in pieces.iter().enumerate() {
         let there = memory
             .get(piece.remote as usize, piece.len as usize)
             .ok_or(Fault::OutOfBounds)?;
@@ -83,7 +83,14 @@ pub fn copy_pieces(
             Direction::Write => (there, here.view()),
         };
         match &uncached {
-            Some(uncached) => uncached.copy(to, from),
+            Some(uncached) => {
+                let next = pieces.get(index + 1).unwrap_or(piece);
+                let (source, offset) = match direction {
+                    Direction::Read => (memory, next.remote),
+                    Direction::Write => (buffer, next.local),
+                };
+                uncached.copy(to, from, source.as_ptr().wrapping_add(offset as usize));
+            }
             None => to.write(0, from),
         }
     }

@@ -3,18 +3,29 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::AcqRel;
 use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 
+use super::futex::{self, Futexes};
+
 const WAKER: u64 = u64::MAX;
+
+// What `Poller::futex` holds.
+const AWAKE: u32 = 0;
+const ASLEEP: u32 = 1;
+const WOKEN: u32 = 2;
 
 /// A level-triggered epoll set. It is itself a descriptor that is readable when a member is ready.
 #[derive(Debug)]
 pub struct Poller {
     epoll: OwnedFd,
     waker: OwnedFd,
+    /// Stands in for `waker` during a sleep on futexes.
+    futex: AtomicU32,
 }
 
 impl Poller {
@@ -23,6 +34,7 @@ impl Poller {
         let poller = Self {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             waker: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            futex: AWAKE.into(),
         };
         poller.add(&poller.waker, WAKER)?;
         Ok(poller)
@@ -56,8 +68,21 @@ impl Poller {
 
     /// Ends the current or the next wait, from any thread.
     pub fn wake(&self) {
+        if self.futex.swap(WOKEN, AcqRel) == ASLEEP {
+            futex::wake(&self.futex);
+        }
         // Fails only when the counter is full, and so readable already.
         let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
+    }
+
+    /// Waits for at most `timeout` on `futexes` in place of the members, for one thread at a time.
+    /// [`Poller::wake`] ends this wait too.
+    pub fn wait_on(&self, mut futexes: Futexes, timeout: Duration) {
+        if self.futex.swap(ASLEEP, AcqRel) != WOKEN {
+            futexes.push(&self.futex, ASLEEP);
+            futexes.wait(timeout);
+        }
+        self.futex.swap(AWAKE, AcqRel);
     }
 
     /// Waits for at most `timeout`, rounded up to a millisecond, and reports each ready member's

@@ -98,6 +98,11 @@ impl Header {
     }
 
     #[inline]
+    fn stamp_and_kind(self) -> u64 {
+        self.0 >> 47
+    }
+
+    #[inline]
     fn kind(self) -> u8 {
         (self.0 >> 47) as u8 & 31
     }
@@ -304,7 +309,11 @@ impl Producer {
         let mut tail = self.tail.load(Relaxed);
         let padding = loop {
             let to_end = self.ring.units_to_end(tail);
-            let padding = if units > to_end { to_end } else { 0 };
+            let padding = if units > 1 && units > to_end {
+                to_end
+            } else {
+                0
+            };
             let end = tail + padding + units;
             if end > self.limits[class as usize].load(Acquire)
                 && (units > self.ring.capacity || end > self.refresh(class))
@@ -324,8 +333,11 @@ impl Producer {
             let len = padding as usize * UNIT - PREAMBLE;
             drop(self.slot(tail, len));
         }
-        self.ring
-            .prefetch_for_write(tail + padding + Self::PREFETCH_AHEAD);
+        // Every line is asked for, or the stores would wait for those between one at a time.
+        for line in 0..units.min(Self::PREFETCH_AHEAD).div_ceil(2) {
+            self.ring
+                .prefetch_for_write(tail + padding + Self::PREFETCH_AHEAD + 2 * line);
+        }
         Some(tail + padding)
     }
 
@@ -482,60 +494,83 @@ impl Consumer {
             Some(header) if header.kind() == PADDING => self.skip(header)?,
             header => header,
         };
-        header.map(|header| self.open(header)).transpose()
+        let Some(header) = header else {
+            return Ok(None);
+        };
+        self.peeked = self.measure(header.len(), MAX_PAYLOAD)?;
+        // SAFETY: the record was just measured.
+        Ok(Some(unsafe { self.open(header) }))
     }
 
-    /// As [`Consumer::peek`] with the least work, but `None` unless the record is sound, comes
-    /// first and is of this `kind`.
+    /// [`Consumer::peek`] and [`Consumer::advance`] with the least work. If the next record is sound
+    /// and of this `kind`, `take` sees it, and it is consumed unless that gives `None`.
     #[inline(always)]
-    pub fn peek_kind(&mut self, kind: u8) -> Option<Record<'_>> {
-        let header = self.header().filter(|header| header.kind() == kind)?;
-        self.open(header).ok()
+    pub fn take_kind<R>(
+        &mut self,
+        kind: u8,
+        take: impl FnOnce(Record<'_>) -> Option<R>,
+    ) -> Option<R> {
+        let header = Header(self.unit().header.load(Acquire));
+        if header.stamp_and_kind() != Header::new(self.stamp, kind, 0, 0).stamp_and_kind() {
+            return None;
+        }
+        let (next, units) = (self.next, self.measure(header.len(), MAX_PAYLOAD).ok()?);
+        // SAFETY: the record was just measured.
+        let result = take(unsafe { self.open(header) })?;
+        self.pass(next, units);
+        Some(result)
     }
 
     /// Moves past padding, and gives the header of a record that follows it.
     #[cold]
     fn skip(&mut self, padding: Header) -> Result<Option<Header>, Corrupt> {
-        self.measure(padding.len(), MAX_PAYLOAD + PREAMBLE)?;
-        self.advance();
+        self.pass(
+            self.next,
+            self.measure(padding.len(), MAX_PAYLOAD + PREAMBLE)?,
+        );
         Ok(self.header().filter(|header| header.kind() != PADDING))
     }
 
-    /// Notes the units of the next record, which must end inside the ring.
+    /// The units of the next record, which must end inside the ring.
     #[inline(always)]
-    fn measure(&mut self, len: usize, longest: usize) -> Result<(), Corrupt> {
+    fn measure(&self, len: usize, longest: usize) -> Result<usize, Corrupt> {
         // As a branch, this lets the CPU run ahead to the next record before this one has arrived.
         if len <= UNIT - PREAMBLE {
-            self.peeked = 1;
+            Ok(1)
         } else if len <= longest && units_for(len) <= self.ring.capacity - self.offset() {
-            self.peeked = units_for(len) as usize;
+            Ok(units_for(len) as usize)
         } else {
-            return Err(Corrupt);
+            Err(Corrupt)
         }
-        Ok(())
     }
 
+    /// # Safety
+    /// `measure` must have passed the header's length.
     #[inline(always)]
-    fn open(&mut self, header: Header) -> Result<Record<'_>, Corrupt> {
-        self.measure(header.len(), MAX_PAYLOAD)?;
+    unsafe fn open(&self, header: Header) -> Record<'_> {
         let label = Label {
             kind: header.kind(),
             route: header.0 as u32,
             word: self.unit().word.load(Relaxed),
         };
-        // SAFETY: the record was just seen to end inside the ring.
+        // SAFETY: the record ends inside the ring.
         let payload = unsafe { View::from_raw(self.next.cast::<u8>().add(PREAMBLE), header.len()) };
-        Ok(Record { label, payload })
+        Record { label, payload }
     }
 
     /// Moves past the record that [`Consumer::peek`] returned.
     #[inline(always)]
     pub fn advance(&mut self) {
-        let units = std::mem::take(&mut self.peeked);
+        self.pass(self.next, self.peeked);
+    }
+
+    /// Moves past the `units` at the head, which is at `next`.
+    #[inline(always)]
+    fn pass(&mut self, next: *const Unit, units: usize) {
         if units > 1 {
             self.clear_false_headers(units);
         }
-        self.next = self.next.wrapping_add(units);
+        (self.next, self.peeked) = (next.wrapping_add(units), 0);
         if self.next >= self.stop {
             self.pass_stop();
         }

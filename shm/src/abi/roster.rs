@@ -11,6 +11,7 @@ use std::sync::Arc;
 use super::bell::Barrier;
 use super::clock::Moment;
 use super::duplex::Inlet;
+use super::futex::Futexes;
 use super::poller::Poller;
 
 /// So many rings stay hot however quiet they are.
@@ -23,7 +24,7 @@ struct Member {
     inlet: Inlet,
     is_hot: bool,
     was_used: bool,
-    /// Whether a wake-up has been reported, and is still in its socket.
+    /// Whether a wake-up may be in its socket.
     is_nudged: bool,
 }
 
@@ -143,7 +144,7 @@ impl Roster {
         if let Some(Some(member)) = self.members.get_mut(index)
             && !std::mem::replace(&mut member.is_hot, true)
         {
-            member.inlet.bell().disarm();
+            member.is_nudged |= member.inlet.bell().disarm();
             self.cold.retain(|&other| other != index);
             self.hot.push(index);
         }
@@ -178,6 +179,34 @@ impl Roster {
         for position in (armed_before..self.cold.len()).rev() {
             let index = self.cold[position];
             if self.is_ready(index) {
+                self.warm(index);
+            }
+        }
+    }
+
+    /// After [`Roster::prepare_to_sleep`]: has the rings wake [`Poller::wait_on`], until
+    /// [`Roster::leave_futexes`]. `None` if they cannot, and must be waited for in the poller.
+    pub fn enter_futexes(&mut self) -> Option<Futexes> {
+        let room = Futexes::with_room_for(self.cold.len() + 1);
+        let mut futexes = room.filter(|_| self.hot.is_empty())?;
+        for member in self.cold.iter().flat_map(|&index| &self.members[index]) {
+            let bell = member.inlet.bell();
+            futexes.push(bell.futex(), bell.enter_futex());
+        }
+        Some(futexes)
+    }
+
+    /// Makes hot the rings whose bells were answered, and has the others wake the poller again.
+    pub fn leave_futexes(&mut self) {
+        for member in self.hot.iter().flat_map(|&index| &self.members[index]) {
+            member.inlet.bell().leave_futex();
+        }
+        for position in (0..self.cold.len()).rev() {
+            let index = self.cold[position];
+            if self
+                .get(index)
+                .is_some_and(|inlet| !inlet.bell().leave_futex())
+            {
                 self.warm(index);
             }
         }

@@ -2,20 +2,18 @@
 //! after a crash, and cannot shrink under those who mapped it.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 
 use super::headroom::headroom;
+use super::mapping::{HUGE_PAGE, Mapping};
 use super::view::ViewMut;
-
-const HUGE_PAGE: usize = 2 << 20;
 
 /// A mapped segment.
 #[derive(Debug)]
 pub struct Segment {
-    map: MmapRaw,
+    map: Mapping,
 }
 
 fn sealed(name: &str, len: usize, flags: MemfdFlags) -> io::Result<OwnedFd> {
@@ -70,8 +68,8 @@ impl Segment {
         }
         let fd = Self::sparse(name, len)?;
         let segment = Self::map(fd.as_fd(), len)?;
-        // Faulting through the mapping is what lets transparent huge pages back it.
-        if segment.map.advise(Advice::PopulateWrite).is_err() {
+        segment.map.collapse();
+        if !segment.map.populate(0, len) {
             back(&fd, len)?;
         }
         Ok((segment, fd))
@@ -92,19 +90,20 @@ impl Segment {
         }
         // No more than was announced, and so counted, however large the file is.
         let size = size.min(len.max(1).next_multiple_of(HUGE_PAGE));
-        let map = MmapOptions::new().len(size).map_raw(fd.as_raw_fd())?;
-        if size >= HUGE_PAGE {
-            // Only a hint: kernels without transparent huge pages refuse it.
-            let _ = map.advise(Advice::HugePage);
-        }
-        Ok(Self { map })
+        Mapping::new(fd, size).map(|map| Self { map })
+    }
+
+    /// Whether this host gives a large segment transparent huge pages when it is asked to.
+    pub fn collapses() -> bool {
+        let trial = |fd: OwnedFd| Self::map(fd.as_fd(), HUGE_PAGE);
+        let trial = Self::sparse("corelane-trial", HUGE_PAGE).and_then(trial);
+        trial.is_ok_and(|segment| segment.map.collapse())
     }
 
     /// The mapped bytes, which start on a page boundary.
     #[inline]
     pub fn bytes(&self) -> ViewMut<'_> {
-        // SAFETY: the mapping is writable, lives as long as `self`, and its file cannot shrink.
-        unsafe { ViewMut::from_raw(self.map.as_mut_ptr(), self.map.len()) }
+        self.map.bytes()
     }
 
     /// The `T` at the start of the segment.
@@ -113,8 +112,8 @@ impl Segment {
     /// Every bit pattern must be a valid `T`, and `T` must consist of atomics and `UnsafeCell`s.
     #[inline]
     pub unsafe fn layout<T>(&self) -> &T {
-        assert!(size_of::<T>() <= self.map.len());
+        assert!(size_of::<T>() <= self.bytes().len());
         // SAFETY: the mapping is large enough and page-aligned; the caller vouches for `T`.
-        unsafe { &*self.map.as_ptr().cast() }
+        unsafe { &*self.bytes().as_ptr().cast() }
     }
 }

@@ -120,11 +120,13 @@ impl Socket {
         let _ = net::send(self, NUDGE, SEND);
     }
 
-    /// Discards a wake-up, and says whether the other end is still there.
+    /// Discards a wake-up, and one that came too late for the last call. Says whether the other end
+    /// is still there.
     pub fn take_nudge(&self) -> bool {
+        let take = || net::recv(self, &mut [0; 1], RecvFlags::DONTWAIT).map(|(len, _)| len);
         matches!(
-            net::recv(self, &mut [0; 1], RecvFlags::DONTWAIT),
-            Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR)
+            take().and_then(|_| take()),
+            Ok(1..) | Err(Errno::AGAIN | Errno::INTR)
         )
     }
 

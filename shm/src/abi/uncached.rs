@@ -6,6 +6,10 @@ use super::view::{View, ViewMut};
 /// From this many bytes, a list is copied past the caches.
 pub(super) const WORTHWHILE: u64 = 8 << 20;
 
+/// How far ahead of a copy its source is fetched.
+#[cfg(target_arch = "x86_64")]
+const AHEAD: usize = 4096;
+
 /// Orders its copies before whatever is stored after it is dropped.
 pub(super) struct Uncached(());
 
@@ -19,8 +23,9 @@ impl Uncached {
         None
     }
 
-    /// Copies `from` to `to`, which has its length.
-    pub fn copy(&self, to: ViewMut<'_>, from: View<'_>) {
+    /// Copies `from` to `to`, which has its length, and meanwhile fetches the start of `next`, the
+    /// source of the next copy. The CPU's own prefetcher starts afresh on each page.
+    pub fn copy(&self, to: ViewMut<'_>, from: View<'_>, next: *const u8) {
         let (start, len) = (to.as_ptr().addr(), from.len());
         // A line that is written in part would cost more than it saves.
         let is_whole_lines = start % 64 == 0 && len % 64 == 0 && len >= 512 && len == to.len();
@@ -31,9 +36,14 @@ impl Uncached {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: `new` found AVX, both views have `len` bytes, and `to` is whole lines.
             unsafe {
-                stream(to.as_ptr(), from.as_ptr(), len);
+                let (to, from, body) = (to.as_ptr(), from.as_ptr(), len.saturating_sub(AHEAD));
+                if body > 0 {
+                    stream(to, from, from.wrapping_add(AHEAD), body);
+                }
+                stream(to.add(body), from.add(body), next, len - body);
             }
         } else {
+            let _ = next;
             to.write(0, from);
         }
     }
@@ -51,16 +61,17 @@ impl Drop for Uncached {
 
 /// # Safety
 /// The CPU must have AVX. `from` must be readable and `to` writable for `len` bytes, which is not 0,
-/// and both `to` and `len` must be multiples of 64.
+/// and both `to` and `len` must be multiples of 64. `ahead` is only prefetched, so it may be anything.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
-unsafe fn stream(to: *mut u8, from: *const u8, len: usize) {
+unsafe fn stream(to: *mut u8, from: *const u8, ahead: *const u8, len: usize) {
     // In assembly, since Rust forbids touching what its own streaming stores have written before the
     // fence, and pieces may overlap. The CPU orders one thread's accesses to an address anyway.
     // SAFETY: the caller's promise; the loop stays within `len` bytes of each pointer.
     unsafe {
         std::arch::asm!(
             "2:",
+            "prefetcht0 [{ahead} + {at}]",
             "vmovdqu ymm0, [{from} + {at}]",
             "vmovdqu ymm1, [{from} + {at} + 32]",
             "vmovntdq [{to} + {at}], ymm0",
@@ -70,6 +81,7 @@ unsafe fn stream(to: *mut u8, from: *const u8, len: usize) {
             "jb 2b",
             to = in(reg) to,
             from = in(reg) from,
+            ahead = in(reg) ahead,
             len = in(reg) len,
             at = inout(reg) 0usize => _,
             out("ymm0") _,

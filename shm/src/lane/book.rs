@@ -3,7 +3,6 @@
 
 #![forbid(unsafe_code)]
 
-use std::cell::Cell;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
@@ -30,8 +29,9 @@ pub(super) struct Book {
     pub is_shared: bool,
     /// The submission ring, or why there is none.
     pub core: Result<Arc<Outlet>>,
-    /// What has been submitted since [`Book::begin_burst`].
-    burst: Cell<Option<Burst>>,
+    /// What has been submitted since [`Book::begin_burst`], until its end.
+    burst: Burst,
+    is_bursting: bool,
 
     /// The entry at [`CORE`] stays empty.
     pub links: Vec<Option<Box<Link>>>,
@@ -79,7 +79,8 @@ impl Book {
             number: 0,
             is_shared,
             core: Err(crate::ErrorKind::EngineLost.into()),
-            burst: Cell::new(None),
+            burst: Burst::default(),
+            is_bursting: false,
             links: vec![None],
             by_address: HashMap::new(),
             by_route: FxHashMap::default(),
@@ -191,12 +192,12 @@ impl Book {
 
     /// Gives the core a record that draws on no window, and says whether there was room.
     #[inline(always)]
-    pub fn submit(&self, kind: u8, route: u32, word: u64, payload: View<'_>) -> bool {
+    pub fn submit(&mut self, kind: u8, route: u32, word: u64, payload: View<'_>) -> bool {
         self.submit_parts(Label { kind, route, word }, payload, (&[]).into())
     }
 
     #[inline(always)]
-    pub fn submit_parts(&self, label: Label, head: View<'_>, tail: View<'_>) -> bool {
+    pub fn submit_parts(&mut self, label: Label, head: View<'_>, tail: View<'_>) -> bool {
         let Ok(core) = &self.core else { return false };
         let len = head.len() + tail.len();
         let slot = match self.is_shared {
@@ -208,29 +209,26 @@ impl Book {
             slot.payload().write(0, head);
             slot.payload().write(head.len(), tail);
         }
-        match self.burst.get() {
-            Some(mut burst) => {
-                core.ring().publish_in(&mut burst, slot, label);
-                self.burst.set(Some(burst));
-            }
-            None => {
-                slot.publish(label);
-                core.wake();
-            }
+        if self.is_bursting {
+            core.ring().publish_in(&mut self.burst, slot, label);
+        } else {
+            slot.publish(label);
+            core.wake();
         }
         true
     }
 
     /// Keeps what is submitted from the core until [`Book::end_burst`].
     pub fn begin_burst(&mut self) {
-        self.burst.set(Some(Burst::default()));
+        self.is_bursting = true;
     }
 
     pub fn end_burst(&mut self) {
-        if let (Some(mut burst), Ok(core)) = (self.burst.take(), &self.core)
-            && !burst.is_empty()
+        self.is_bursting = false;
+        if let Ok(core) = &self.core
+            && !self.burst.is_empty()
         {
-            core.ring().end(&mut burst);
+            core.ring().end(&mut self.burst);
             core.wake();
         }
     }
@@ -241,21 +239,28 @@ impl Book {
         let has_room = self.submit(record::NOP, 0, 0, (&[]).into());
         if has_room {
             self.nops_with_core.push_back(receipt);
+            self.is_stirred = true;
         }
         has_room
     }
 
-    /// Ends the oldest nop that the core has, and says whether there was one.
-    #[inline(always)]
-    pub fn end_nop(&mut self, result: Result<()>) -> bool {
-        let Some(receipt) = self.nops_with_core.pop_front() else {
-            return false;
-        };
-        self.report(
-            receipt,
-            Completion::new(receipt.id, receipt.context, result),
-        );
-        true
+    /// Ends up to `count` of the nops that the core has, oldest first.
+    pub fn end_nops(&mut self, count: usize, result: impl Fn() -> Result<()>) {
+        let end = |receipt: &Receipt| Completion::new(receipt.id, receipt.context, result());
+        let nops = &mut self.nops_with_core;
+        let count = count.min(nops.len());
+        if count > 1 && !nops.range(..count).any(|receipt| receipt.is_private) {
+            // With a known length, each is built where it will lie.
+            self.completions.extend(nops.range(..count).map(end));
+            nops.drain(..count);
+            self.is_stirred = true;
+        } else {
+            for _ in 0..count {
+                if let Some(receipt) = self.nops_with_core.pop_front() {
+                    self.report(receipt, end(&receipt));
+                }
+            }
+        }
     }
 
     /// Ends an operation that is in no queue.

@@ -226,7 +226,7 @@ impl Book {
         self.core = Err(cause.clone());
         self.cancels.clear();
         self.nops.clear();
-        while self.end_nop(Err(cause.clone())) {}
+        self.end_nops(usize::MAX, || Err(cause.clone()));
         (self.submitting, self.pieces_with_core) = (None, 0);
         let indices: Vec<_> = self.by_route.values().copied().collect();
         indices

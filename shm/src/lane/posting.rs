@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::Poll;
@@ -16,7 +17,7 @@ use crate::abi::piece::MAX_PIECES;
 use crate::abi::record::{self, MAX_EAGER};
 use crate::abi::ring::Class;
 use crate::op::What;
-use crate::{Completion, Error, ErrorKind, Op, OpId, Result, Rights, ThreadMode, WouldBlock};
+use crate::{Completion, Error, ErrorKind, Op, OpId, Peer, Result, Rights, ThreadMode, WouldBlock};
 
 /// The most sends that may wait for one peer, so that a slow one cannot use up the lane's depth.
 const MOST_WAITING: u64 = 256;
@@ -38,20 +39,22 @@ impl Admission {
         }
     }
 
+    /// The ids for as many of `count` operations as there is room for.
     #[inline(always)]
-    fn admit<M: ThreadMode>(&self) -> Option<OpId> {
+    fn admit<M: ThreadMode>(&self, count: usize) -> Range<u64> {
         let limit = self.taken.load(Acquire) + self.depth;
-        let next = |posted: u64| (posted < limit).then_some(posted + 1);
-        if M::SHARED {
-            return self
+        let next = |posted: u64| (posted + count as u64).min(limit.max(posted));
+        let posted = if M::SHARED {
+            let update = self
                 .posted
-                .fetch_update(Relaxed, Relaxed, next)
-                .ok()
-                .map(|posted| OpId(posted + 1));
-        }
-        let id = next(self.posted.load(Relaxed))?;
-        self.posted.store(id, Relaxed);
-        Some(OpId(id))
+                .fetch_update(Relaxed, Relaxed, |it| Some(next(it)));
+            update.unwrap_or_else(|posted| posted)
+        } else {
+            let posted = self.posted.load(Relaxed);
+            self.posted.store(next(posted), Relaxed);
+            posted
+        };
+        posted + 1..next(posted) + 1
     }
 
     #[inline(always)]
@@ -67,34 +70,36 @@ impl<M: ThreadMode> Lane<M> {
     ///
     /// In a forked child it always would block; [`Lane::run`] and the other calls name the cause.
     #[inline]
-    pub fn post(&self, op: Op<'_>) -> Result<OpId, WouldBlock> {
+    pub fn post(&self, mut op: Op<'_>) -> Result<OpId, WouldBlock> {
         let Some(id) = self.admit(&op) else {
             return Err(WouldBlock {
-                buffer: op.into_buffer(),
+                buffer: op.take_buffer(),
             });
         };
-        self.launch(op, id, false);
+        self.launch(&mut op, id, false);
         Ok(id)
     }
 
     /// Posts operations from the front of `ops` until one would block, removes those, and appends
     /// their ids to `ids`. Returns how many there were.
     pub fn post_burst(&self, ops: &mut Vec<Op<'_>>, ids: &mut Vec<OpId>) -> usize {
-        let first = ids.len();
-        ids.extend(ops.iter().map_while(|op| self.admit(op)));
-        let ids = &ids[first..];
-        let burst = ops.drain(..ids.len()).zip(ids);
-        match (!ids.is_empty()).then(|| self.state_for_post()).flatten() {
+        let count = ops.iter().take_while(|op| self.may_admit(op)).count();
+        let admitted = self.admission.admit::<M>(count).map(OpId);
+        let count = admitted.size_hint().0;
+        ids.extend(admitted.clone());
+        let burst = ops.iter_mut().zip(admitted);
+        match (count > 0).then(|| self.state_for_post()).flatten() {
             Some(mut state) => {
                 state.book.begin_burst();
-                for (op, &id) in burst {
+                for (op, id) in burst {
                     self.launch_in(&mut state, op, id, false);
                 }
                 state.book.end_burst();
             }
-            None => burst.for_each(|(op, &id)| self.launch(op, id, false)),
+            None => burst.for_each(|(op, id)| self.launch(op, id, false)),
         }
-        ids.len()
+        ops.drain(..count);
+        count
     }
 
     /// Posts an operation and waits for it. Other operations' completions stay for [`Lane::poll`].
@@ -105,7 +110,7 @@ impl<M: ThreadMode> Lane<M> {
 
     /// As [`Lane::run`], but an operation that was posted gives its completion even if it failed.
     #[doc(hidden)]
-    pub fn run_to_completion(&self, op: Op<'_>) -> Result<Completion> {
+    pub fn run_to_completion(&self, mut op: Op<'_>) -> Result<Completion> {
         self.check_process()?;
         let timeout = op.timeout.unwrap_or(self.timeout());
         let id = self.admit(&op).or_else(|| {
@@ -119,7 +124,7 @@ impl<M: ThreadMode> Lane<M> {
                 "the lane had no room for the operation before the deadline; take completions";
             Error::new(ErrorKind::TimedOut, why)
         })?;
-        self.launch(op, id, true);
+        self.launch(&mut op, id, true);
         let take = |state: &mut State| {
             let position = state
                 .book
@@ -194,14 +199,15 @@ impl<M: ThreadMode> Lane<M> {
     }
 
     #[inline(always)]
+    fn may_admit(&self, op: &Op<'_>) -> bool {
+        let is_backed_up = |peer: &Peer| peer.resolved().backlog() >= MOST_WAITING;
+        !op.recipient().is_some_and(is_backed_up) && !self.birthplace.is_forked()
+    }
+
+    #[inline(always)]
     fn admit(&self, op: &Op<'_>) -> Option<OpId> {
-        let is_backed_up = op
-            .recipient()
-            .is_some_and(|peer| peer.resolved().backlog() + 1 > MOST_WAITING);
-        if is_backed_up || self.birthplace.is_forked() {
-            return None;
-        }
-        self.admission.admit::<M>()
+        let count = usize::from(self.may_admit(op));
+        self.admission.admit::<M>(count).next().map(OpId)
     }
 
     #[inline(always)]
@@ -215,8 +221,9 @@ impl<M: ThreadMode> Lane<M> {
         Some(state)
     }
 
+    /// An operation is large, so it stays where it is, and what must be kept is taken out of it.
     #[inline(always)]
-    fn launch(&self, op: Op<'_>, id: OpId, is_private: bool) {
+    fn launch(&self, op: &mut Op<'_>, id: OpId, is_private: bool) {
         match self.state_for_post() {
             Some(mut state) => self.launch_in(&mut state, op, id, is_private),
             None => {
@@ -225,14 +232,14 @@ impl<M: ThreadMode> Lane<M> {
                     context: op.context,
                     is_private,
                 };
-                let refusal = self.check(&op).err();
+                let refusal = self.check(op).err();
                 self.leave(self.own(op, receipt, refusal));
             }
         }
     }
 
     #[inline(always)]
-    fn launch_in(&self, state: &mut State, op: Op<'_>, id: OpId, is_private: bool) {
+    fn launch_in(&self, state: &mut State, op: &mut Op<'_>, id: OpId, is_private: bool) {
         let receipt = Receipt {
             id,
             context: op.context,
@@ -245,20 +252,19 @@ impl<M: ThreadMode> Lane<M> {
         } = op
             && state.book.submit_nop(receipt)
         {
-            state.book.is_stirred = true;
             return;
         }
         self.carry_in(state, op, receipt);
     }
 
-    #[inline]
-    fn carry_in(&self, state: &mut State, op: Op<'_>, receipt: Receipt) {
+    #[inline(never)]
+    fn carry_in(&self, state: &mut State, op: &mut Op<'_>, receipt: Receipt) {
         let id = receipt.id;
         let Some(outcome) = self
-            .check(&op)
+            .check(op)
             .err()
             .map(Err)
-            .or_else(|| self.finish_at_once(state, &op))
+            .or_else(|| self.finish_at_once(state, op))
         else {
             return state.book.begin(self.own(op, receipt, None));
         };
@@ -268,7 +274,7 @@ impl<M: ThreadMode> Lane<M> {
             receipt,
             Completion {
                 value,
-                buffer: op.into_buffer(),
+                buffer: op.take_buffer(),
                 ..completion
             },
         );
@@ -340,7 +346,7 @@ impl<M: ThreadMode> Lane<M> {
     /// The fast path: a small send with room, or work on a mapped region that nothing waits before.
     #[inline(always)]
     fn finish_at_once(&self, state: &mut State, op: &Op<'_>) -> Option<Result<u64>> {
-        let send = |peer: &crate::Peer, tag, data: crate::View<'_>| {
+        let send = |peer: &Peer, tag, data: crate::View<'_>| {
             let way = peer.open_way(self.id).filter(|_| data.len() <= MAX_EAGER)?;
             way.send(M::SHARED, Class::Message, record::MESSAGE, tag, data)
                 .then_some(Ok(0))
@@ -393,7 +399,7 @@ impl<M: ThreadMode> Lane<M> {
     }
 
     /// Copies or holds all that an operation borrows.
-    fn own(&self, op: Op<'_>, receipt: Receipt, refusal: Option<Error>) -> Pending {
+    fn own(&self, op: &mut Op<'_>, receipt: Receipt, refusal: Option<Error>) -> Pending {
         let deadline = Moment::after(op.timeout.unwrap_or(self.timeout()));
         let new = |kind, peer| Pending::new(receipt, kind, deadline, peer);
         if let Some(refusal) = refusal {
@@ -401,13 +407,13 @@ impl<M: ThreadMode> Lane<M> {
             load.refusal = Some(refusal);
             return Pending {
                 load: Some(load),
-                buffer: op.into_buffer(),
+                buffer: op.take_buffer(),
                 ..new(Kind::Refused, None)
             };
         }
         let recipient = op.recipient().map(|peer| peer.resolved());
         recipient.inspect(|peer| peer.bar());
-        match op.what {
+        match std::mem::replace(&mut op.what, What::Nop) {
             What::Send { tag, data, .. } => {
                 let mut load = self.loads.take();
                 data.append_to(&mut load.bytes);

@@ -26,7 +26,8 @@ impl<M: ThreadMode> Lane<M> {
         let mut state = self.lock();
         match state.read_next(&filter, read) {
             Ok(result) => Ok(Some(result)),
-            Err(read) => self.read_one(&mut state, &filter, &mut Some(read)),
+            // The copies keep the filter and the fast path's result in registers.
+            Err(read) => Ok(self.read_one(&mut state, &{ filter }, &mut Some(read))?),
         }
     }
 
@@ -79,7 +80,7 @@ impl<M: ThreadMode> Lane<M> {
             if !self.lingers() || !state.may_read_directly() {
                 break;
             }
-            if !state.turn(Some(&filter)) {
+            if !state.turn(Some(&{ filter })) {
                 state.linger();
             }
         }
@@ -205,25 +206,23 @@ impl State {
     where
         F: FnOnce(Message<'_>) -> R,
     {
+        let mut read = Some(read);
         if self.credit > 0
             && self.may_read_directly()
             && let Some(inlet) = self.rings.get(self.current)
             && let Some(Some(link)) = self.book.links.get(self.current)
             && filter.takes_from(&link.peer)
-            && let Some(Record { label, payload }) = inlet.ring().peek_kind(record::MESSAGE)
-            && filter.takes_tag(label.word)
+            && let Some(result) = inlet.ring().take_kind(record::MESSAGE, |record| {
+                let (peer, tag, data) = (&link.peer, record.label.word, record.payload);
+                let read = read.take_if(|_| filter.takes_tag(tag))?;
+                Some(read(Message { peer, tag, data }))
+            })
         {
             self.credit -= 1;
-            let result = read(Message {
-                peer: &link.peer,
-                tag: label.word,
-                data: payload,
-            });
-            inlet.ring().advance();
             inlet.release();
             return Ok(result);
         }
-        Err(read)
+        Err(read.expect("it is taken only for a result"))
     }
 
     /// Reads up to `most` messages from the head of the ring in which one was last found.

@@ -150,8 +150,18 @@ impl State {
         let Some(inlet) = self.rings.get(index) else {
             return Halt::Done;
         };
+        let mut nops = 0;
+        while index == CORE
+            && nops < most
+            && inlet.ring().take_kind(record::NOP, |_| Some(())).is_some()
+        {
+            nops += 1;
+        }
+        if nops > 0 {
+            self.book.end_nops(nops, || Ok(()));
+        }
         let mut halt = Halt::Done;
-        for _ in 0..most {
+        for _ in nops..most {
             halt = match inlet.ring().peek() {
                 Ok(Some(record)) => self.book.take_record(index, record, wanted),
                 Ok(None) => break,
@@ -320,7 +330,7 @@ impl Book {
     ) -> Halt {
         if ring == CORE && label.kind >= record::CLOSE {
             match label.kind {
-                record::NOP => drop(self.end_nop(Ok(()))),
+                record::NOP => self.end_nops(1, || Ok(())),
                 record::DONE => self.take_outcome(label.word, payload),
                 kind => self.take_news(kind, label.route, payload),
             }

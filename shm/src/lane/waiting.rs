@@ -1,6 +1,6 @@
 //! Waiting: spinning, sleeping, and the descriptor for an event loop.
 //!
-//! Of the threads that would sleep on one lane, the first watches its descriptors and the others
+//! Of the threads that would sleep on one lane, the first watches its rings and the others
 //! sleep until that one wakes. Whoever changes the state meanwhile wakes the watcher.
 
 #![forbid(unsafe_code)]
@@ -200,17 +200,26 @@ impl<M: ThreadMode> Lane<M> {
         }
         let timeout = state.begin_watch(rest).map_or(left, |due| due.min(left));
         state.watch.has_watcher = true;
+        // An inline core can be watched only through its descriptor.
+        let futexes = (state.inline_core.is_none()).then(|| state.rings.enter_futexes());
         drop(state);
-        self.take_wake_ups(timeout, |state| {
-            (state.watch.has_watcher, state.watch.is_watched) = (false, false);
-            if M::SHARED {
-                *mornings() += 1;
-                morning.notify_all();
+        let mut state = match futexes.flatten() {
+            Some(futexes) => {
+                self.mailbox.poller.wait_on(futexes, timeout);
+                let mut state = self.lock();
+                state.rings.leave_futexes();
+                state
             }
-        });
+            None => self.take_wake_ups(timeout),
+        };
+        (state.watch.has_watcher, state.watch.is_watched) = (false, false);
+        if M::SHARED {
+            *mornings() += 1;
+            morning.notify_all();
+        }
     }
 
-    fn take_wake_ups(&self, timeout: Duration, then: impl FnOnce(&mut State)) {
+    fn take_wake_ups(&self, timeout: Duration) -> Guard<'_, M> {
         let (mut tokens, mut count) = ([0; 64], 0);
         self.mailbox.poller.wait(Some(timeout), |token| {
             tokens[count] = token;
@@ -223,7 +232,7 @@ impl<M: ThreadMode> Lane<M> {
                 index => state.rings.answer(index as usize),
             }
         }
-        then(&mut state);
+        state
     }
 
     /// Makes the lane's descriptor ([`AsFd`]) become readable when there is next something to do,
@@ -236,18 +245,16 @@ impl<M: ThreadMode> Lane<M> {
         if self.birthplace.is_forked() {
             return false;
         }
-        let mut is_armed = false;
-        self.take_wake_ups(Duration::ZERO, |state| {
-            state.watch.is_watched = false;
-            let rest = state.prepare_to_sleep();
-            let is_idle = !state.turn(None) && state.book.completions.is_empty();
-            if let Some(rest) = rest.filter(|_| is_idle) {
-                let due = state.begin_watch(rest);
-                state.watch.set_timer(due);
-                is_armed = true;
-            }
-        });
-        is_armed
+        let mut state = self.take_wake_ups(Duration::ZERO);
+        state.watch.is_watched = false;
+        let rest = state.prepare_to_sleep();
+        let is_idle = !state.turn(None) && state.book.completions.is_empty();
+        let Some(rest) = rest.filter(|_| is_idle) else {
+            return false;
+        };
+        let due = state.begin_watch(rest);
+        state.watch.set_timer(due);
+        true
     }
 }
 

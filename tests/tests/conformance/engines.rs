@@ -2,6 +2,7 @@
 
 use corelane_engine::conformance::Rig;
 use corelane_engine::{Config, Engine};
+use corelane_tests::process::allowed_cpus;
 
 pub type Settings<'a> = &'a [(&'a str, &'a str)];
 
@@ -10,6 +11,7 @@ pub fn config(settings: Settings) -> Config {
     let patient = [
         ("network.peer_timeout", "60s"),
         ("network.handshake_timeout", "60s"),
+        ("network.link_timeout", "20s"),
     ];
     for (key, value) in patient.iter().chain(settings) {
         config.set(key, value).unwrap();
@@ -23,10 +25,8 @@ pub fn embedded() -> Engine {
 
 /// As [`config`], with two cores; on one CPU if the process may use no more.
 pub fn two_cores(settings: Settings) -> Config {
-    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
-    let cpus = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
     let mut config = config(settings);
-    for cpu in cpus.take(2) {
+    for cpu in allowed_cpus().into_iter().take(2) {
         let mut one = Config::default();
         one.set("core.cpu", &cpu.to_string()).unwrap();
         config.cores.extend(one.cores);

@@ -161,6 +161,7 @@ impl World {
             ("select.transports", &transports),
             ("engine.drain", "0s"),
             ("network.peer_timeout", "20s"),
+            ("network.link_timeout", "1s"),
         ];
         Engine::inline(&config(&settings)).unwrap()
     }

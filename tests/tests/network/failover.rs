@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use corelane::{Client, ErrorKind, Filter, Op};
 use corelane_engine::net::generate_key;
-use corelane_tests::daemon::{Daemon, Site, eventually};
+use corelane_tests::daemon::{Daemon, Site};
 use corelane_tests::model::{Fabric, Host, Nic};
+use corelane_tests::waiting::eventually;
 use corelane_tests::{artifacts, namespaces, soft_roce};
 use serde_json::Value;
 
@@ -170,11 +171,11 @@ fn error_after(engines: &[Daemon; 2], break_network: impl FnOnce()) -> String {
 #[test]
 fn with_no_rail_left_and_tcp_forbidden_work_fails_after_the_time_out() {
     let (hosts, engines) =
-        on_the_model(["network.peer_timeout = '3s'\nselect.require_rdma = true"; 2]);
+        on_the_model(["network.peer_timeout = '6s'\nselect.require_rdma = true"; 2]);
     let error = error_after(&engines, || {
         (0..2).for_each(|nic| hosts[1].nic(nic).set_port_up(false))
     });
-    assert!(error.contains("no working link for 3s"), "{error}");
+    assert!(error.contains("no working link for 6s"), "{error}");
 }
 
 fn in_namespaces(
@@ -222,9 +223,9 @@ fn tcp_survives_a_link_that_goes_down_and_up() {
 fn a_host_that_stays_silent_is_lost() {
     artifacts::corelane();
     namespaces::inside(|network| {
-        let (hosts, engines) = in_namespaces(network, "3s");
+        let (hosts, engines) = in_namespaces(network, "6s");
         let error = error_after(&engines, || hosts[1].link(0).set_loss(1.0));
-        assert!(error.contains("no sign of life for 3s"), "{error}");
+        assert!(error.contains("no sign of life for 6s"), "{error}");
     });
 }
 

@@ -3,10 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use corelane_engine::placement::allowed_cpus_of;
 use corelane_tests::daemon::{Daemon, Site};
 use corelane_tests::gpus::{Gpu, StandIns};
-use corelane_tests::process::{Ended, run};
+use corelane_tests::process::{Ended, allowed_cpus, run};
 use corelane_tests::{artifacts, skip};
 use serde_json::{Value, json};
 
@@ -15,7 +14,7 @@ const ALL: &str = "[[core]]\ngpu = \"all\"\n";
 /// Two CPUs that this test may use, or a skip.
 macro_rules! two_cpus {
     () => {
-        match allowed_cpus_of(0).unwrap().iter().collect::<Vec<_>>()[..] {
+        match allowed_cpus()[..] {
             [a, b, ..] => (a, b),
             _ => skip!("needs two CPUs"),
         }
@@ -23,7 +22,7 @@ macro_rules! two_cpus {
 }
 
 fn one_cpu() -> usize {
-    allowed_cpus_of(0).unwrap().iter().next().unwrap()
+    allowed_cpus()[0]
 }
 
 fn on_gpus(names: &[&str]) -> String {

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use corelane::abi::segment::Segment;
 use corelane_drivers::topology::sysfs_root;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
@@ -100,6 +101,7 @@ pub(super) fn limits(has_rdma: bool) -> [Finding; 4] {
         huge_pages(
             number(memory.join("hugepages/hugepages-2048kB/free_hugepages")).unwrap_or(0),
             &read(memory.join("transparent_hugepage/shmem_enabled")),
+            Segment::collapses(),
         ),
         foreign_memory(number("/proc/sys/kernel/yama/ptrace_scope").unwrap_or(0)),
     ]
@@ -138,13 +140,14 @@ fn descriptors(limit: u64) -> Finding {
     )
 }
 
-fn huge_pages(free: u64, transparent: &str) -> Finding {
+fn huge_pages(free: u64, transparent: &str, on_request: bool) -> Finding {
     let check = Check("huge pages");
     if free > 0 {
         check.ok(format!("{free} of 2 MiB are free"))
-    } else if ["[always]", "[within_size]", "[force]"]
-        .iter()
-        .any(|on| transparent.contains(on))
+    } else if on_request
+        || ["[always]", "[within_size]", "[force]"]
+            .iter()
+            .any(|on| transparent.contains(on))
     {
         check.ok("shared memory gets transparent ones")
     } else {
@@ -191,10 +194,17 @@ mod tests {
     fn small_limits_draw_notes() {
         for (good, poor) in [
             (
-                huge_pages(1, "always [never]"),
-                huge_pages(0, "always [never]"),
+                huge_pages(1, "always [never]", false),
+                huge_pages(0, "always [never]", false),
             ),
-            (huge_pages(0, "[within_size] never"), huge_pages(0, "")),
+            (
+                huge_pages(0, "[within_size] never", false),
+                huge_pages(0, "", false),
+            ),
+            (
+                huge_pages(0, "[never]", true),
+                huge_pages(0, "[deny]", false),
+            ),
             (descriptors(524_288), descriptors(1024)),
             (foreign_memory(0), foreign_memory(1)),
         ] {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use corelane_config::{Config, Transport};
 use corelane_drivers::rdma::{Absence, GidKind, PortFacts, PortState, choose_address};
-use corelane_drivers::select::{Cuda, address_options, select};
+use corelane_drivers::select::{Cuda, select};
 use corelane_drivers::topology::sysfs_root;
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
@@ -112,7 +112,7 @@ fn judge_port(port: &PortFacts, config: &Config, status: Status) -> Finding {
         };
         return check.fault(status, format!("{name} is {}", port.state), remedy);
     }
-    let address = match choose_address(port, &address_options(config)) {
+    let address = match choose_address(port, &(&config.rdma).into()) {
         Ok(address) => address,
         Err(error) => return check.failed(status, error, "check the [rdma] table"),
     };

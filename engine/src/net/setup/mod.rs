@@ -26,10 +26,10 @@ use super::ConnectionId;
 use super::error::{Failure, one_line};
 use super::pairing::core_pairs;
 use super::switchboard::{Command, Mailbox};
+use crate::plane::MAX_CORES;
 use exchange::Exchange;
 pub(super) use exchange::Feed;
 
-const MOST_CORES: usize = 256;
 /// How long a look at the NICs serves new connections. Links come and go, but a crowd that dials
 /// at once should not query every device each.
 const SELECTION_LIFE: Duration = Duration::from_secs(1);
@@ -177,7 +177,7 @@ impl SetUp<'_> {
             cores: self.workshop.cores.len(),
         };
         let theirs = self.exchange.swap(&ours)?;
-        if !(1..=MOST_CORES).contains(&theirs.cores) {
+        if !(1..=MAX_CORES).contains(&theirs.cores) {
             return Err(Failure::lasting(format!(
                 "it claims {} cores",
                 theirs.cores

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use corelane_drivers::rc::{Probe, ProbeEndpoint};
 use corelane_drivers::rdma::{PortAddress, PortFacts, choose_address, choose_path};
-use corelane_drivers::select::{Verdict, address_options};
+use corelane_drivers::select::Verdict;
 use corelane_drivers::topology::{Distance, Location, sysfs_root};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -92,7 +92,7 @@ impl SetUp<'_> {
         };
         Some(Port {
             name: port.name(),
-            address: choose_address(port, &address_options(&self.workshop.config)).ok()?,
+            address: choose_address(port, &(&self.workshop.config.rdma).into()).ok()?,
             distances: self.workshop.cores.iter().map(distance).collect(),
         })
     }
