@@ -62,8 +62,12 @@ fn an_engine_holds_256_others_which_connect_only_on_use_and_cost_little_when_idl
     );
     let before = resident_bytes();
 
-    (others.iter()).for_each(|(node, _)| node.net.reach(hub.address()));
-    (0..ENGINES).for_each(|_| _ = hub.connected());
+    // A wave's sockets fit the hub's room for handshakes. Beyond that, it would push out a dialler
+    // that a busy machine had not run for a second, and these do not dial again.
+    for wave in others.chunks(64) {
+        (wave.iter()).for_each(|(node, _)| node.net.reach(hub.address()));
+        wave.iter().for_each(|_| _ = hub.connected());
+    }
     let counters = hub.counters();
     assert_eq!((counters.handshakes, counters.refused), (ENGINES as u64, 0));
 

@@ -81,7 +81,8 @@ impl Node {
 
     #[track_caller]
     pub fn event(&self) -> Event {
-        self.events.recv_timeout(PATIENCE).expect("an event")
+        let event = self.events.recv_timeout(PATIENCE);
+        event.unwrap_or_else(|_| panic!("no event came; the log:\n{}", LOG.lock().unwrap()))
     }
 
     pub fn is_quiet_for(&self, time: Duration) -> bool {

@@ -194,6 +194,18 @@ fn a_crowd_of_stalled_handshakes_is_bounded_and_keeps_nobody_out() {
 }
 
 #[test]
+fn a_handshake_that_advances_outlasts_a_younger_one_that_stalls() {
+    let cluster = Cluster::new("10m");
+    let (mut advancing, stalled) = (cluster.send(b""), cluster.send(b"CORE"));
+    // Sockets are accepted in order, so both are in after this.
+    cluster.refuses(b"GET /", "not a Corelane engine");
+    advancing.write_all(&preamble(1, "", 2)).unwrap();
+    let _crowd: Vec<_> = (0..255).map(|_| cluster.send(b"CORE")).collect();
+    cluster.carries_on_after(2);
+    logged(&[&format!("refused {}:", stalled.local_addr().unwrap())]);
+}
+
+#[test]
 fn an_engine_with_no_key_does_not_dial_beyond_loopback() {
     let (dialler, listener) = (Node::new(&[]), Node::new(&[LISTEN]));
     // The wildcard is not loopback, yet a dial of it would get no further than this listener.

@@ -17,7 +17,7 @@ use crate::net::setup::Round;
 
 /// The most incoming handshakes in progress. More wait in the kernel's backlog.
 const MOST_PENDING: usize = 256;
-/// How long a handshake is safe from being pushed out by a newer one.
+/// How long a handshake may take over one step before a newer one can push it out.
 const GRACE: Duration = Duration::from_secs(1);
 /// The pause before accepting again when there is no room, or no descriptor.
 const PAUSE: Duration = Duration::from_millis(50);
@@ -27,7 +27,7 @@ const LOG_WINDOW: Duration = Duration::from_secs(10);
 
 pub(super) struct Door {
     listener: Option<TcpListener>,
-    /// When each incoming handshake began, oldest first.
+    /// When each incoming handshake began to wait for its next step.
     pending: BTreeMap<ConnectionId, Instant>,
     /// For each data socket that is expected, its round and its number there.
     tickets: HashMap<Ticket, (Round, usize)>,
@@ -55,6 +55,19 @@ impl Door {
         self.pending.remove(&id);
     }
 
+    pub fn note_step(&mut self, id: ConnectionId) {
+        (self.pending.entry(id)).and_modify(|since| *since = Instant::now());
+    }
+
+    /// If there is no room: the handshake that has waited longest for a step, and since when.
+    fn slowest(&self) -> Option<(ConnectionId, Instant)> {
+        if self.pending.len() < MOST_PENDING {
+            return None;
+        }
+        let pending = self.pending.iter().map(|(&id, &since)| (id, since));
+        pending.min_by_key(|&(_, since)| since)
+    }
+
     pub fn revoke_tickets(&mut self, id: ConnectionId) {
         self.tickets.retain(|_, (owner, _)| owner.connection != id);
     }
@@ -76,17 +89,23 @@ impl Door {
 impl Switchboard {
     pub(super) fn accept(&mut self) {
         for _ in 0..MOST_PENDING {
-            let full = self.door.pending.len() >= MOST_PENDING;
-            let oldest = self.door.pending.first_key_value().filter(|_| full);
-            if oldest.is_some_and(|(_, since)| since.elapsed() < GRACE) {
-                break;
+            let slowest = self.door.slowest();
+            if let Some((id, since)) = slowest {
+                if since.elapsed() < GRACE {
+                    break;
+                }
+                // Its next step may lie unread, and this engine's delay must not count against it.
+                self.serve(Token(id.0));
+                if self.door.slowest() != slowest {
+                    continue;
+                }
             }
             let Some(listener) = &self.door.listener else {
                 return;
             };
             let accepted = listener.accept().and_then(|(socket, at)| {
-                if full {
-                    self.push_out_oldest();
+                if let Some((id, _)) = slowest {
+                    self.push_out(id);
                 }
                 self.greet(socket, at)
             });
@@ -120,9 +139,9 @@ impl Switchboard {
         Ok(())
     }
 
-    fn push_out_oldest(&mut self) {
-        let oldest = self.door.pending.pop_first();
-        if let Some(stranger) = oldest.and_then(|(id, _)| self.strangers.remove(&id)) {
+    fn push_out(&mut self, id: ConnectionId) {
+        self.door.forget(id);
+        if let Some(stranger) = self.strangers.remove(&id) {
             let reason = format!("it is the slowest of {MOST_PENDING} handshakes, and more wait");
             self.refuse(stranger.at, &reason);
         }

@@ -10,6 +10,7 @@ mod relinking;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
+use std::mem::discriminant;
 use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
@@ -240,8 +241,12 @@ impl Switchboard {
 
     fn advance(&mut self, id: ConnectionId, stranger: Stranger) {
         let (at, origin) = (stranger.at, stranger.origin);
+        let step = discriminant(&stranger.handshake);
         match stranger.handshake.advance(&self.credentials) {
             Ok(Progress::Waiting(handshake)) => {
+                if discriminant(&handshake) != step {
+                    self.door.note_step(id);
+                }
                 let stranger = Stranger {
                     handshake,
                     origin,
