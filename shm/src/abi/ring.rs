@@ -2,8 +2,8 @@
 //!
 //! A record announces itself: its header carries a stamp that changes with each lap, so the
 //! consumer watches the very cache line that will hold the message and no producer cursor is
-//! shared. Payload left by an earlier lap could pass for a header, so the consumer clears any
-//! word that would before it gives the space back.
+//! shared. Payload left by an earlier lap could pass for a header, so the consumer clears the
+//! words that could before it gives the space back.
 //!
 //! Neither side trusts the other. Indices are masked, lengths are checked, and a header is read
 //! once.
@@ -301,7 +301,7 @@ impl Producer {
         }
     }
 
-    const PREFETCH_AHEAD: u64 = 16;
+    const PREFETCH_AHEAD: u64 = 64;
 
     /// Claims `units` that do not straddle the ring's end, padding up to the end if they would.
     #[inline(always)]
@@ -568,7 +568,7 @@ impl Consumer {
     #[inline(always)]
     fn pass(&mut self, next: *const Unit, units: usize) {
         if units > 1 {
-            self.clear_false_headers(units);
+            self.clear_headers(units);
         }
         (self.next, self.peeked) = (next.wrapping_add(units), 0);
         if self.next >= self.stop {
@@ -582,14 +582,23 @@ impl Consumer {
         self.is_due = true;
     }
 
-    fn clear_false_headers(&self, units: usize) {
-        let next_lap = self.ring.stamp(self.lap + self.ring.capacity);
+    /// Leaves nothing in the `units` at the head that could pass for a header.
+    ///
+    /// It stores where a look would do, because the producer gets a written line back several times
+    /// faster than one that both cores still share. A line that the next record begins in is spared.
+    fn clear_headers(&self, units: usize) {
+        let in_next_line = (self.offset() as usize + units) % 2;
         // SAFETY: `measure` saw that the record's units end inside the ring.
         let units = unsafe { std::slice::from_raw_parts(self.next, units) };
-        for unit in &units[1..] {
-            if Header(unit.header.load(Relaxed)).stamp() == next_lap {
-                unit.header.store(0, Relaxed);
-            }
+        let (own, shared) = units.split_at(units.len() - in_next_line);
+        for unit in own {
+            unit.header.store(0, Relaxed);
+        }
+        let next_lap = self.ring.stamp(self.lap + self.ring.capacity);
+        if let [unit] = shared
+            && Header(unit.header.load(Relaxed)).stamp() == next_lap
+        {
+            unit.header.store(0, Relaxed);
         }
     }
 
