@@ -212,11 +212,15 @@ impl State {
             && let Some(inlet) = self.rings.get(self.current)
             && let Some(Some(link)) = self.book.links.get(self.current)
             && filter.takes_from(&link.peer)
-            && let Some(result) = inlet.ring().take_kind(record::MESSAGE, |record| {
-                let (peer, tag, data) = (&link.peer, record.label.word, record.payload);
-                let read = read.take_if(|_| filter.takes_tag(tag))?;
-                Some(read(Message { peer, tag, data }))
-            })
+            && let Some(result) = inlet.ring().take_kind(
+                record::MESSAGE,
+                #[inline(always)]
+                |record| {
+                    let (peer, tag, data) = (&link.peer, record.label.word, record.payload);
+                    let read = read.take_if(|_| filter.takes_tag(tag))?;
+                    Some(read(Message { peer, tag, data }))
+                },
+            )
         {
             self.credit -= 1;
             inlet.release();
