@@ -22,6 +22,15 @@ const ICEORYX2_VERSION: &str = "0.10.0";
 /// How long a peer may stay silent before it is taken to hang.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
+/// The settings that NIXL is tried with.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NixlWay {
+    Polling,
+    ProgressThread,
+    /// The target polls, and over TCP a page travels as one active message.
+    LargeSegments,
+}
+
 pub struct Peers {
     folder: PathBuf,
     /// The best rate so far of each UCX run, from which the next one's length is set.
@@ -111,7 +120,7 @@ impl Peers {
         &self,
         transport: Transport,
         case: &Case,
-        progress_thread: bool,
+        way: NixlWay,
         cpus: &Cpus,
         seconds: f64,
     ) -> Result<Option<Row>> {
@@ -127,7 +136,7 @@ impl Peers {
         let work = json!({
             "size": case.size, "span": case.span(), "local": local, "remote": remote,
             "cpus": [cpus.at(0), cpus.at(1)], "passes": passes(seconds),
-            "progress_thread": progress_thread,
+            "progress_thread": way == NixlWay::ProgressThread,
         });
         let file = tempfile::NamedTempFile::new()?;
         fs::write(&file, work.to_string())?;
@@ -143,6 +152,12 @@ impl Peers {
         command
             .env("UCX_TLS", transports)
             .env("UCX_NET_DEVICES", "lo");
+        if way == NixlWay::LargeSegments {
+            command
+                .env("UCX_TCP_PUT_ENABLE", "n")
+                .env("UCX_TCP_TX_SEG_SIZE", "128K")
+                .env("UCX_TCP_RX_SEG_SIZE", "256K");
+        }
         own_pass("NIXL", &mut command, transport, case.size, pieces.len()).map(Some)
     }
 

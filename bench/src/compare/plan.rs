@@ -1,5 +1,6 @@
 //! The rows of the comparison: what is set against what, and the target for each ratio.
 
+use super::peers::NixlWay;
 use super::probe::Probe;
 use super::ucx::Ucx;
 use super::verdict::{Comparison, Metric, Target};
@@ -96,12 +97,16 @@ fn ucx_shm(metric: Metric, size: usize) -> Vec<Probe> {
 }
 
 fn nixl(transport: Transport, case: &Case) -> Vec<Probe> {
-    let probe = |progress_thread| Probe::Nixl {
+    let probe = |way| Probe::Nixl {
         transport,
         case: case.clone(),
-        progress_thread,
+        way,
     };
-    [false, true].map(probe).into()
+    let mut ways = vec![NixlWay::Polling, NixlWay::ProgressThread];
+    if transport == Transport::Tcp {
+        ways.push(NixlWay::LargeSegments);
+    }
+    ways.into_iter().map(probe).collect()
 }
 
 fn latency() -> Vec<Comparison> {

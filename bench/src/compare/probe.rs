@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::peers::Peers;
+use super::peers::{NixlWay, Peers};
 use super::posting;
 use super::ucx::Ucx;
 use crate::case::{Case, Setup, Test, Transport};
@@ -26,7 +26,7 @@ pub enum Probe {
     Nixl {
         transport: Transport,
         case: Case,
-        progress_thread: bool,
+        way: NixlWay,
     },
     Mooncake {
         case: Case,
@@ -45,11 +45,11 @@ impl Probe {
             Self::Posting(line) => (*line).into(),
             Self::Ucx(ucx) => format!("UCX {}", ucx.test),
             Self::Iceoryx2 => "iceoryx2".into(),
-            Self::Nixl {
-                progress_thread: true,
-                ..
-            } => "NIXL, progress thread".into(),
-            Self::Nixl { .. } => "NIXL, polling".into(),
+            Self::Nixl { way, .. } => match way {
+                NixlWay::Polling => "NIXL, polling".into(),
+                NixlWay::ProgressThread => "NIXL, progress thread".into(),
+                NixlWay::LargeSegments => "NIXL, large segments".into(),
+            },
             Self::Mooncake { threads: 1, .. } => "Mooncake, 1 thread".into(),
             Self::Mooncake { threads, .. } => format!("Mooncake, {threads} threads"),
         }
@@ -85,8 +85,8 @@ impl Probe {
             Self::Nixl {
                 transport,
                 case,
-                progress_thread,
-            } => peers.nixl(*transport, case, *progress_thread, cpus, seconds)?,
+                way,
+            } => peers.nixl(*transport, case, *way, cpus, seconds)?,
             Self::Mooncake { case, threads } => peers.mooncake(case, *threads, cpus, seconds)?,
         };
         let is_wrong = row.as_ref().is_some_and(|row| !row.verified);
