@@ -157,6 +157,10 @@ fn as_text(value: &DeValue, takes_list: bool) -> Result<String, InvalidValue> {
             let items = items.iter().map(|item| as_text(item.get_ref(), false));
             Ok(items.collect::<Result<Vec<_>, _>>()?.join(","))
         }
+        other if takes_list => Err(invalid!(
+            "expected a string or an array of strings, not this {}; \"corelane config default\" shows the form",
+            other.type_str()
+        )),
         other => Err(invalid!(
             "expected one string, number or boolean, not this {}",
             other.type_str()

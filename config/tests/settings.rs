@@ -201,6 +201,7 @@ fn mistakes_give_file_line_cause_and_remedy() {
         ("[[core]]\ngpu = 'A100'", 2, "nvidia-smi -L"),
         ("engine.idle = 'adaptve'", 1, "did you mean \"adaptive\"?"),
         ("engine.idle = ['spin']", 1, "not this array"),
+        ("limits.weights = { a = 3 }", 1, "or an array of strings"),
         ("engine.spin = 200", 1, "engine.spin: 200 needs a unit"),
         ("engine.slice = '1k'", 1, "choose from 4KiB to 16MiB"),
         ("engine.slice = '17MiB'", 1, "choose from 4KiB to 16MiB"),
