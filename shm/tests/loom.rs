@@ -285,6 +285,18 @@ fn a_consumer_that_sleeps_is_woken() {
 }
 
 #[test]
+fn a_consumer_on_its_futex_is_woken_there() {
+    with_each_barrier(|sleeper, waker| {
+        let bell = Rc::new(Bell::default());
+        bell.declare(sleeper);
+        bell.arm();
+        bell.enter_futex();
+        let waking = thread::spawn(move || bell.must_wake(waker) && bell.is_on_futex());
+        assert!(waking.join().unwrap(), "a wake-up was lost");
+    });
+}
+
+#[test]
 fn a_consumer_that_moves_from_its_futex_to_its_socket_is_woken_on_one_of_them() {
     with_each_barrier(|sleeper, waker| {
         let bell = Rc::new(Bell::default());
