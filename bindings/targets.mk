@@ -33,10 +33,11 @@ test-wheel: wheel
 bench-python: wheel build
 	PYTHONPATH="$(TARGET)/wheel-unpacked" "$(TOOLS)/python" bindings/python/examples/pages_speed.py "$(TARGET)/release/corelane-bench"
 
+# transformers 5.40 is to rename the argument that passes the KV cache.
 $(MODEL_ENV)/bin/python:
 	@.ci/setup python
 	python3 -m venv "$(MODEL_ENV)"
-	"$(MODEL_ENV)/bin/pip" install --quiet numpy torch 'transformers>=4.56' || { rm -r "$(MODEL_ENV)"; false; }
+	"$(MODEL_ENV)/bin/pip" install --quiet numpy torch 'transformers>=4.56,<5.40' || { rm -r "$(MODEL_ENV)"; false; }
 
 split-example: wheel $(filter $(MODEL_ENV)/%,$(MODEL_PYTHON))
 	PYTHONPATH="$(TARGET)/wheel-unpacked" "$(MODEL_PYTHON)" bindings/python/examples/split_inference.py compare --model "$(MODEL)"
