@@ -267,6 +267,13 @@ fn with_each_barrier(body: fn(Barrier, Barrier)) {
     }
 }
 
+fn armed_bell(sleeper: Barrier) -> Rc<Bell> {
+    let bell = Rc::new(Bell::default());
+    bell.declare(sleeper);
+    bell.arm();
+    bell
+}
+
 #[test]
 fn a_consumer_that_sleeps_is_woken() {
     with_each_barrier(|sleeper, waker| {
@@ -287,9 +294,7 @@ fn a_consumer_that_sleeps_is_woken() {
 #[test]
 fn a_consumer_on_its_futex_is_woken_there() {
     with_each_barrier(|sleeper, waker| {
-        let bell = Rc::new(Bell::default());
-        bell.declare(sleeper);
-        bell.arm();
+        let bell = armed_bell(sleeper);
         bell.enter_futex();
         let waking = thread::spawn(move || bell.must_wake(waker) && bell.is_on_futex());
         assert!(waking.join().unwrap(), "a wake-up was lost");
@@ -299,9 +304,7 @@ fn a_consumer_on_its_futex_is_woken_there() {
 #[test]
 fn a_consumer_that_moves_from_its_futex_to_its_socket_is_woken_on_one_of_them() {
     with_each_barrier(|sleeper, waker| {
-        let bell = Rc::new(Bell::default());
-        bell.declare(sleeper);
-        bell.arm();
+        let bell = armed_bell(sleeper);
         let same = Rc::clone(&bell);
         let waking = thread::spawn(move || (same.must_wake(waker), same.is_on_futex()));
         bell.enter_futex();
@@ -317,9 +320,7 @@ fn a_consumer_that_moves_from_its_futex_to_its_socket_is_woken_on_one_of_them() 
 #[test]
 fn one_of_two_producers_does_the_waking() {
     with_each_barrier(|sleeper, waker| {
-        let bell = Rc::new(Bell::default());
-        bell.declare(sleeper);
-        bell.arm();
+        let bell = armed_bell(sleeper);
         let same = Rc::clone(&bell);
         let other = thread::spawn(move || same.must_wake(waker));
         assert_ne!(bell.must_wake(waker), other.join().unwrap());
