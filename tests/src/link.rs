@@ -1,7 +1,7 @@
 //! Faults on a network interface that a test has made: random packet loss, and a pulled cable.
 
-use std::env;
 use std::process::Command;
+use std::{env, fs};
 
 /// One end of a virtual cable, in the network namespace of the test's own thread.
 pub struct Link(pub(crate) String);
@@ -27,6 +27,16 @@ impl Link {
                 "pref", "1", "handle", "1", "bpf", "da", "bytecode", &program,
             ];
             iproute(&[&place[..], &filter].concat());
+        }
+    }
+
+    /// Loses the first ARP request of each lookup, and sends the next one only after the second
+    /// for which an RDMA connection waits.
+    pub fn lose_first_lookups(&self) {
+        // The kernel hands this many requests to an ARP daemon, and there is none.
+        for (setting, value) in [("app_solicit", "1"), ("retrans_time_ms", "1200")] {
+            let file = format!("/proc/sys/net/ipv4/neigh/{}/{setting}", self.0);
+            fs::write(&file, value).unwrap_or_else(|error| panic!("{file}: {error}"));
         }
     }
 

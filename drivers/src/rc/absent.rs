@@ -8,7 +8,7 @@ use corelane_config::{Config, Transport};
 
 use super::{PathEndpoint, ProbeEndpoint};
 use crate::protocol::{RailPlan, Wires};
-use crate::rdma::{Absence, Fault, PortFacts, SetupError};
+use crate::rdma::{Absence, Fault, Lookups, PortFacts, SetupError};
 
 pub struct Nics(());
 
@@ -42,7 +42,7 @@ impl Half {
 pub struct Probe(());
 
 impl Probe {
-    pub fn connect(&mut self, _: &ProbeEndpoint) -> Result<(), SetupError> {
+    pub fn connect(&mut self, _: &ProbeEndpoint, _: Lookups) -> Result<(), SetupError> {
         Err(Absence::NotBuilt.into())
     }
 

@@ -7,7 +7,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::endpoint::ProbeEndpoint;
 use super::queues::{Port, Queues};
 use crate::rdma::{
-    Backend, CompletionQueue, Depths, Event, Fault, QueuePair, Request, SetupError, Signal, Verbs,
+    Backend, CompletionQueue, Depths, Event, Fault, Lookups, QueuePair, Request, SetupError,
+    Signal, Verbs,
 };
 
 /// One end of a test of one pair of ports. It answers the other end for as long as it lives.
@@ -51,8 +52,8 @@ impl Probe {
     }
 
     /// Aims the probe. An error means that the remote port cannot be reached.
-    pub fn connect(&mut self, remote: &ProbeEndpoint) -> Result<(), SetupError> {
-        self.queues.connect(&remote.0, self.patience)
+    pub fn connect(&mut self, remote: &ProbeEndpoint, lookups: Lookups) -> Result<(), SetupError> {
+        self.queues.connect(lookups, &remote.0, self.patience)
     }
 
     /// Sends the write, once both ends have connected. Later calls do nothing.

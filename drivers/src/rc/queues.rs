@@ -7,8 +7,8 @@ use super::endpoint::Place;
 use super::nics::OpenNic;
 use crate::protocol::LinkError;
 use crate::rdma::{
-    AddressOptions, Backend, CompletionQueue, Depths, Fault, PortAddress, PortFacts, QueuePair,
-    Request, SetupError, Ticket, choose_path,
+    AddressOptions, Backend, CompletionQueue, Depths, Fault, Lookups, PortAddress, PortFacts,
+    QueuePair, Request, SetupError, Ticket, choose_path,
 };
 
 /// A local port, ready for use.
@@ -73,9 +73,16 @@ impl<B: Backend> Queues<B> {
         }
     }
 
-    pub fn connect(&self, remote: &Place, patience: Duration) -> Result<(), SetupError> {
+    pub fn connect(
+        &self,
+        lookups: Lookups,
+        remote: &Place,
+        patience: Duration,
+    ) -> Result<(), SetupError> {
         let path = choose_path(&self.port.address, &remote.port, &self.port.options)?;
-        self.pair.handle().connect(&remote.pair, &path, patience)
+        self.pair
+            .handle()
+            .connect_with(lookups, &remote.pair, &path, patience)
     }
 
     pub fn arm(&mut self) {

@@ -7,8 +7,8 @@ use super::endpoint::RailEndpoint;
 use super::queues::{Port, Queues};
 use crate::protocol::{self, Link, LinkError, MAX_MARKS, Progress, Rail, Stretch, Work};
 use crate::rdma::{
-    Backend, Buffer, CompletionQueue, Depths, Event, Fault, Local, Payload, QueuePair, Remote,
-    RemoteAccess, Request, SetupError, Signal,
+    Backend, Buffer, CompletionQueue, Depths, Event, Fault, Local, Lookups, Payload, QueuePair,
+    Remote, RemoteAccess, Request, SetupError, Signal,
 };
 
 /// With 4 KiB pages this keeps 512 KiB in flight, which fills 400 Gbit/s over a 10 µs round trip.
@@ -82,7 +82,7 @@ impl<B: Backend> RcRail<B> {
             return Err(SetupError::BadEndpoint("a rail serves no reads"));
         }
         self.has_atomics &= remote.atomics;
-        self.queues.connect(&remote.place, patience)
+        self.queues.connect(Lookups::Two, &remote.place, patience)
     }
 
     fn await_marks(&mut self, count: u32) {

@@ -16,8 +16,8 @@ use super::endpoint::WireEndpoint;
 use super::queues::{Port, Queues};
 use crate::protocol::{Link, LinkError, Span, Wire};
 use crate::rdma::{
-    Backend, Buffer, CompletionQueue, Depths, Event, Fault, Payload, QueuePair, RemoteAccess,
-    Request, SetupError, Signal, Ticket,
+    Backend, Buffer, CompletionQueue, Depths, Event, Fault, Lookups, Payload, QueuePair,
+    RemoteAccess, Request, SetupError, Signal, Ticket,
 };
 
 const SPARE_RECEIVES: u16 = 2;
@@ -130,7 +130,7 @@ impl<B: Backend> RcWire<B> {
         }
         self.credits = remote.credits;
         self.longest = self.shape.slot_len.min(remote.slot_len) as usize;
-        self.queues.connect(&remote.place, patience)
+        self.queues.connect(Lookups::Two, &remote.place, patience)
     }
 
     fn post_receive(&mut self, slot: u16) {

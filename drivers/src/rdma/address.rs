@@ -75,6 +75,16 @@ pub struct GlobalRoute {
     pub traffic_class: u8,
 }
 
+/// How many times a RoCE connection looks for its next hop. The kernel gives each lookup a second,
+/// which is also ARP's pause between requests, so one lost packet can fail it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lookups {
+    /// For when a quick verdict matters more than a wrong one.
+    One,
+    /// Outlasts a lost packet.
+    Two,
+}
+
 /// Why a port has no address, or two ports no path.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs)]

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::io;
+use std::net::IpAddr;
 
 use super::address::AddressError;
 use super::facts::Absence;
@@ -35,6 +36,10 @@ pub enum SetupError {
         device: String,
         source: io::Error,
     },
+    #[error(
+        "{device} cannot find the way to {remote}: nothing answers ARP or neighbour discovery; check the cable, the VLAN and the route"
+    )]
+    NoNeighbour { device: String, remote: IpAddr },
     #[error("{port} cannot carry a connection: {lack}")]
     TooLimited { port: String, lack: &'static str },
     #[error("the remote engine described its queue pairs wrongly: {0}")]

@@ -23,7 +23,7 @@ mod verbs;
 mod window;
 
 pub use address::{
-    AddressError, AddressOptions, GlobalRoute, PathSettings, PortAddress, choose_address,
+    AddressError, AddressOptions, GlobalRoute, Lookups, PathSettings, PortAddress, choose_address,
     choose_path,
 };
 pub use error::{Fault, SetupError};

@@ -1,17 +1,17 @@
 //! Owns the verbs objects behind both back ends' queues, and takes a queue pair through its states.
 
 use std::hash::{BuildHasher, RandomState};
-use std::mem;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{io, mem};
 
 use rdma_sys::{
     ibv_comp_channel, ibv_cq, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_state,
 };
 
-use super::address::PathSettings;
+use super::address::{Lookups, PathSettings};
 use super::device::{Device, refusal, status};
 use super::error::SetupError;
 use super::facts::{Limits, PairEndpoint, PortFacts};
@@ -190,16 +190,53 @@ impl PairHandle {
         path: &PathSettings,
         patience: Duration,
     ) -> Result<(), SetupError> {
+        self.connect_with(Lookups::Two, remote, path, patience)
+    }
+
+    pub(crate) fn connect_with(
+        &self,
+        lookups: Lookups,
+        remote: &PairEndpoint,
+        path: &PathSettings,
+        patience: Duration,
+    ) -> Result<(), SetupError> {
         if remote.number > LOW_24 || remote.first_packet > LOW_24 {
             return Err(SetupError::BadEndpoint("a number has more than 24 bits"));
         }
+        match self.aim(remote, path) {
+            Err(SetupError::NoNeighbour { .. }) if lookups == Lookups::Two => {
+                self.aim(remote, path)?
+            }
+            outcome => outcome?,
+        }
+        let mask = Mask::IBV_QP_SQ_PSN
+            | Mask::IBV_QP_TIMEOUT
+            | Mask::IBV_QP_RETRY_CNT
+            | Mask::IBV_QP_RNR_RETRY
+            | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
+        self.enter(
+            ibv_qp_state::IBV_QPS_RTS,
+            mask,
+            "start a queue pair",
+            |attributes| {
+                attributes.sq_psn = self.endpoint.first_packet;
+                attributes.timeout = timeout_exponent(patience);
+                attributes.retry_cnt = RETRIES;
+                attributes.rnr_retry = 0;
+                attributes.max_rd_atomic = self.limits.max_reads_out.min(remote.reads_in);
+            },
+        )
+    }
+
+    /// Makes the pair ready to receive from `remote`. A failed lookup leaves it as it was.
+    fn aim(&self, remote: &PairEndpoint, path: &PathSettings) -> Result<(), SetupError> {
         let mask = Mask::IBV_QP_AV
             | Mask::IBV_QP_PATH_MTU
             | Mask::IBV_QP_DEST_QPN
             | Mask::IBV_QP_RQ_PSN
             | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
             | Mask::IBV_QP_MIN_RNR_TIMER;
-        self.enter(
+        let outcome = self.enter(
             ibv_qp_state::IBV_QPS_RTR,
             mask,
             "find a route to the remote port",
@@ -221,24 +258,16 @@ impl PairHandle {
                     address.grh.hop_limit = HOP_LIMIT;
                 }
             },
-        )?;
-        let mask = Mask::IBV_QP_SQ_PSN
-            | Mask::IBV_QP_TIMEOUT
-            | Mask::IBV_QP_RETRY_CNT
-            | Mask::IBV_QP_RNR_RETRY
-            | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
-        self.enter(
-            ibv_qp_state::IBV_QPS_RTS,
-            mask,
-            "start a queue pair",
-            |attributes| {
-                attributes.sq_psn = self.endpoint.first_packet;
-                attributes.timeout = timeout_exponent(patience);
-                attributes.retry_cnt = RETRIES;
-                attributes.rnr_retry = 0;
-                attributes.max_rd_atomic = self.limits.max_reads_out.min(remote.reads_in);
-            },
-        )
+        );
+        outcome.map_err(|error| match (error, path.global) {
+            (SetupError::Refused { device, source, .. }, Some(route))
+                if source.kind() == io::ErrorKind::TimedOut =>
+            {
+                let remote = route.remote.to_canonical();
+                SetupError::NoNeighbour { device, remote }
+            }
+            (error, _) => error,
+        })
     }
 
     #[inline]

@@ -6,6 +6,7 @@ use std::time::Duration;
 use corelane::{Client, ErrorKind, Filter, Op};
 use corelane_engine::net::generate_key;
 use corelane_tests::daemon::{Daemon, Site};
+use corelane_tests::link::Link;
 use corelane_tests::model::{Fabric, Host, Nic};
 use corelane_tests::waiting::eventually;
 use corelane_tests::{artifacts, namespaces, soft_roce};
@@ -229,15 +230,31 @@ fn a_host_that_stays_silent_is_lost() {
     });
 }
 
+/// Two daemons in the guest, with two rails between them.
+fn on_soft_roce() -> [Daemon; 2] {
+    ["rxe0,rxe2", "rxe1,rxe3"].map(|nics| {
+        let network =
+            "[network]\nlisten = '127.0.0.1:0'\npeer_timeout = '30s'\nhandshake_timeout = '60s'";
+        let select = format!("[select]\ntransports = 'rc_verbs'\ndrivers = 'any'\nnics = '{nics}'");
+        Site::new().config(&format!("{network}\n{select}")).start()
+    })
+}
+
+#[test]
+fn a_lost_arp_request_costs_a_new_connection_no_rail() {
+    artifacts::corelane();
+    soft_roce::in_guest(|links| {
+        links[2..].iter().for_each(Link::lose_first_lookups);
+        let engines = on_soft_roce();
+        under_load(&engines, MIB / 4, |_| assert_eq!(rails(&engines[0]), 2));
+    });
+}
+
 #[test]
 fn soft_roce_survives_a_link_that_goes_down_and_up() {
     artifacts::corelane();
     soft_roce::in_guest(|links| {
-        let engines = ["rxe0,rxe2", "rxe1,rxe3"].map(|nics| {
-            let network = "[network]\nlisten = '127.0.0.1:0'\npeer_timeout = '30s'\nhandshake_timeout = '60s'";
-            let select = format!("[select]\ntransports = 'rc_verbs'\ndrivers = 'any'\nnics = '{nics}'");
-            Site::new().config(&format!("{network}\n{select}")).start()
-        });
+        let engines = on_soft_roce();
         let near = &engines[0];
         under_load(&engines, MIB / 4, |load| {
             assert_eq!(rails(near), 2);

@@ -7,7 +7,7 @@ use corelane_drivers::protocol::{
     MAX_MARKS, Progress, Rail, RailPlan, Registration, Remote, Span, Stretch, Wire, Wires, Work,
 };
 use corelane_drivers::rc::{Nics, PathEndpoint};
-use corelane_drivers::rdma::{self, Fault};
+use corelane_drivers::rdma::{self, Fault, Lookups, SetupError};
 use corelane_tests::model::{self, Nic};
 
 use crate::end::sleep_on;
@@ -31,6 +31,13 @@ pub fn path(transports: [Transport; 2]) -> [(Wires, Vec<RailPlan>); 2] {
 }
 
 pub fn path_on(on: Devices<'_>, transports: [Transport; 2]) -> [(Wires, Vec<RailPlan>); 2] {
+    try_path_on(on, transports).unwrap()
+}
+
+pub fn try_path_on(
+    on: Devices<'_>,
+    transports: [Transport; 2],
+) -> Result<[(Wires, Vec<RailPlan>); 2], SetupError> {
     let ports = rdma::ports().unwrap();
     let port = |end: usize| ports.iter().find(|port| port.device == on[end]).unwrap();
     let [(a, at_a), (b, at_b)] =
@@ -38,10 +45,7 @@ pub fn path_on(on: Devices<'_>, transports: [Transport; 2]) -> [(Wires, Vec<Rail
     let sent = |endpoint: &PathEndpoint| {
         serde_json::from_str(&serde_json::to_string(endpoint).unwrap()).unwrap()
     };
-    [
-        a.connect(&sent(&at_b)).unwrap(),
-        b.connect(&sent(&at_a)).unwrap(),
-    ]
+    Ok([a.connect(&sent(&at_b))?, b.connect(&sent(&at_a))?])
 }
 
 /// One end of a stream, which moves it in steps of ever-changing size.
@@ -357,8 +361,8 @@ fn probes_tell_which_ports_reach_each_other() {
             for (far, verdict) in [(1, Ok(())), (2, Err(Fault::Unreachable))] {
                 let [(mut a, at_a), (mut b, at_b)] =
                     [0, far].map(|port| nics.probe(&ports[port]).unwrap());
-                a.connect(&at_b).unwrap();
-                b.connect(&at_a).unwrap();
+                a.connect(&at_b, Lookups::One).unwrap();
+                b.connect(&at_a, Lookups::One).unwrap();
                 assert_eq!(a.poll(), None);
                 a.start();
                 assert_eq!(a.wait(Instant::now() + Duration::from_secs(60)), verdict);

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Instant;
 
 use corelane_drivers::rc::{Probe, ProbeEndpoint};
-use corelane_drivers::rdma::{PortAddress, PortFacts, choose_address, choose_path};
+use corelane_drivers::rdma::{Lookups, PortAddress, PortFacts, choose_address, choose_path};
 use corelane_drivers::select::Verdict;
 use corelane_drivers::topology::{Distance, Location, sysfs_root};
 use serde::de::DeserializeOwned;
@@ -148,7 +148,13 @@ impl SetUp<'_> {
             })
             .unzip();
         let endpoints = self.swap_outcomes(endpoints)?;
-        let connected = connect_all(&mut probes, endpoints);
+        // A rail that the first round misses is never looked for again, whereas traffic may be
+        // waiting for a later round, and what that one misses is tried again.
+        let lookups = match self.meeting.round.number {
+            0 => Lookups::Two,
+            _ => Lookups::One,
+        };
+        let connected = connect_all(&mut probes, endpoints, lookups);
         let ready = both(&connected, self.swap_outcomes(connected.clone())?);
 
         for (probe, ready) in probes.iter_mut().zip(&ready) {
@@ -194,10 +200,13 @@ fn both(ours: &[Agreed<()>], theirs: Vec<Agreed<()>>) -> Vec<Agreed<()>> {
 fn connect_all(
     probes: &mut [Agreed<Probe>],
     remotes: Vec<Agreed<ProbeEndpoint>>,
+    lookups: Lookups,
 ) -> Vec<Agreed<()>> {
     let connect = |probe: &mut Agreed<Probe>, remote: Agreed<ProbeEndpoint>| {
         let probe = probe.as_mut().map_err(|reason| reason.clone())?;
-        probe.connect(&remote?).map_err(|error| error.to_string())
+        probe
+            .connect(&remote?, lookups)
+            .map_err(|error| error.to_string())
     };
     thread::scope(|scope| {
         let threads: Vec<_> = (probes.iter_mut().zip(remotes))
