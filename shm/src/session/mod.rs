@@ -63,6 +63,13 @@ pub(crate) fn random() -> Result<u128> {
     Ok(u128::from_ne_bytes(bytes))
 }
 
+/// The process id only helps a reader: one process may hold thousands of clients, and containers
+/// repeat ids. So the random part must be wide enough to tell all of them apart.
+fn made_up_name() -> Result<String> {
+    let unique = random()? as u64;
+    Ok(format!("client-{}-{unique:016x}", process::id()))
+}
+
 /// Keeps a client attached. Each lane holds it.
 pub(crate) struct Session {
     pub hub: Arc<Hub>,
@@ -188,10 +195,9 @@ impl Hub {
             .namespace
             .clone()
             .or_else(|| env::var("CORELANE_NAMESPACE").ok());
-        let made_up = format!("client-{}-{:08x}", process::id(), random()? as u32);
         let name = LaneName {
             namespace: namespace.unwrap_or_default(),
-            name: options.name.clone().unwrap_or(made_up),
+            name: options.name.clone().map_or_else(made_up_name, Ok)?,
             lane: 0,
         };
         name.check()
@@ -321,5 +327,20 @@ impl Hub {
                 address: address.clone(),
             });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    /// With 32 random bits, about 18 pairs of these would be alike.
+    #[test]
+    fn made_up_names_differ() {
+        const COUNT: usize = 400_000;
+        let names: HashSet<_> = (0..COUNT).map(|_| made_up_name().unwrap()).collect();
+        assert_eq!(names.len(), COUNT);
     }
 }
