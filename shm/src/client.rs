@@ -147,12 +147,12 @@ impl<M: ThreadMode> Client<M> {
 
     /// The client's name.
     pub fn name(&self) -> &str {
-        self.session().hub.name()
+        self.session().context.name()
     }
 
     /// Whether the client has an engine just now.
     pub fn is_attached(&self) -> bool {
-        self.session().hub.is_attached()
+        self.session().context.is_attached()
     }
 
     /// The GPU that was named at attach.
@@ -164,7 +164,7 @@ impl<M: ThreadMode> Client<M> {
     /// Whether `region` is registered, and with this client.
     #[doc(hidden)]
     pub fn owns(&self, region: &Region) -> bool {
-        region.is_live_in(&self.session().hub)
+        region.is_live_in(&self.session().context)
     }
 
     /// Opens a further lane, in any thread mode, with rings and an address of its own. Threads with
@@ -181,7 +181,7 @@ impl<M: ThreadMode> Client<M> {
 
     /// As [`Client::alloc`], with options.
     pub fn alloc_with(&self, len: usize, options: &RegionOptions) -> Result<Region> {
-        Region::new(&self.session().hub, Backing::shared(len)?, options)
+        Region::new(&self.session().context, Backing::shared(len)?, options)
     }
 
     /// Registers a vector's bytes where they are. [`Region::into_vec`] gives it back.
@@ -191,7 +191,7 @@ impl<M: ThreadMode> Client<M> {
 
     /// As [`Client::register`], with options.
     pub fn register_with(&self, vec: Vec<u8>, options: &RegionOptions) -> Result<Region> {
-        Region::new(&self.session().hub, Backing::of_vec(vec), options)
+        Region::new(&self.session().context, Backing::of_vec(vec), options)
     }
 
     /// Registers memory that something else allocated. `owner` is dropped, on any thread, once
@@ -213,7 +213,7 @@ impl<M: ThreadMode> Client<M> {
         let owner = Box::new((owner,));
         // SAFETY: the caller's promise.
         let backing = unsafe { Backing::anywhere(start, len, owner) }?;
-        Region::new(&self.session().hub, backing, options)
+        Region::new(&self.session().context, backing, options)
     }
 }
 

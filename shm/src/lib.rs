@@ -18,8 +18,6 @@
 //!
 //! [`Lane`] has the calls, and [`Op`] the asynchronous operations.
 
-#[doc(hidden)]
-pub mod abi;
 mod backing;
 mod buffer;
 mod client;
@@ -34,17 +32,24 @@ mod peer;
 mod region;
 mod session;
 
+#[doc(hidden)]
+pub use corelane_abi as abi;
+#[doc(hidden)]
+pub use session::KernelLine;
+
 pub use abi::idle::Idle;
+pub use abi::level::ThreadLevel;
 pub use abi::piece::Piece;
+pub use abi::rights::{AtomicDomain, Rights};
 pub use abi::view::{View, ViewMut};
 pub use buffer::Buffer;
 pub use client::{Client, Options, attach};
 pub use completion::{Completion, OpId, WouldBlock};
 pub use error::{Error, ErrorKind, Result};
-pub use key::{AtomicDomain, Key, Rights};
+pub use key::Key;
 pub use lane::Lane;
 pub use message::{Filter, Message, Received};
-pub use mode::{Multi, Serialized, Single, ThreadLevel, ThreadMode};
+pub use mode::{Multi, Serialized, Single, ThreadMode};
 pub use op::Op;
 pub use peer::Peer;
 pub use region::{Region, RegionOptions};

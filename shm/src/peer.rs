@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use crate::Error;
-use crate::lane::Way;
+use crate::lane::SendPath;
 
 /// One count of the gate's upper half.
 const BAR: u64 = 1 << 32;
@@ -26,7 +26,7 @@ struct Shared {
     /// going straight out: no way yet, a loss, and each send that waits. So one comparison clears
     /// a send.
     gate: AtomicU64,
-    way: OnceLock<Way>,
+    way: OnceLock<SendPath>,
     /// The index of the link in its lane.
     link: usize,
     address: String,
@@ -35,7 +35,7 @@ struct Shared {
     same_as: OnceLock<Peer>,
     loss: OnceLock<Error>,
     /// Whether some call or completion has told the application of the loss.
-    is_mourned: AtomicBool,
+    is_loss_reported: AtomicBool,
 }
 
 impl Peer {
@@ -48,7 +48,7 @@ impl Peer {
             transport: OnceLock::new(),
             same_as: OnceLock::new(),
             loss: OnceLock::new(),
-            is_mourned: false.into(),
+            is_loss_reported: false.into(),
         }))
     }
 
@@ -64,7 +64,7 @@ impl Peer {
 
     /// Whether traffic bypasses the engine.
     pub fn is_direct(&self) -> bool {
-        self.resolved().way().is_some_and(Way::is_direct)
+        self.resolved().way().is_some_and(SendPath::is_direct)
     }
 
     /// Why the peer is lost, if its lane has noticed that it is.
@@ -78,13 +78,13 @@ impl Peer {
     }
 
     #[inline(always)]
-    pub(crate) fn way(&self) -> Option<&Way> {
+    pub(crate) fn way(&self) -> Option<&SendPath> {
         self.0.way.get()
     }
 
     /// The way, if `lane` may send along it now without overtaking anything.
     #[inline(always)]
-    pub(crate) fn open_way(&self, lane: u32) -> Option<&Way> {
+    pub(crate) fn open_way(&self, lane: u32) -> Option<&SendPath> {
         (self.0.gate.load(Acquire) == u64::from(lane)).then(|| self.way())?
     }
 
@@ -112,7 +112,7 @@ impl Peer {
         self.0.gate.fetch_sub(BAR, AcqRel);
     }
 
-    pub(crate) fn connect(&self, way: Way, transport: String) {
+    pub(crate) fn connect(&self, way: SendPath, transport: String) {
         self.0.transport.get_or_init(|| transport);
         self.0.way.get_or_init(|| way);
         self.unbar();
@@ -130,12 +130,12 @@ impl Peer {
     /// The loss, for an error that the application will see.
     pub(crate) fn report_loss(&self) -> Option<Error> {
         let loss = self.loss()?;
-        self.resolved().0.is_mourned.store(true, Relaxed);
+        self.resolved().0.is_loss_reported.store(true, Relaxed);
         Some(loss.clone())
     }
 
-    pub(crate) fn is_mourned(&self) -> bool {
-        self.0.is_mourned.load(Relaxed)
+    pub(crate) fn is_loss_reported(&self) -> bool {
+        self.0.is_loss_reported.load(Relaxed)
     }
 
     /// Whether this is the only handle.

@@ -11,7 +11,7 @@ use crate::abi::memory::{Direction, Ticket};
 use crate::abi::stage::at_once;
 use crate::backing::Backing;
 use crate::buffer::Held;
-use crate::session::{Hub, random};
+use crate::session::{Context, random};
 use crate::{AtomicDomain, Buffer, Key, Piece, Result, Rights, View, ViewMut};
 
 /// How a region may be used.
@@ -67,18 +67,22 @@ struct Handle {
 /// The region's entry with its client.
 struct Registered {
     id: u128,
-    hub: Arc<Hub>,
+    context: Arc<Context>,
     is_live: AtomicBool,
 }
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        self.hub.retire(self.id);
+        self.context.retire(self.id);
     }
 }
 
 impl Region {
-    pub(crate) fn new(hub: &Arc<Hub>, backing: Backing, options: &RegionOptions) -> Result<Self> {
+    pub(crate) fn new(
+        context: &Arc<Context>,
+        backing: Backing,
+        options: &RegionOptions,
+    ) -> Result<Self> {
         let registration = Registration {
             id: random()?,
             offer_id: random()?,
@@ -100,11 +104,11 @@ impl Region {
             backing: Arc::new(backing),
             registered: Registered {
                 id,
-                hub: Arc::clone(hub),
+                context: Arc::clone(context),
                 is_live: true.into(),
             },
         }));
-        hub.register(registration, Arc::clone(&region.0.backing))?;
+        context.register(registration, Arc::clone(&region.0.backing))?;
         Ok(region)
     }
 
@@ -184,7 +188,7 @@ impl Region {
     /// Tells `stat`, if these are a GPU's bytes and have not taken `way` before.
     pub(crate) fn note(&self, way: GpuWay) {
         if self.0.backing.takes(way) {
-            self.0.registered.hub.report_way(self.0.key.id, way);
+            self.0.registered.context.report_way(self.0.key.id, way);
         }
     }
 
@@ -219,10 +223,14 @@ impl Region {
     /// A paused peer can make this time out. The key is dead all the same, and the call may be
     /// repeated.
     pub fn deregister(&self) -> Result<()> {
-        let Registered { id, hub, is_live } = &self.0.registered;
+        let Registered {
+            id,
+            context,
+            is_live,
+        } = &self.0.registered;
         is_live.store(false, Relaxed);
-        hub.retire(*id);
-        hub.await_release(*id)
+        context.retire(*id);
+        context.await_release(*id)
     }
 
     /// Deregisters a region made by [`Client::register`](crate::Client::register), and gives the
@@ -244,9 +252,9 @@ impl Region {
 
     /// Whether the region is registered, and with this client.
     #[inline]
-    pub(crate) fn is_live_in(&self, hub: &Arc<Hub>) -> bool {
+    pub(crate) fn is_live_in(&self, context: &Arc<Context>) -> bool {
         let registered = &self.0.registered;
-        Arc::ptr_eq(&registered.hub, hub) && registered.is_live.load(Relaxed)
+        Arc::ptr_eq(&registered.context, context) && registered.is_live.load(Relaxed)
     }
 }
 

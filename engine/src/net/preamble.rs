@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::error::{Failure, one_line};
 
 /// The version of everything that engines say to each other, on the data path too.
-const WIRE_VERSION: u16 = 1;
+const WIRE_VERSION: u16 = 2;
 const MAGIC: [u8; 8] = *b"CORELANE";
 
 /// What the sender of a preamble means by it.

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use corelane::View;
-use corelane::abi::bell::{Barrier, Bell};
 use corelane::abi::poller::Poller;
 use corelane::abi::ring::{Class, Consumer, Cursors, Label, Producer, Ring, Unit};
+use corelane::abi::wake::{Barrier, WakeFlag};
 use corelane_drivers::transport::RouteId;
 
 use super::switch::Switch;
@@ -15,7 +15,7 @@ const UNITS: usize = 8192;
 struct Memory {
     units: Box<[Unit]>,
     cursors: Cursors,
-    bell: Bell,
+    flag: WakeFlag,
 }
 
 /// The writing end, which all cores share.
@@ -39,7 +39,7 @@ impl Slot {
 
     /// Follows a turn's pushes. One fence a turn is cheap enough here.
     pub fn wake(&self) {
-        if self.memory.bell.must_wake(Barrier::Fence) {
+        if self.memory.flag.must_wake(Barrier::Fence) {
             self.poller.wake();
         }
     }
@@ -50,7 +50,7 @@ impl Inbox {
         let memory = Arc::new(Memory {
             units: (0..UNITS).map(|_| Unit::default()).collect(),
             cursors: Cursors::default(),
-            bell: Bell::default(),
+            flag: WakeFlag::default(),
         });
         // SAFETY: each end keeps `memory` alive for as long as its ring.
         let ring = unsafe { Ring::new(&memory.units, &memory.cursors) };
@@ -87,7 +87,7 @@ impl Inbox {
     }
 
     pub(super) fn arm(&self) {
-        self.memory.bell.arm();
+        self.memory.flag.arm();
     }
 
     pub(super) fn is_empty_after_arming(&self) -> bool {
@@ -96,6 +96,6 @@ impl Inbox {
     }
 
     pub(super) fn disarm(&self) {
-        self.memory.bell.disarm();
+        self.memory.flag.disarm();
     }
 }

@@ -22,7 +22,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use corelane::abi::roster::Roster;
+use corelane::abi::poll_set::PollSet;
 use corelane_drivers::protocol::{Chores, Network, Rest};
 
 pub(crate) use commands::{Command, Far, NewLane, Report};
@@ -42,7 +42,7 @@ const NAP: Duration = Duration::from_millis(1);
 
 /// One polling core's state.
 pub(crate) struct Core {
-    submissions: Roster,
+    submissions: PollSet,
     inbox: Inbox,
     switch: Switch,
     network: Network,
@@ -65,7 +65,7 @@ impl Core {
         let network = Network::new(chores)?;
         handle.poller.add(&network, NETWORK)?;
         Ok(Self {
-            submissions: Roster::new(Arc::clone(&handle.poller)),
+            submissions: PollSet::new(Arc::clone(&handle.poller)),
             inbox,
             switch: Switch::new(index, shared),
             network,

@@ -130,7 +130,7 @@ fn a_dialler_of_another_version_is_told_ours_and_both_are_logged() {
     let opening = [preamble(9, "7.0.0", 200), vec![0xee; 300]].concat();
     let release = env!("CARGO_PKG_VERSION");
     let both = format!(
-        "Corelane 7.0.0 with wire version 9, and this engine is Corelane {release} with wire version 1"
+        "Corelane 7.0.0 with wire version 9, and this engine is Corelane {release} with wire version 2"
     );
     assert_eq!(cluster.refuses(&opening, &both), preamble(1, release, 4));
     cluster.carries_on_after(1);

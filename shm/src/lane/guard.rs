@@ -129,7 +129,7 @@ impl<M: ThreadMode> Guard<'_, M> {
     fn begin_left(&mut self) {
         let lane = self.0;
         while let Some(pending) = lane.state.left.pop() {
-            self.book.begin(pending);
+            self.worker.begin(pending);
         }
     }
 }

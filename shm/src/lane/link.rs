@@ -3,18 +3,14 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
-use std::task::{Poll, ready};
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
-
+use super::direct::Direct;
 use super::pending::Token;
 use super::store::Store;
+use crate::Peer;
 use crate::abi::address::Address;
 use crate::abi::clock::Moment;
-use crate::session::{Grant, Membership};
-use crate::{Peer, Result};
 
 pub(super) struct Link {
     pub peer: Peer,
@@ -24,7 +20,7 @@ pub(super) struct Link {
     /// The other lane's id, once it has been found.
     pub id: u64,
     pub is_trusted: bool,
-    /// Whether the link is in the book's list of those with work.
+    /// Whether the link is in the worker's list of those with work.
     pub is_busy: bool,
 
     /// Control packets that wait for room: kind, word and payload.
@@ -63,12 +59,6 @@ pub(super) struct Dialling {
     pub pause: Duration,
     /// What the engine last answered.
     pub reason: String,
-}
-
-pub(super) struct Direct {
-    pub membership: Membership,
-    /// Weak, so that a lane that is never called again keeps nothing from its owner.
-    grants: FxHashMap<u128, Weak<Grant>>,
 }
 
 /// A route's incoming packets, in ring units.
@@ -121,36 +111,5 @@ impl Link {
             &mut self.transfers,
             &mut self.pulls,
         ]
-    }
-}
-
-impl Direct {
-    pub fn new(membership: Membership) -> Self {
-        Self {
-            membership,
-            grants: FxHashMap::default(),
-        }
-    }
-
-    /// The peer's region `id`, if it has been used before and is still lent.
-    #[inline(always)]
-    pub fn known(&self, id: u128) -> Option<Arc<Grant>> {
-        self.grants
-            .get(&id)?
-            .upgrade()
-            .filter(|grant| !grant.is_revoked())
-    }
-
-    /// The peer's region `id`, asked for if need be.
-    pub fn grant(&mut self, id: u128) -> Poll<Result<Arc<Grant>>> {
-        if let Some(grant) = self.known(id) {
-            return Poll::Ready(Ok(grant));
-        }
-        let grant = ready!(self.membership.0.find(id))?;
-        if self.grants.len() == self.grants.capacity() {
-            self.grants.retain(|_, grant| grant.strong_count() > 0);
-        }
-        self.grants.insert(id, Arc::downgrade(&grant));
-        Poll::Ready(Ok(grant))
     }
 }

@@ -5,10 +5,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::book::Book;
-use super::link::{Direct, Life, Link};
+use super::direct::Direct;
+use super::link::{Life, Link};
 use super::pending::{Kind, Stage};
-use super::way::{Way, Window};
+use super::send_path::{SendPath, Window};
+use super::worker::Worker;
 use crate::abi::address::Address;
 use crate::abi::clock::Moment;
 use crate::abi::control::Introduction;
@@ -19,10 +20,10 @@ use crate::{Error, ErrorKind, Peer};
 /// The longest pause between two dials of a peer that has not appeared.
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
-impl Book {
+impl Worker {
     pub fn peer_at(&mut self, address: Address) -> Peer {
         let index = match self.by_address.get(&address).copied() {
-            Some(index) if !self.link(index).peer.is_mourned() => index,
+            Some(index) if !self.link(index).peer.is_loss_reported() => index,
             _ => self.add_link(&address),
         };
         self.link(index).peer.clone()
@@ -73,7 +74,7 @@ impl Book {
             return;
         };
         if Moment::now() >= dialling.next {
-            self.hub.dial(self.number, &link.addresses[0]);
+            self.context.dial(self.number, &link.addresses[0]);
             dialling.next = Moment::after(dialling.pause);
             dialling.pause = (dialling.pause + Duration::from_millis(2)).min(LONGEST_PAUSE);
         }
@@ -113,7 +114,7 @@ impl Book {
         outlet: Outlet,
         membership: Membership,
     ) -> Option<usize> {
-        let index = self.introduce(peer, Way::Direct(outlet))?;
+        let index = self.introduce(peer, SendPath::Direct(outlet))?;
         self.link(index).life = Life::Direct(Direct::new(membership));
         Some(index)
     }
@@ -124,7 +125,7 @@ impl Book {
         };
         if let Some(index) = self.introduce(
             peer,
-            Way::Routed {
+            SendPath::Routed {
                 core,
                 route,
                 window: Window::default(),
@@ -136,7 +137,7 @@ impl Book {
     }
 
     /// Makes all of the peer's addresses lead to one link, and gives its index if `way` is new.
-    fn introduce(&mut self, peer: &Introduction, way: Way) -> Option<usize> {
+    fn introduce(&mut self, peer: &Introduction, way: SendPath) -> Option<usize> {
         let is_this_way = |link: &Link| {
             let known = link
                 .peer
@@ -215,7 +216,7 @@ impl Book {
                 self.complete(token, Err(cause.clone().started(started)));
             }
         }
-        self.is_stirred = true;
+        self.needs_wakeup = true;
         if self.link(index).store.is_empty() {
             self.remove_link(index);
         }

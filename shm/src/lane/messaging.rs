@@ -1,6 +1,6 @@
 //! Sending without completions: messages written in place, or by a call that blocks.
 
-use super::{Lane, Way};
+use super::{Lane, SendPath};
 use crate::abi::record::{self, MAX_EAGER, Run};
 use crate::abi::ring::{Class, Label, Record, Slot, units_for};
 use crate::{Buffer, Error, ErrorKind, Op, Peer, Result, ThreadMode, View, ViewMut};
@@ -141,13 +141,13 @@ impl<M: ThreadMode> Lane<M> {
     }
 
     #[inline(always)]
-    fn clear_way<'p>(&self, peer: &'p Peer) -> Option<&'p Way> {
+    fn clear_way<'p>(&self, peer: &'p Peer) -> Option<&'p SendPath> {
         peer.open_way(self.id)
-            .filter(|_| !self.mailbox.has_mail() && !self.birthplace.is_forked())
+            .filter(|_| !self.events.has_events() && !self.birthplace.is_forked())
     }
 
     /// Makes progress towards a send, and gives its way if nothing but room can stop it.
-    fn find_way<'p>(&self, peer: &'p Peer, len: usize) -> Result<&'p Way> {
+    fn find_way<'p>(&self, peer: &'p Peer, len: usize) -> Result<&'p SendPath> {
         self.check_process()?;
         self.check_peer(peer)?;
         if len > MAX_EAGER {
@@ -158,8 +158,8 @@ impl<M: ThreadMode> Lane<M> {
         }
         if let Some(mut state) = self.try_lock() {
             state.turn(None);
-            if let Some(index) = state.book.index_of(peer) {
-                state.book.dial(index);
+            if let Some(index) = state.worker.index_of(peer) {
+                state.worker.dial(index);
             }
         }
         let blocked = || peer.report_loss().unwrap_or(ErrorKind::WouldBlock.into());
@@ -171,7 +171,7 @@ impl<M: ThreadMode> Lane<M> {
 }
 
 #[inline(always)]
-fn push<M: ThreadMode>(way: &Way, tag: u64, data: View<'_>) -> bool {
+fn push<M: ThreadMode>(way: &SendPath, tag: u64, data: View<'_>) -> bool {
     match M::SHARED {
         true => way.push::<true>(Class::Message, record::MESSAGE, tag, data),
         false => way.push::<false>(Class::Message, record::MESSAGE, tag, data),
@@ -179,7 +179,7 @@ fn push<M: ThreadMode>(way: &Way, tag: u64, data: View<'_>) -> bool {
 }
 
 #[inline(always)]
-fn reserve<M: ThreadMode>(way: &Way, len: usize) -> Option<Slot<'_>> {
+fn reserve<M: ThreadMode>(way: &SendPath, len: usize) -> Option<Slot<'_>> {
     match M::SHARED {
         true => way.reserve::<true>(Class::Message, len),
         false => way.reserve::<false>(Class::Message, len),
@@ -203,7 +203,7 @@ fn run_at<T: AsRef<[u8]>>(messages: &[(u64, T)]) -> Option<&[(u64, T)]> {
 
 /// Sends a run as one record, and says how many messages that was; 0 if there is no room.
 #[inline(always)]
-fn push_run<M: ThreadMode, T: AsRef<[u8]>>(way: &Way, run: &[(u64, T)]) -> usize {
+fn push_run<M: ThreadMode, T: AsRef<[u8]>>(way: &SendPath, run: &[(u64, T)]) -> usize {
     let (tag, len) = (run[0].0, run[0].1.as_ref().len());
     let Some(slot) = reserve::<M>(way, Run::HEAD + run.len() * len) else {
         return 0;
@@ -225,7 +225,7 @@ fn push_run<M: ThreadMode, T: AsRef<[u8]>>(way: &Way, run: &[(u64, T)]) -> usize
 /// Sends the first few messages, up to a run, with one claim on the ring, and says how many; 0 if
 /// there is no room.
 #[inline(always)]
-fn push_many<M: ThreadMode, T: AsRef<[u8]>>(way: &Way, messages: &[(u64, T)]) -> usize {
+fn push_many<M: ThreadMode, T: AsRef<[u8]>>(way: &SendPath, messages: &[(u64, T)]) -> usize {
     let (mut units, mut count) = (0, 0);
     for (_, data) in messages {
         let (len, more) = (data.as_ref().len(), units + units_for(data.as_ref().len()));

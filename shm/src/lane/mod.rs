@@ -2,11 +2,11 @@
 //! flight on them.
 //!
 //! `posting`, `messaging`, `reading` and `waiting` are the public calls. Behind `guard`'s lock is the `State`,
-//! which `turn` drives: it reads the rings, and keeps the `book` of `links` and operations through
+//! which `turn` drives: it reads the rings, and keeps the `worker` of `links` and operations through
 //! `sending`, `receiving` and `transfers`.
 
-mod book;
 mod crossing;
+mod direct;
 mod guard;
 mod link;
 mod links;
@@ -15,13 +15,14 @@ mod pending;
 mod posting;
 mod reading;
 mod receiving;
+mod send_path;
 mod sending;
 mod stopping;
 mod store;
 mod transfers;
 mod turn;
 mod waiting;
-mod way;
+mod worker;
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -30,18 +31,18 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-pub(crate) use way::Way;
+pub(crate) use send_path::SendPath;
 
 use crate::abi::address::Address;
 use crate::abi::fork::Birthplace;
 use crate::abi::poller::Poller;
-use crate::session::{KernelLine, Mailbox, Session};
+use crate::session::{EventQueue, KernelLine, Session};
 use crate::{Error, ErrorKind, Op, Peer, Result, Single, ThreadMode};
 use guard::Guarded;
-use pending::Loads;
+use pending::Payloads;
 use posting::Admission;
 use turn::State;
-use waiting::Bedroom;
+use waiting::Sleepers;
 
 /// Where operations are posted and messages arrive. A [`Client`](crate::Client) is one, and can
 /// open more.
@@ -54,11 +55,11 @@ pub struct Lane<M: ThreadMode = Single> {
     /// Unique in the process, so that another lane's peers are recognised.
     id: u32,
     birthplace: Birthplace,
-    mailbox: Arc<Mailbox>,
+    events: Arc<EventQueue>,
     state: Guarded,
     admission: Admission,
-    loads: Arc<Loads>,
-    bedroom: Bedroom,
+    payloads: Arc<Payloads>,
+    sleepers: Sleepers,
     /// The number in the lane's address.
     number: u32,
     session: Arc<Session>,
@@ -69,21 +70,21 @@ impl<M: ThreadMode> Lane<M> {
     pub(crate) fn open(session: Arc<Session>) -> Result<Self> {
         static LANES: AtomicU32 = AtomicU32::new(1);
         let failed = |cause| Error::system("open a lane", cause);
-        let mailbox = Arc::new(Mailbox::new(Arc::new(Poller::new().map_err(failed)?)));
+        let events = Arc::new(EventQueue::new(Arc::new(Poller::new().map_err(failed)?)));
         let (id, depth) = (LANES.fetch_add(1, Relaxed), session.options.depth);
-        let loads = Arc::new(Loads::new(depth));
-        let mut state = State::new(&session, id, M::SHARED, &mailbox, &loads).map_err(failed)?;
-        let number = session.hub.open_lane(Arc::clone(&mailbox))?;
-        state.book.number = number;
+        let payloads = Arc::new(Payloads::new(depth));
+        let mut state = State::new(&session, id, M::SHARED, &events, &payloads).map_err(failed)?;
+        let number = session.context.open_lane(Arc::clone(&events))?;
+        state.worker.number = number;
         state.turn(None);
         Ok(Self {
             id,
-            birthplace: session.hub.birthplace,
-            mailbox,
+            birthplace: session.context.birthplace,
+            events,
             state: Guarded::new(state, if M::SHARED { depth } else { 1 }),
             admission: Admission::new(depth),
-            loads,
-            bedroom: Bedroom::default(),
+            payloads,
+            sleepers: Sleepers::default(),
             number,
             session,
             mode: PhantomData,
@@ -97,7 +98,7 @@ impl<M: ThreadMode> Lane<M> {
     /// What a peer passes to [`Lane::peer`] to reach this lane: from any host if the engine listens
     /// on the network, and else from this one.
     pub fn address(&self) -> String {
-        self.session.hub.address(self.number).to_string()
+        self.session.context.address(self.number).to_string()
     }
 
     /// The peer at `address`, which is `[namespace:]name[/lane][@host:port]`.
@@ -107,15 +108,15 @@ impl<M: ThreadMode> Lane<M> {
     /// messages have been received, this gives its successor.
     pub fn peer(&self, address: &str) -> Result<Peer> {
         self.check_process()?;
-        let parsed = Address::parse(address, self.session.hub.namespace()).map_err(|why| {
+        let parsed = Address::parse(address, self.session.context.namespace()).map_err(|why| {
             Error::new(
                 ErrorKind::InvalidInput,
                 format!("{address:?} is not an address: {why}"),
             )
         })?;
         let mut state = self.lock();
-        state.read_mail();
-        Ok(state.book.peer_at(parsed))
+        state.read_events();
+        Ok(state.worker.peer_at(parsed))
     }
 
     /// Reaches `peer`, and opens a line about a kernel's queue to it; `None` if it is direct.
@@ -161,9 +162,9 @@ impl<M: ThreadMode> Drop for Lane<M> {
         if self.birthplace.is_forked() {
             return self.state.leak();
         }
-        self.session.hub.close_lane(self.number);
+        self.session.context.close_lane(self.number);
         // Links that were never opened must be closed too.
-        while self.mailbox.take().is_some() {}
+        while self.events.take().is_some() {}
     }
 }
 

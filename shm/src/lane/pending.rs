@@ -21,7 +21,7 @@ pub(super) enum Kind {
     Atomic,
     Flush,
     Nop,
-    /// Found wrong by a thread that did not have the state; its load says why.
+    /// Found wrong by a thread that did not have the state; its payload says why.
     Refused,
 }
 
@@ -47,9 +47,9 @@ pub(super) enum Stage {
     WithCore,
 }
 
-/// What is too large to keep in every operation. Loads are used again, so posts do not allocate.
+/// What is too large to keep in every operation. Payloads are used again, so posts do not allocate.
 #[derive(Default)]
-pub(super) struct Load {
+pub(super) struct Payload {
     /// A copied message, or a notification.
     pub bytes: Vec<u8>,
     pub pieces: Vec<Piece>,
@@ -63,10 +63,10 @@ pub(super) struct Load {
     pub refusal: Option<Error>,
 }
 
-/// Spare loads. Any thread may take one.
-pub(super) struct Loads(ArrayQueue<Box<Load>>);
+/// Spare payloads. Any thread may take one.
+pub(super) struct Payloads(ArrayQueue<Box<Payload>>);
 
-impl Loads {
+impl Payloads {
     /// More than this is freed, so that one huge operation does not keep its memory for good.
     const MOST_BYTES: usize = 4 << 20;
 
@@ -74,17 +74,19 @@ impl Loads {
         Self(ArrayQueue::new(depth))
     }
 
-    pub fn take(&self) -> Box<Load> {
+    pub fn take(&self) -> Box<Payload> {
         self.0.pop().unwrap_or_default()
     }
 
-    pub fn give(&self, mut load: Box<Load>) {
-        if load.bytes.capacity() + load.pieces.capacity() * size_of::<Piece>() <= Self::MOST_BYTES {
-            load.bytes.clear();
-            load.pieces.clear();
-            (load.has_notice, load.notice_is_sent) = (false, false);
-            (load.ticket, load.crossing) = (Ticket::default(), None);
-            drop(self.0.push(load));
+    pub fn give(&self, mut payload: Box<Payload>) {
+        if payload.bytes.capacity() + payload.pieces.capacity() * size_of::<Piece>()
+            <= Self::MOST_BYTES
+        {
+            payload.bytes.clear();
+            payload.pieces.clear();
+            (payload.has_notice, payload.notice_is_sent) = (false, false);
+            (payload.ticket, payload.crossing) = (Ticket::default(), None);
+            drop(self.0.push(payload));
         }
     }
 }
@@ -116,7 +118,7 @@ pub(super) struct Pending {
     /// The bytes streamed, or the pieces given to the core.
     pub done: usize,
     pub buffer: Option<Buffer>,
-    pub load: Option<Box<Load>>,
+    pub payload: Option<Box<Payload>>,
 }
 
 impl Pending {
@@ -135,14 +137,14 @@ impl Pending {
             len: 0,
             done: 0,
             buffer: None,
-            load: None,
+            payload: None,
         }
     }
 
     /// The length of what a send, or a notification, has to say.
     pub fn message_len(&self) -> usize {
-        match (&self.load, &self.buffer) {
-            (Some(load), _) => load.bytes.len(),
+        match (&self.payload, &self.buffer) {
+            (Some(payload), _) => payload.bytes.len(),
             (None, buffer) => buffer.as_ref().map_or(0, Buffer::len),
         }
     }
@@ -154,8 +156,8 @@ impl Pending {
         len: usize,
         scratch: &'a mut Vec<u8>,
     ) -> Result<View<'a>> {
-        match (&self.load, &self.buffer) {
-            (Some(load), _) => Ok(load.bytes[start..start + len].into()),
+        match (&self.payload, &self.buffer) {
+            (Some(payload), _) => Ok(payload.bytes[start..start + len].into()),
             (None, Some(buffer)) => buffer.part(start, len, scratch),
             (None, None) => Ok((&[]).into()),
         }

@@ -5,14 +5,11 @@
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::task::Poll;
 use std::time::Duration;
 
-use super::link::Life;
 use super::pending::{Kind, Pending, Receipt};
 use super::{Lane, State};
 use crate::abi::clock::Moment;
-use crate::abi::memory::{Ticket, copy_pieces};
 use crate::abi::piece::MAX_PIECES;
 use crate::abi::record::{self, MAX_EAGER};
 use crate::abi::ring::Class;
@@ -90,11 +87,11 @@ impl<M: ThreadMode> Lane<M> {
         let burst = ops.iter_mut().zip(admitted);
         match (count > 0).then(|| self.state_for_post()).flatten() {
             Some(mut state) => {
-                state.book.begin_burst();
+                state.worker.begin_burst();
                 for (op, id) in burst {
                     self.launch_in(&mut state, op, id, false);
                 }
-                state.book.end_burst();
+                state.worker.end_burst();
             }
             None => burst.for_each(|(op, id)| self.launch(op, id, false)),
         }
@@ -127,13 +124,13 @@ impl<M: ThreadMode> Lane<M> {
         self.launch(&mut op, id, true);
         let take = |state: &mut State| {
             let position = state
-                .book
+                .worker
                 .private
                 .iter()
                 .position(|completion| completion.id == id)?;
             self.admission.note_taken(1);
-            state.book.is_stirred = true;
-            Some(state.book.private.swap_remove(position))
+            state.worker.needs_wakeup = true;
+            Some(state.worker.private.swap_remove(position))
         };
         // The operation's own deadline ends the wait.
         let completion = self.wait_for(Duration::MAX, |state| {
@@ -159,16 +156,16 @@ impl<M: ThreadMode> Lane<M> {
         }
         let mut state = self.lock();
         state.turn(None);
-        let count = state.book.completions.len();
+        let count = state.worker.completions.len();
         if count > 0 && completions.is_empty() && completions.capacity() >= count {
             // The two buffers change places, so that no completion is moved.
             let spare = std::mem::take(completions).into();
-            *completions = std::mem::replace(&mut state.book.completions, spare).into();
+            *completions = std::mem::replace(&mut state.worker.completions, spare).into();
         } else {
-            completions.extend(state.book.completions.drain(..));
+            completions.extend(state.worker.completions.drain(..));
         }
         self.admission.note_taken(count);
-        state.book.is_stirred |= M::SHARED && count > 0;
+        state.worker.needs_wakeup |= M::SHARED && count > 0;
         count
     }
 
@@ -182,18 +179,18 @@ impl<M: ThreadMode> Lane<M> {
     /// [`ErrorKind::Cancelled`], or as it would have if that was too late. What a NIC already
     /// holds is waited for.
     pub fn cancel(&self, id: OpId) -> bool {
-        self.check_process().is_ok() && self.lock().book.cancel(id)
+        self.check_process().is_ok() && self.lock().worker.cancel(id)
     }
 
     #[inline(always)]
     fn take_completion(&self, state: &mut State) -> Option<Completion> {
-        if state.book.completions.is_empty() || state.credit == 0 {
+        if state.worker.completions.is_empty() || state.credit == 0 {
             state.turn(None);
         }
-        let completion = state.book.completions.pop_front()?;
+        let completion = state.worker.completions.pop_front()?;
         state.credit -= 1;
         // Another thread may sleep until there is room for its operation.
-        state.book.is_stirred |= M::SHARED;
+        state.worker.needs_wakeup |= M::SHARED;
         self.admission.note_taken(1);
         Some(completion)
     }
@@ -217,7 +214,7 @@ impl<M: ThreadMode> Lane<M> {
         } else {
             self.lock()
         };
-        state.read_mail();
+        state.read_events();
         Some(state)
     }
 
@@ -250,7 +247,7 @@ impl<M: ThreadMode> Lane<M> {
             notice: None,
             ..
         } = op
-            && state.book.submit_nop(receipt)
+            && state.worker.submit_nop(receipt)
         {
             return;
         }
@@ -266,11 +263,11 @@ impl<M: ThreadMode> Lane<M> {
             .map(Err)
             .or_else(|| self.finish_at_once(state, op))
         else {
-            return state.book.begin(self.own(op, receipt, None));
+            return state.worker.begin(self.own(op, receipt, None));
         };
         let value = *outcome.as_ref().unwrap_or(&0);
         let completion = Completion::new(id, op.context, outcome.map(drop));
-        state.book.report(
+        state.worker.report(
             receipt,
             Completion {
                 value,
@@ -313,7 +310,7 @@ impl<M: ThreadMode> Lane<M> {
                         pieces.len()
                     ));
                 }
-                if !local.is_live_in(&self.session.hub) {
+                if !local.is_live_in(&self.session.context) {
                     return invalid("the local region is deregistered, or is another client's");
                 }
                 if let Some(piece) = pieces
@@ -351,50 +348,10 @@ impl<M: ThreadMode> Lane<M> {
             way.send(M::SHARED, Class::Message, record::MESSAGE, tag, data)
                 .then_some(Ok(0))
         };
-        let mut mapped = |peer, id| {
-            let index = state.book.index_of(peer)?;
-            let link = state.book.link(index);
-            let Life::Direct(direct) = &link.life else {
-                return None;
-            };
-            direct
-                .known(id)
-                .filter(|grant| link.transfers.is_empty() && grant.memory.bytes().is_some())
-        };
         match &op.what {
             What::Send { peer, tag, data } => send(peer, *tag, *data),
             What::SendBuffer { peer, tag, buffer } => send(peer, *tag, buffer.view()?),
-            What::Copy {
-                peer,
-                direction,
-                local,
-                key,
-                pieces,
-            } if op.notice.is_none() => {
-                let (grant, pieces) = (mapped(peer, key.id)?, pieces.as_slice());
-                let (memory, local) = (grant.memory.bytes()?, local.host_bytes()?);
-                let copy = || Ok(copy_pieces(*direction, memory, local, pieces).map(|()| 0)?);
-                Some(grant.allow_copy(*direction, pieces).and_then(|()| copy()))
-            }
-            What::Atomic {
-                peer,
-                key,
-                offset,
-                atomic,
-            } => {
-                let grant = mapped(peer, key.id)?;
-                if let Err(error) = grant.allow_atomic(*offset) {
-                    return Some(Err(error));
-                }
-                match grant
-                    .memory
-                    .atomic(&mut Ticket::default(), *offset, *atomic)
-                {
-                    Poll::Ready(outcome) => Some(outcome.map_err(Error::from)),
-                    Poll::Pending => unreachable!("mapped memory needs no owner"),
-                }
-            }
-            _ => None,
+            _ => state.worker.finish_direct(op),
         }
     }
 
@@ -403,10 +360,10 @@ impl<M: ThreadMode> Lane<M> {
         let deadline = Moment::after(op.timeout.unwrap_or(self.timeout()));
         let new = |kind, peer| Pending::new(receipt, kind, deadline, peer);
         if let Some(refusal) = refusal {
-            let mut load = self.loads.take();
-            load.refusal = Some(refusal);
+            let mut payload = self.payloads.take();
+            payload.refusal = Some(refusal);
             return Pending {
-                load: Some(load),
+                payload: Some(payload),
                 buffer: op.take_buffer(),
                 ..new(Kind::Refused, None)
             };
@@ -415,11 +372,11 @@ impl<M: ThreadMode> Lane<M> {
         recipient.inspect(|peer| peer.bar());
         match std::mem::replace(&mut op.what, What::Nop) {
             What::Send { tag, data, .. } => {
-                let mut load = self.loads.take();
-                data.append_to(&mut load.bytes);
+                let mut payload = self.payloads.take();
+                data.append_to(&mut payload.bytes);
                 Pending {
                     tag,
-                    load: Some(load),
+                    payload: Some(payload),
                     ..new(Kind::Send, recipient)
                 }
             }
@@ -441,17 +398,17 @@ impl<M: ThreadMode> Lane<M> {
                 key,
                 pieces,
             } => {
-                let mut load = self.loads.take();
-                load.pieces.extend_from_slice(pieces.as_slice());
-                (load.remote, load.has_notice) = (key.id, op.notice.is_some());
+                let mut payload = self.payloads.take();
+                payload.pieces.extend_from_slice(pieces.as_slice());
+                (payload.remote, payload.has_notice) = (key.id, op.notice.is_some());
                 let tag = op.notice.map_or(0, |(tag, data)| {
-                    data.append_to(&mut load.bytes);
+                    data.append_to(&mut payload.bytes);
                     tag
                 });
                 Pending {
                     tag,
                     buffer: Some(local.into()),
-                    load: Some(load),
+                    payload: Some(payload),
                     ..new(Kind::Copy(direction), Some(peer))
                 }
             }
@@ -461,10 +418,10 @@ impl<M: ThreadMode> Lane<M> {
                 offset,
                 atomic,
             } => {
-                let mut load = self.loads.take();
-                (load.remote, load.atomic) = (key.id, Some((offset, atomic)));
+                let mut payload = self.payloads.take();
+                (payload.remote, payload.atomic) = (key.id, Some((offset, atomic)));
                 Pending {
-                    load: Some(load),
+                    payload: Some(payload),
                     ..new(Kind::Atomic, Some(peer))
                 }
             }

@@ -1,7 +1,7 @@
 //! Receiving without completions: messages read in place, or by calls that block.
 
-use super::book::CORE;
 use super::store::Arrival;
+use super::worker::CORE;
 use super::{Lane, State};
 use crate::abi::record::{self, Run};
 use crate::abi::ring::Record;
@@ -109,7 +109,7 @@ impl<M: ThreadMode> Lane<M> {
             (Some(outcome), _) => outcome,
             (None, _) => Err(match filter.peer {
                 Some(peer) => {
-                    Error::from(ErrorKind::TimedOut).because(self.lock().book.explain_wait(peer))
+                    Error::from(ErrorKind::TimedOut).because(self.lock().worker.explain_wait(peer))
                 }
                 None => ErrorKind::TimedOut.into(),
             }),
@@ -151,7 +151,7 @@ impl<M: ThreadMode> Lane<M> {
     ) -> Result<usize> {
         let (mut count, mut has_turned) = (0, false);
         while count < most {
-            if let Some((index, position)) = state.book.find_stored(filter) {
+            if let Some((index, position)) = state.worker.find_stored(filter) {
                 match state.read_stored(index, position, &mut read) {
                     Ok(()) => count += 1,
                     Err(_) if count > 0 => break,
@@ -166,7 +166,7 @@ impl<M: ThreadMode> Lane<M> {
             state.turn(Some(filter));
             has_turned = true;
         }
-        if count == 0 && (filter.peer.is_some() || !state.book.stocked.is_empty()) {
+        if count == 0 && (filter.peer.is_some() || !state.worker.stocked.is_empty()) {
             self.check_source(state, filter.peer)?;
         }
         Ok(count)
@@ -179,15 +179,15 @@ impl<M: ThreadMode> Lane<M> {
             self.check_peer(peer)?;
             peer.report_loss().map_or(Ok(()), Err)?;
             state
-                .book
+                .worker
                 .index_of(peer)
                 .into_iter()
-                .for_each(|index| state.book.dial(index));
+                .for_each(|index| state.worker.dial(index));
         }
-        if state.book.stocked.is_empty() {
+        if state.worker.stocked.is_empty() {
             Ok(())
         } else {
-            state.book.stall(peer).map_or(Ok(()), Err)
+            state.worker.stall(peer).map_or(Ok(()), Err)
         }
     }
 }
@@ -196,7 +196,7 @@ impl State {
     /// Whether a message in the ring that was last in use needs no matching.
     #[inline(always)]
     fn may_read_directly(&self) -> bool {
-        self.current != CORE && self.book.stocked.is_empty() && self.book.receives.is_empty()
+        self.current != CORE && self.worker.stocked.is_empty() && self.worker.receives.is_empty()
     }
 
     /// The fast path: reads a lone message from the direct ring that was last in use, or gives
@@ -210,7 +210,7 @@ impl State {
         if self.credit > 0
             && self.may_read_directly()
             && let Some(inlet) = self.rings.get(self.current)
-            && let Some(Some(link)) = self.book.links.get(self.current)
+            && let Some(Some(link)) = self.worker.links.get(self.current)
             && filter.takes_from(&link.peer)
             && let Some(result) = inlet.ring().take_kind(
                 record::MESSAGE,
@@ -237,7 +237,7 @@ impl State {
         most: usize,
         read: &mut impl FnMut(Message<'_>),
     ) -> usize {
-        let (ring, book) = (self.current, &mut self.book);
+        let (ring, worker) = (self.current, &mut self.worker);
         let Some(inlet) = self.rings.get(ring) else {
             return 0;
         };
@@ -247,9 +247,9 @@ impl State {
             && let Ok(Some(Record { label, payload })) = inlet.ring().peek()
             && matches!(label.kind, record::MESSAGE | record::RUN)
             && filter.takes_tag(label.word)
-            && let Some(index) = book.sender(ring, label.route)
-            && book.first_receive(index, label.word).is_none()
-            && let link = book.link(index)
+            && let Some(index) = worker.sender(ring, label.route)
+            && worker.first_receive(index, label.word).is_none()
+            && let link = worker.link(index)
             && filter.takes_from(&link.peer)
         {
             let (peer, tag) = (&link.peer, label.word);
@@ -274,7 +274,7 @@ impl State {
                 link.run_taken = 0;
             }
             if ring == CORE {
-                book.count_inflow(index, payload.len());
+                worker.count_inflow(index, payload.len());
             }
             inlet.ring().advance();
             self.credit -= 1;
@@ -289,7 +289,7 @@ impl State {
         position: usize,
         read: &mut impl FnMut(Message<'_>),
     ) -> Result<()> {
-        let link = self.book.link(index);
+        let link = self.worker.link(index);
         match link.store.get(position) {
             (tag, Arrival::Whole(data)) => read(Message {
                 peer: &link.peer,
@@ -305,7 +305,7 @@ impl State {
             }
         }
         link.store.remove(position);
-        self.book.note_removal(index);
+        self.worker.note_removal(index);
         Ok(())
     }
 }

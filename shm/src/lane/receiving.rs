@@ -4,10 +4,10 @@
 
 use std::time::Duration;
 
-use super::book::Book;
 use super::link::Life;
 use super::pending::{Kind, Pending, Stage, Token};
 use super::store::{Arrival, Body};
+use super::worker::Worker;
 use crate::abi::clock::Moment;
 use crate::abi::record::{self, Offer};
 use crate::{Buffer, Error, ErrorKind, Filter, Peer, Piece, Result, View};
@@ -24,18 +24,18 @@ fn filter_of(pending: &Pending) -> Filter<'_> {
 }
 
 /// The link and the position of the first stored message that passes `filter`.
-fn search(book: &Book, filter: &Filter<'_>) -> Option<(usize, usize)> {
+fn search(worker: &Worker, filter: &Filter<'_>) -> Option<(usize, usize)> {
     let in_link = |index: usize| {
-        let store = &book.links[index].as_ref()?.store;
+        let store = &worker.links[index].as_ref()?.store;
         Some((index, store.position(|tag, _| filter.takes_tag(tag))?))
     };
     match filter.peer {
-        Some(peer) => in_link(book.index_of(peer)?),
-        None => book.stocked.iter().find_map(|&index| in_link(index)),
+        Some(peer) => in_link(worker.index_of(peer)?),
+        None => worker.stocked.iter().find_map(|&index| in_link(index)),
     }
 }
 
-impl Book {
+impl Worker {
     #[inline(always)]
     pub fn find_stored(&self, filter: &Filter<'_>) -> Option<(usize, usize)> {
         if self.stocked.is_empty() {
@@ -109,7 +109,7 @@ impl Book {
         if link.is_holding {
             self.set_alarm(stalls_at);
             self.make_busy(index);
-            self.is_stirred = true;
+            self.needs_wakeup = true;
         }
         if !is_empty {
             self.stocked.push_back(index);
@@ -208,7 +208,7 @@ impl Book {
         let pending = self.table.get(token);
         pending.word = offer.token.get();
         let into = pending.buffer.as_ref().and_then(|buffer| buffer.region());
-        let into = into.filter(|(region, _)| region.is_live_in(&self.hub));
+        let into = into.filter(|(region, _)| region.is_live_in(&self.context));
         // The lane can read into any buffer of the host's; a core or a GPU needs a region.
         let is_on_host = pending
             .buffer
@@ -223,9 +223,9 @@ impl Book {
             pending.stage = Stage::Filling;
             return self.reply(index, record::ASK, offer.token.get(), token);
         };
-        let load = pending.load.insert(self.loads.take());
-        load.remote = offer.region.get();
-        load.pieces.push(Piece {
+        let payload = pending.payload.insert(self.payloads.take());
+        payload.remote = offer.region.get();
+        payload.pieces.push(Piece {
             local,
             remote: offer.offset.get(),
             len: offer.len.get(),

@@ -5,9 +5,9 @@
 
 use zerocopy::IntoBytes;
 
-use super::Way;
-use super::book::Book;
+use super::SendPath;
 use super::pending::{Kind, Pending, Stage, Token};
+use super::worker::Worker;
 use crate::abi::record::{self, MAX_EAGER, Offer};
 use crate::abi::ring::Class;
 use crate::{Error, ErrorKind};
@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind};
 /// Fragments sent in one turn, so that a peer that keeps up cannot keep the turn from ending.
 const FRAGMENTS_A_TURN: usize = 16;
 
-impl Book {
+impl Worker {
     /// Sends what there is room for, and says whether there was any.
     pub fn send_waiting(&mut self, index: usize) -> bool {
         let link = self.link(index);
@@ -39,7 +39,7 @@ impl Book {
         }
     }
 
-    fn send_replies(&mut self, index: usize, way: &Way) -> bool {
+    fn send_replies(&mut self, index: usize, way: &SendPath) -> bool {
         let is_shared = self.is_shared;
         let replies = &mut self.link(index).replies;
         let before = replies.len();
@@ -57,7 +57,7 @@ impl Book {
         replies.len() < before
     }
 
-    fn send_messages(&mut self, index: usize, way: &Way) -> bool {
+    fn send_messages(&mut self, index: usize, way: &SendPath) -> bool {
         let (is_shared, is_trusted) = (self.is_shared, self.link(index).is_trusted);
         let mut moved = false;
         while let Some(&token) = self.link(index).sends.front() {
@@ -82,7 +82,7 @@ impl Book {
             } else {
                 let source = pending.buffer.as_ref().and_then(|buffer| buffer.region());
                 let source =
-                    source.filter(|(region, _)| is_trusted && region.is_live_in(&self.hub));
+                    source.filter(|(region, _)| is_trusted && region.is_live_in(&self.context));
                 let (region, offset) =
                     source.map_or((0, 0), |(region, at)| (region.offer_id(), at as u64));
                 let offer = Offer {
@@ -114,7 +114,7 @@ impl Book {
         moved
     }
 
-    fn send_streams(&mut self, index: usize, way: &Way) -> bool {
+    fn send_streams(&mut self, index: usize, way: &SendPath) -> bool {
         let mut sent = 0;
         while let Some(&token) = self.link(index).streams.front()
             && sent < FRAGMENTS_A_TURN

@@ -2,13 +2,13 @@
 
 #![forbid(unsafe_code)]
 
-use super::book::Book;
 use super::pending::{Kind, Stage, Token};
+use super::worker::Worker;
 use crate::abi::clock::Moment;
 use crate::abi::record;
 use crate::{Error, ErrorKind, OpId};
 
-impl Book {
+impl Worker {
     /// Says whether the operation was still in flight.
     pub fn cancel(&mut self, id: OpId) -> bool {
         let found = self
@@ -23,7 +23,7 @@ impl Book {
     }
 
     pub fn stop(&mut self, token: Token, why: Error) {
-        self.is_stirred = true;
+        self.needs_wakeup = true;
         let pending = self.table.get(token);
         if pending.stage == Stage::WithCore {
             pending.deadline = Moment::NEVER;

@@ -4,78 +4,21 @@
 
 use std::collections::VecDeque;
 
-use std::task::{Poll, ready};
-
 use zerocopy::IntoBytes;
 
-use super::book::Book;
-use super::crossing::Crossing;
 use super::link::{Life, Link};
-use super::pending::{Kind, Load, Stage, Token};
-use crate::abi::access::Terms;
-use crate::abi::fault::{Failure, Fault};
+use super::pending::{Kind, Stage, Token};
+use super::worker::Worker;
+use crate::abi::fault::Fault;
 use crate::abi::memory::{Atomic, Direction};
 use crate::abi::piece::MAX_PIECES;
 use crate::abi::record::{self, AtomicRequest, CopyHead, Outcome, PIECES_A_RECORD};
 use crate::abi::ring::{Class, Label, units_for};
-use crate::session::Grant;
-use crate::{Buffer, Error, ErrorKind, Piece, Result, View};
+use crate::{Error, ErrorKind, Result, View};
 
-type Queue = fn(&mut Link) -> &mut VecDeque<Token>;
+pub(super) type Queue = fn(&mut Link) -> &mut VecDeque<Token>;
 
-impl Grant {
-    #[inline]
-    fn terms(&self) -> Terms {
-        Terms {
-            len: self.memory.size(),
-            rights: self.rights,
-            has_cpu_atomics: self.has_cpu_atomics,
-        }
-    }
-
-    #[inline]
-    pub(super) fn allow_copy(&self, direction: Direction, pieces: &[Piece]) -> Result<()> {
-        self.terms().allow_copy(direction, pieces).map_err(refusal)
-    }
-
-    #[inline]
-    pub(super) fn allow_atomic(&self, offset: u64) -> Result<()> {
-        self.terms().allow_atomic(offset).map_err(refusal)
-    }
-}
-
-#[cold]
-fn refusal(failure: Failure) -> Error {
-    match failure.detail {
-        "" => failure.fault.into(),
-        detail => Error::from(failure.fault).because(detail),
-    }
-}
-
-/// Goes on with a copy whose buffer is on a GPU.
-#[cold]
-fn cross(
-    grant: &Grant,
-    direction: Direction,
-    buffer: &Buffer,
-    load: &mut Load,
-) -> Poll<Result<(), Fault>> {
-    let (local, _) = buffer.region().expect("only a region is on a GPU");
-    let crossing = match &mut load.crossing {
-        Some(crossing) => crossing,
-        none => none.insert(Box::new(Crossing::start(
-            grant,
-            direction,
-            local,
-            &load.pieces,
-        )?)),
-    };
-    let outcome = ready!(crossing.poll(grant, direction, local, &load.pieces));
-    load.crossing = None;
-    Poll::Ready(outcome)
-}
-
-impl Book {
+impl Worker {
     /// Starts the waiting transfers that can start, and says whether there were any.
     pub fn start_transfers(&mut self, index: usize) -> bool {
         self.start_queue(index, |link| &mut link.pulls)
@@ -83,81 +26,41 @@ impl Book {
     }
 
     fn start_queue(&mut self, index: usize, queue: Queue) -> bool {
+        if matches!(self.link(index).life, Life::Direct(_)) {
+            return self.advance_direct(index, queue);
+        }
         let mut moved = false;
-        while let Some(&token) = queue(self.link(index)).front() {
-            if self.table.get(token).kind == Kind::Flush && !self.may_flush(index, token) {
-                break;
-            }
-            if matches!(self.link(index).life, Life::Direct(_)) {
-                let Poll::Ready(outcome) = self.carry_out(index, token) else {
-                    break;
-                };
-                queue(self.link(index)).pop_front();
-                self.end_direct(index, token, outcome);
-            } else if self.hand_over(index, token) {
-                queue(self.link(index)).pop_front();
-            } else {
-                break;
-            }
+        while let Some(&token) = queue(self.link(index)).front()
+            && self.may_start(index, token)
+            && self.hand_over(index, token)
+        {
+            queue(self.link(index)).pop_front();
             moved = true;
         }
         moved
     }
 
-    fn may_flush(&mut self, index: usize, flush: Token) -> bool {
+    /// Whether the work at the head of a queue has nothing to wait for. Only a flush can have.
+    pub fn may_start(&mut self, index: usize, token: Token) -> bool {
+        if self.table.get(token).kind != Kind::Flush {
+            return true;
+        }
         let link = self.link(index);
         // Tokens rise in the order of the posts.
-        link.with_core == 0 && link.sends.iter().all(|&send| send > flush)
+        link.with_core == 0 && link.sends.iter().all(|&send| send > token)
     }
 
-    fn carry_out(&mut self, index: usize, token: Token) -> Poll<Result<u64>> {
-        let pending = self.table.get(token);
-        let (Some(load), Some(Life::Direct(direct))) = (
-            &mut pending.load,
-            self.links[index].as_mut().map(|link| &mut link.life),
-        ) else {
-            return Poll::Ready(Ok(0));
-        };
-        let started = pending.stage == Stage::Staging;
-        let grant = ready!(direct.grant(load.remote)).map_err(|error| error.started(started))?;
-        let progress = match (pending.kind, load.atomic, &mut pending.buffer) {
-            (Kind::Atomic, Some((offset, atomic)), _) => {
-                grant.allow_atomic(offset)?;
-                grant.memory.atomic(&mut load.ticket, offset, atomic)
-            }
-            (kind, _, Some(buffer)) => {
-                let direction = if let Kind::Copy(direction) = kind {
-                    direction
-                } else {
-                    Direction::Read
-                };
-                if !started {
-                    grant.allow_copy(direction, &load.pieces)?;
-                }
-                let progress = match buffer.view_mut() {
-                    Some(bytes) => {
-                        grant
-                            .memory
-                            .copy(&mut load.ticket, direction, bytes, &load.pieces)
-                    }
-                    None => cross(&grant, direction, buffer, load),
-                };
-                progress.map_ok(|()| 0)
-            }
-            _ => unreachable!("a copy has a buffer"),
-        };
-        if progress.is_pending() {
-            (pending.stage, self.is_staging) = (Stage::Staging, true);
-        }
-        let is_atomic = pending.kind == Kind::Atomic;
-        progress.map_err(|fault| Error::from(fault).started(!is_atomic || fault == Fault::PeerLost))
-    }
-
-    fn end_direct(&mut self, index: usize, token: Token, outcome: Result<u64>) {
+    /// Follows the end of work that the lane carried out itself, and has taken out of its queue.
+    pub fn end_direct(&mut self, index: usize, token: Token, outcome: Result<u64>) {
         let pending = self.table.get(token);
         match outcome {
             _ if pending.kind == Kind::Recv => self.end_pull(token, index, outcome.map(drop)),
-            Ok(_) if pending.load.as_ref().is_some_and(|load| load.has_notice) => {
+            Ok(_)
+                if pending
+                    .payload
+                    .as_ref()
+                    .is_some_and(|payload| payload.has_notice) =>
+            {
                 pending.stage = Stage::Notifying;
                 self.link(index).sends.push_back(token);
                 self.send_waiting(index);
@@ -179,9 +82,9 @@ impl Book {
         if is_new && self.room_with_core == 0 {
             return false;
         }
-        let is_handed = match (kind, &mut pending.load) {
-            (Kind::Atomic, Some(load)) => {
-                let (offset, atomic) = load.atomic.expect("an atomic has operands");
+        let is_handed = match (kind, &mut pending.payload) {
+            (Kind::Atomic, Some(payload)) => {
+                let (offset, atomic) = payload.atomic.expect("an atomic has operands");
                 let (kind, operands) = match atomic {
                     Atomic::FetchAdd(addend) => (record::FETCH_ADD, [addend, 0]),
                     Atomic::CompareSwap { expected, new } => {
@@ -189,24 +92,26 @@ impl Book {
                     }
                 };
                 let request = AtomicRequest {
-                    remote: load.remote.into(),
+                    remote: payload.remote.into(),
                     offset: offset.into(),
                     operands: operands.map(Into::into),
                 };
                 self.submit(kind, route, token, request.as_bytes().into())
             }
             (_, None) => self.submit(record::FLUSH, route, token, (&[]).into()),
-            (_, Some(load)) => {
+            (_, Some(payload)) => {
                 if is_new {
                     let has_room = self.submitting.is_none()
-                        && self.pieces_with_core + load.pieces.len() <= MAX_PIECES
-                        && (!load.has_notice
-                            || way
-                                .take_credit::<true>(Class::Message, units_for(load.bytes.len())));
+                        && self.pieces_with_core + payload.pieces.len() <= MAX_PIECES
+                        && (!payload.has_notice
+                            || way.take_credit::<true>(
+                                Class::Message,
+                                units_for(payload.bytes.len()),
+                            ));
                     if !has_room {
                         return false;
                     }
-                    self.pieces_with_core += load.pieces.len();
+                    self.pieces_with_core += payload.pieces.len();
                     (pending.stage, self.submitting) = (Stage::WithCore, Some(token));
                 }
                 self.submit_copy(route, token)
@@ -222,7 +127,7 @@ impl Book {
 
     fn submit_copy(&mut self, route: u32, token: Token) -> bool {
         let pending = self.table.get(token);
-        let mut load = pending.load.take().expect("a copy has a load");
+        let mut payload = pending.payload.take().expect("a copy has a payload");
         let (tag, mut done) = (pending.tag, pending.done);
         let (local, _) = pending
             .buffer
@@ -231,19 +136,20 @@ impl Book {
             .expect("a core copies regions");
         let head = CopyHead {
             local: local.key().id.into(),
-            remote: load.remote.into(),
+            remote: payload.remote.into(),
         };
         let kind = if pending.kind == Kind::Copy(Direction::Write) {
             record::WRITE
         } else {
             record::READ
         };
-        if load.has_notice && !load.notice_is_sent {
-            load.notice_is_sent = self.submit(record::NOTICE, route, tag, (&load.bytes).into());
+        if payload.has_notice && !payload.notice_is_sent {
+            payload.notice_is_sent =
+                self.submit(record::NOTICE, route, tag, (&payload.bytes).into());
         }
-        let is_handed = load.has_notice == load.notice_is_sent
+        let is_handed = payload.has_notice == payload.notice_is_sent
             && loop {
-                let rest = &load.pieces[done..];
+                let rest = &payload.pieces[done..];
                 if rest.len() <= PIECES_A_RECORD {
                     let label = Label {
                         kind,
@@ -255,7 +161,7 @@ impl Book {
                 if !self.submit(
                     record::PIECES,
                     route,
-                    load.pieces.len() as u64,
+                    payload.pieces.len() as u64,
                     rest[..PIECES_A_RECORD].as_bytes().into(),
                 ) {
                     break false;
@@ -263,7 +169,7 @@ impl Book {
                 done += PIECES_A_RECORD;
             };
         let pending = self.table.get(token);
-        (pending.load, pending.done) = (Some(load), done);
+        (pending.payload, pending.done) = (Some(payload), done);
         if is_handed {
             self.submitting = None;
             self.cancels.extend(pending.stopped.map(|_| token));
@@ -316,13 +222,13 @@ impl Book {
         };
         self.room_with_core += 1;
         let (kind, stopped, peer) = (pending.kind, pending.stopped, pending.peer.clone());
-        if let Some(load) = &pending.load {
-            self.pieces_with_core -= load.pieces.len();
+        if let Some(payload) = &pending.payload {
+            self.pieces_with_core -= payload.pieces.len();
             if let Some(way) = peer.as_ref().and_then(|peer| peer.resolved().way())
-                && load.has_notice
+                && payload.has_notice
                 && outcome.fault != 0
             {
-                way.refund(units_for(load.bytes.len()));
+                way.refund(units_for(payload.bytes.len()));
             }
         }
         let loss = peer.as_ref().and_then(|peer| peer.loss().cloned());

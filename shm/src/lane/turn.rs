@@ -1,4 +1,4 @@
-//! One turn of a lane: its mail, its rings, its waiting work and its alarm.
+//! One turn of a lane: its event, its rings, its waiting work and its alarm.
 
 #![forbid(unsafe_code)]
 
@@ -7,17 +7,17 @@ use std::{io, mem};
 
 use zerocopy::IntoBytes;
 
-use super::book::{Book, CORE};
 use super::link::Life;
-use super::pending::{Loads, Stage};
+use super::pending::{Payloads, Stage};
 use super::store::Arrival;
 use super::waiting::Watch;
+use super::worker::{CORE, Worker};
 use crate::abi::clock::Moment;
 use crate::abi::inline::InlineCore;
+use crate::abi::poll_set::PollSet;
 use crate::abi::record::{self, Credit, MAX_DEPTH, Run, WINDOW};
 use crate::abi::ring::{Record, units_for};
-use crate::abi::roster::Roster;
-use crate::session::{Mail, Mailbox, Neighbour, Session};
+use crate::session::{Event, EventQueue, Neighbour, Session};
 use crate::{Error, ErrorKind, Filter, View};
 
 /// Records read from one ring in one turn.
@@ -26,9 +26,9 @@ const BURST: usize = 64;
 const GLANCES: usize = 4;
 
 pub(super) struct State {
-    pub rings: Roster,
-    pub book: Book,
-    pub mailbox: Arc<Mailbox>,
+    pub rings: PollSet,
+    pub worker: Worker,
+    pub events: Arc<EventQueue>,
     pub inline_core: Option<Arc<dyn InlineCore>>,
     /// Whether the inline core was just readied for a sleep, which one more turn would undo.
     pub core_is_resting: bool,
@@ -58,20 +58,25 @@ impl State {
         session: &Session,
         id: u32,
         is_shared: bool,
-        mailbox: &Arc<Mailbox>,
-        loads: &Arc<Loads>,
+        events: &Arc<EventQueue>,
+        payloads: &Arc<Payloads>,
     ) -> io::Result<Self> {
         Ok(Self {
-            rings: Roster::new(Arc::clone(&mailbox.poller)),
-            book: Book::new(Arc::clone(&session.hub), id, is_shared, Arc::clone(loads)),
-            mailbox: Arc::clone(mailbox),
+            rings: PollSet::new(Arc::clone(&events.poller)),
+            worker: Worker::new(
+                Arc::clone(&session.context),
+                id,
+                is_shared,
+                Arc::clone(payloads),
+            ),
+            events: Arc::clone(events),
             inline_core: session.core.clone(),
             core_is_resting: false,
             current: CORE,
             is_steady: false,
             credit: 0,
             has_worked: false,
-            watch: Watch::new(&mailbox.poller, session.core.as_deref())?,
+            watch: Watch::new(&events.poller, session.core.as_deref())?,
             turns: 0,
         })
     }
@@ -81,7 +86,7 @@ impl State {
     pub fn turn(&mut self, wanted: Option<&Filter<'_>>) -> bool {
         self.turns = self.turns.wrapping_add(1);
         self.credit = BURST as u32;
-        let mut worked = self.read_mail();
+        let mut worked = self.read_events();
         if let Some(core) = &self.inline_core
             && !mem::take(&mut self.core_is_resting)
         {
@@ -96,18 +101,18 @@ impl State {
                 found = self.read_ring(index, wanted);
             }
         }
-        let book = &mut self.book;
-        if !book.cancels.is_empty() || !book.nops.is_empty() || book.submitting.is_some() {
-            worked |= book.submit_loose();
+        let worker = &mut self.worker;
+        if !worker.cancels.is_empty() || !worker.nops.is_empty() || worker.submitting.is_some() {
+            worked |= worker.submit_loose();
         }
-        if !book.busy.is_empty() {
+        if !worker.busy.is_empty() {
             worked |= self.advance_busy();
         }
-        let book = &mut self.book;
-        if book.alarm != Moment::NEVER && Moment::now() >= book.alarm {
-            book.ring_alarm();
+        let worker = &mut self.worker;
+        if worker.alarm != Moment::NEVER && Moment::now() >= worker.alarm {
+            worker.ring_alarm();
         }
-        book.is_stirred |= worked;
+        worker.needs_wakeup |= worked;
         self.has_worked |= worked;
         worked
     }
@@ -133,14 +138,14 @@ impl State {
             Halt::Wanted => return true,
             Halt::Corrupt if index == CORE => {
                 self.rings.remove(CORE);
-                self.book.core = Err(Error::new(
+                self.worker.core = Err(Error::new(
                     ErrorKind::EngineLost,
                     "the engine's ring is corrupt",
                 ));
             }
             Halt::Corrupt => {
                 self.rings.remove(index);
-                self.book.expel(index);
+                self.worker.expel(index);
             }
         }
         false
@@ -158,12 +163,12 @@ impl State {
             nops += 1;
         }
         if nops > 0 {
-            self.book.end_nops(nops, || Ok(()));
+            self.worker.end_nops(nops, || Ok(()));
         }
         let mut halt = Halt::Done;
         for _ in nops..most {
             halt = match inlet.ring().peek() {
-                Ok(Some(record)) => self.book.take_record(index, record, wanted),
+                Ok(Some(record)) => self.worker.take_record(index, record, wanted),
                 Ok(None) => break,
                 Err(_) => Halt::Corrupt,
             };
@@ -178,21 +183,21 @@ impl State {
 
     fn advance_busy(&mut self) -> bool {
         let mut moved = false;
-        self.book.is_staging = false;
+        self.worker.is_staging = false;
         // Links that stay busy join the list again, behind those that have yet to be visited.
-        let visits = self.book.busy.len();
+        let visits = self.worker.busy.len();
         for position in 0..visits {
-            let index = self.book.busy[position];
-            self.book.link(index).is_busy = false;
-            moved |= self.book.advance(index) | self.pace_sender(index);
+            let index = self.worker.busy[position];
+            self.worker.link(index).is_busy = false;
+            moved |= self.worker.advance(index) | self.pace_sender(index);
         }
-        self.book.busy.drain(..visits);
+        self.worker.busy.drain(..visits);
         moved
     }
 
     /// Holds a peer's messages back while its store is full, and sends the credit that is due.
     fn pace_sender(&mut self, index: usize) -> bool {
-        let link = self.book.link(index);
+        let link = self.worker.link(index);
         let is_full = link.store.is_full();
         let changed = mem::replace(&mut link.is_holding, is_full) != is_full;
         if !matches!(link.life, Life::Routed) {
@@ -214,67 +219,67 @@ impl State {
             messages: allowed.into(),
         };
         let is_sent = self
-            .book
+            .worker
             .submit(record::CREDIT, route, 0, credit.as_bytes().into());
         match is_sent {
-            true => self.book.link(index).inflow.credited = (consumed, allowed),
-            false => self.book.make_busy(index),
+            true => self.worker.link(index).inflow.credited = (consumed, allowed),
+            false => self.worker.make_busy(index),
         }
         is_sent
     }
 
     #[inline(always)]
-    pub fn read_mail(&mut self) -> bool {
-        let has_mail = self.mailbox.has_mail();
-        if has_mail {
-            while let Some(mail) = self.mailbox.take() {
-                self.take_mail(mail);
+    pub fn read_events(&mut self) -> bool {
+        let has_events = self.events.has_events();
+        if has_events {
+            while let Some(event) = self.events.take() {
+                self.take_event(event);
             }
         }
-        has_mail
+        has_events
     }
 
     #[cold]
-    fn take_mail(&mut self, mail: Mail) {
-        self.book.is_stirred = true;
+    fn take_event(&mut self, event: Event) {
+        self.worker.needs_wakeup = true;
         let unwatchable = |cause| Error::system("watch a ring", cause);
-        match mail {
-            Mail::Engine {
+        match event {
+            Event::Engine {
                 outlet,
                 inlet,
                 in_flight,
             } => {
-                self.book.room_with_core = in_flight;
-                self.book.core = self
+                self.worker.room_with_core = in_flight;
+                self.worker.core = self
                     .rings
                     .insert(CORE, inlet)
                     .map(|()| Arc::new(outlet))
                     .map_err(unwatchable);
             }
-            Mail::EngineLost(cause) => {
+            Event::EngineLost(cause) => {
                 self.read_to_end(CORE);
-                self.book.lose_engine(cause);
+                self.worker.lose_engine(cause);
             }
-            Mail::Joined(peer, outlet, inlet, membership) => {
-                if let Some(index) = self.book.join(&peer, outlet, membership)
+            Event::Joined(peer, outlet, inlet, membership) => {
+                if let Some(index) = self.worker.join(&peer, outlet, membership)
                     && let Err(cause) = self.rings.insert(index, inlet)
                 {
-                    self.book.lose(index, unwatchable(cause));
+                    self.worker.lose(index, unwatchable(cause));
                 }
             }
-            Mail::Absent {
+            Event::Absent {
                 address,
                 reason,
                 retry,
-            } => self.book.note_absence(&address, reason, retry),
-            Mail::Parted(neighbour) => self.part(&neighbour),
+            } => self.worker.note_absence(&address, reason, retry),
+            Event::Parted(neighbour) => self.part(&neighbour),
         }
     }
 
     fn part(&mut self, neighbour: &Arc<Neighbour>) {
         let is_it = |life: &Life| matches!(life, Life::Direct(it) if Arc::ptr_eq(&it.membership.0, neighbour));
         let Some(index) = self
-            .book
+            .worker
             .links
             .iter()
             .position(|link| link.as_ref().is_some_and(|it| is_it(&it.life)))
@@ -287,8 +292,9 @@ impl State {
         } else {
             "has died"
         };
-        let why = format!("{} {how}", self.book.link(index).peer.address());
-        self.book.lose(index, Error::new(ErrorKind::PeerLost, why));
+        let why = format!("{} {how}", self.worker.link(index).peer.address());
+        self.worker
+            .lose(index, Error::new(ErrorKind::PeerLost, why));
     }
 
     /// Takes the last records of a ring whose writer is gone, and lets go of it.
@@ -300,7 +306,7 @@ impl State {
     }
 }
 
-impl Book {
+impl Worker {
     /// The link that a record in the ring `ring` came by.
     #[inline(always)]
     pub fn sender(&self, ring: usize, route: u32) -> Option<usize> {

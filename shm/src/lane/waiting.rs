@@ -76,19 +76,21 @@ impl Watch {
 
 /// Where the threads sleep that do not watch.
 #[derive(Default)]
-pub(super) struct Bedroom {
+pub(super) struct Sleepers {
     /// How often a watcher has woken.
-    mornings: Mutex<u64>,
-    morning: Condvar,
+    wakeups: Mutex<u64>,
+    woken: Condvar,
     is_crowded: AtomicBool,
 }
 
 impl State {
     #[inline(always)]
     pub fn rouse_watcher(&mut self) {
-        if self.watch.is_watched && (self.book.is_stirred || self.book.alarm < self.watch.alarm) {
+        if self.watch.is_watched
+            && (self.worker.needs_wakeup || self.worker.alarm < self.watch.alarm)
+        {
             self.watch.is_watched = false;
-            self.mailbox.poller.wake();
+            self.events.poller.wake();
         }
     }
 
@@ -115,10 +117,10 @@ impl State {
 
     /// Starts a watch, and says when the lane next needs a turn by itself.
     fn begin_watch(&mut self, rest: Option<Duration>) -> Option<Duration> {
-        (self.watch.is_watched, self.book.is_stirred) = (true, false);
-        self.watch.alarm = self.book.alarm;
-        let nap = self.book.is_staging.then_some(NAP);
-        [rest, nap, self.book.alarm.remaining()]
+        (self.watch.is_watched, self.worker.needs_wakeup) = (true, false);
+        self.watch.alarm = self.worker.alarm;
+        let nap = self.worker.is_staging.then_some(NAP);
+        [rest, nap, self.worker.alarm.remaining()]
             .into_iter()
             .flatten()
             .min()
@@ -132,7 +134,7 @@ impl<M: ThreadMode> Lane<M> {
     pub(super) fn lingers(&self) -> bool {
         self.session.options.idle != Idle::Sleep
             && self.session.core.is_none()
-            && !self.bedroom.is_crowded.load(Relaxed)
+            && !self.sleepers.is_crowded.load(Relaxed)
     }
 
     /// Calls `attempt`, which takes the turns, until it has a result or `timeout` has passed.
@@ -144,14 +146,14 @@ impl<M: ThreadMode> Lane<M> {
     ) -> Option<R> {
         let mut pacer = Pacer::new(
             self.session.options.idle,
-            self.bedroom.is_crowded.load(Relaxed),
+            self.sleepers.is_crowded.load(Relaxed),
         );
         let mut began = None;
         let mut left = || timeout.saturating_sub(began.get_or_insert_with(Instant::now).elapsed());
         let (mut attempts, mut is_sleepy) = (0u32, false);
         let result = loop {
             let mut state = self.lock();
-            // The last attempt before a sleep comes after the bells are armed.
+            // The last attempt before a sleep comes after the flags are armed.
             let rest = if is_sleepy {
                 state.prepare_to_sleep()
             } else {
@@ -181,22 +183,20 @@ impl<M: ThreadMode> Lane<M> {
             // After a sleep comes one plain attempt, which spares arming for what has woken us.
             is_sleepy = !has_worked && !is_sleepy && pacer.should_sleep();
         };
-        if pacer.is_crowded() != self.bedroom.is_crowded.load(Relaxed) {
-            self.bedroom.is_crowded.store(pacer.is_crowded(), Relaxed);
+        if pacer.is_crowded() != self.sleepers.is_crowded.load(Relaxed) {
+            self.sleepers.is_crowded.store(pacer.is_crowded(), Relaxed);
         }
         result
     }
 
     #[cold]
     fn sleep(&self, mut state: Guard<'_, M>, rest: Option<Duration>, left: Duration) {
-        let Bedroom {
-            mornings, morning, ..
-        } = &self.bedroom;
-        let mornings = || mornings.lock().unwrap_or_else(PoisonError::into_inner);
+        let Sleepers { wakeups, woken, .. } = &self.sleepers;
+        let wakeups = || wakeups.lock().unwrap_or_else(PoisonError::into_inner);
         if state.watch.has_watcher {
-            let evening = *mornings();
+            let seen = *wakeups();
             drop(state);
-            return drop(morning.wait_timeout_while(mornings(), left, |now| *now == evening));
+            return drop(woken.wait_timeout_while(wakeups(), left, |now| *now == seen));
         }
         let timeout = state.begin_watch(rest).map_or(left, |due| due.min(left));
         state.watch.has_watcher = true;
@@ -205,7 +205,7 @@ impl<M: ThreadMode> Lane<M> {
         drop(state);
         let mut state = match futexes.flatten() {
             Some(futexes) => {
-                self.mailbox.poller.wait_on(futexes, timeout);
+                self.events.poller.wait_on(futexes, timeout);
                 let mut state = self.lock();
                 state.rings.leave_futexes();
                 state
@@ -214,14 +214,14 @@ impl<M: ThreadMode> Lane<M> {
         };
         (state.watch.has_watcher, state.watch.is_watched) = (false, false);
         if M::SHARED {
-            *mornings() += 1;
-            morning.notify_all();
+            *wakeups() += 1;
+            woken.notify_all();
         }
     }
 
     fn take_wake_ups(&self, timeout: Duration) -> Guard<'_, M> {
         let (mut tokens, mut count) = ([0; 64], 0);
-        self.mailbox.poller.wait(Some(timeout), |token| {
+        self.events.poller.wait(Some(timeout), |token| {
             tokens[count] = token;
             count += 1;
         });
@@ -248,7 +248,7 @@ impl<M: ThreadMode> Lane<M> {
         let mut state = self.take_wake_ups(Duration::ZERO);
         state.watch.is_watched = false;
         let rest = state.prepare_to_sleep();
-        let is_idle = !state.turn(None) && state.book.completions.is_empty();
+        let is_idle = !state.turn(None) && state.worker.completions.is_empty();
         let Some(rest) = rest.filter(|_| is_idle) else {
             return false;
         };
@@ -261,6 +261,6 @@ impl<M: ThreadMode> Lane<M> {
 /// The descriptor that [`Lane::arm`] makes readable. It is never to be read.
 impl<M: ThreadMode> AsFd for Lane<M> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.mailbox.poller.as_fd()
+        self.events.poller.as_fd()
     }
 }

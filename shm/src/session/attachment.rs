@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::{HEARD_AT_ONCE, Hub, Mail, State};
+use super::{Context, Event, HEARD_AT_ONCE, State};
 use crate::abi::VERSION;
 use crate::abi::channel::{Channel, Incoming};
 use crate::abi::control::{Reply, Request};
@@ -48,7 +48,7 @@ pub(super) fn out_of_descriptors() -> std::io::Error {
     rustix::io::Errno::MFILE.into()
 }
 
-impl Hub {
+impl Context {
     /// Introduces the client, with all that it already has, without waiting for answers.
     pub(super) fn greet(&self, state: &mut State, socket: Socket) -> Result<()> {
         let failed = |cause| Error::system("attach", cause);
@@ -152,9 +152,9 @@ impl Hub {
                 let rings = refusal.map_or_else(open, |why| Err(refused(why)));
                 entry.verdict = Some(rings.as_ref().map(drop).map_err(Error::clone));
                 entry
-                    .mailbox
+                    .events
                     .post(
-                        rings.map_or_else(Mail::EngineLost, |(outlet, inlet)| Mail::Engine {
+                        rings.map_or_else(Event::EngineLost, |(outlet, inlet)| Event::Engine {
                             outlet,
                             inlet,
                             in_flight: state.in_flight,
@@ -169,7 +169,7 @@ impl Hub {
                 retry,
             } => {
                 if let Some(entry) = state.lanes.get(&lane) {
-                    entry.mailbox.post(Mail::Absent {
+                    entry.events.post(Event::Absent {
                         address,
                         reason,
                         retry,
@@ -208,7 +208,7 @@ impl State {
         self.cut_kernel_lines();
         for entry in self.lanes.values_mut() {
             entry.verdict.get_or_insert(Ok(()));
-            entry.mailbox.post(Mail::EngineLost(cause.clone()));
+            entry.events.post(Event::EngineLost(cause.clone()));
         }
         self.absence = Some(cause);
     }

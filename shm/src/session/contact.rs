@@ -7,7 +7,7 @@ use std::sync::{Arc, Once};
 
 use super::attachment::out_of_descriptors;
 use super::word::Word;
-use super::{HEARD_AT_ONCE, Hub, Mail, Mailbox, Membership, Neighbour, State};
+use super::{Context, Event, EventQueue, HEARD_AT_ONCE, Membership, Neighbour, State};
 use crate::abi::address::Address;
 use crate::abi::channel::{Channel, Incoming};
 use crate::abi::control::{Cookie, Introduction, Place, Request};
@@ -21,7 +21,7 @@ use crate::{AtomicDomain, Error, ErrorKind};
 pub(super) struct Contact {
     token: u64,
     neighbour: Arc<Neighbour>,
-    mailbox: Arc<Mailbox>,
+    events: Arc<EventQueue>,
     lane: u32,
     address: Address,
     /// For the peer's access to this client's foreign memory.
@@ -89,7 +89,7 @@ impl Contact {
     }
 }
 
-impl Hub {
+impl Context {
     pub(super) fn meet(
         &self,
         state: &mut State,
@@ -112,7 +112,7 @@ impl Hub {
             Err(cause) => {
                 let reason = Error::system("open a link", cause).to_string();
                 for address in peer.addresses {
-                    entry.mailbox.post(Mail::Absent {
+                    entry.events.post(Event::Absent {
                         address,
                         reason: reason.clone(),
                         retry: false,
@@ -124,7 +124,7 @@ impl Hub {
         let contact = Contact {
             token,
             neighbour: Arc::new(Neighbour::new(channel)),
-            mailbox: Arc::clone(&entry.mailbox),
+            events: Arc::clone(&entry.events),
             lane,
             address: address.clone(),
             stage: None,
@@ -132,8 +132,8 @@ impl Hub {
         };
         let membership = Membership(Arc::clone(&contact.neighbour));
         entry
-            .mailbox
-            .post(Mail::Joined(peer, outlet, inlet, membership));
+            .events
+            .post(Event::Joined(peer, outlet, inlet, membership));
         state.tell_engine(&contact.announcement());
         state.contacts.insert(token, contact);
     }
@@ -195,13 +195,13 @@ impl Hub {
                         contact.neighbour.note_refusal(id, why);
                     }
                 }
-                contact.mailbox.poller.wake();
+                contact.events.poller.wake();
             }
             Word::Refuse { id, why } => {
                 let failed = |why| Error::new(ErrorKind::System, "the peer failed").because(why);
                 let why = why.map_or(ErrorKind::BadKey.into(), failed);
                 contact.neighbour.note_refusal(id, why);
-                contact.mailbox.poller.wake();
+                contact.events.poller.wake();
             }
             Word::Opened { id } => {
                 if let Some(entry) = state.regions.held_by_contact(token, id) {
@@ -251,7 +251,7 @@ impl State {
             contact.close();
             self.regions.forget_contact(token);
             self.tell_engine(&Request::Unlinked { link: token });
-            contact.mailbox.post(Mail::Parted(contact.neighbour));
+            contact.events.post(Event::Parted(contact.neighbour));
         }
     }
 }

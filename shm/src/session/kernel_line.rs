@@ -4,7 +4,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::{Hub, Session, State};
+use super::{Context, Session, State};
 use crate::abi::control::Request;
 use crate::abi::inline::InlineCore;
 use crate::{ErrorKind, Result};
@@ -16,7 +16,7 @@ pub(super) struct LineEntry {
 
 /// Belongs to one route, in one life of the engine. Dropping it closes the queue.
 pub struct KernelLine {
-    hub: Arc<Hub>,
+    context: Arc<Context>,
     queue: u64,
     lane: u32,
     route: u32,
@@ -25,7 +25,7 @@ pub struct KernelLine {
 
 impl KernelLine {
     pub(crate) fn new(session: &Session, lane: u32, route: u32) -> Result<Self> {
-        let mut state = session.hub.enter()?;
+        let mut state = session.context.enter()?;
         let queue = state.new_token();
         let entry = LineEntry {
             answer: None,
@@ -33,7 +33,7 @@ impl KernelLine {
         };
         state.kernel_lines.insert(queue, entry);
         Ok(Self {
-            hub: Arc::clone(&session.hub),
+            context: Arc::clone(&session.context),
             queue,
             lane,
             route,
@@ -46,7 +46,7 @@ impl KernelLine {
         let Self {
             queue, lane, route, ..
         } = *self;
-        let mut state = self.hub.enter()?;
+        let mut state = self.context.enter()?;
         state
             .kernel_lines
             .get_mut(&queue)
@@ -63,7 +63,7 @@ impl KernelLine {
             fds,
         );
         drop(state);
-        self.hub
+        self.context
             .await_answer(|state| match state.kernel_lines.get(&queue) {
                 Some(entry) => entry.answer.clone().map(Ok),
                 None => Some(Err(ErrorKind::EngineLost.into())),
@@ -72,7 +72,7 @@ impl KernelLine {
 
     /// Has `tell` called when the engine is gone, which may be now. It must not block.
     pub fn on_engine_loss(&self, tell: impl Fn() + Send + 'static) {
-        match self.hub.lock().kernel_lines.get_mut(&self.queue) {
+        match self.context.lock().kernel_lines.get_mut(&self.queue) {
             Some(entry) => entry.on_engine_loss = Some(Box::new(tell)),
             None => tell(),
         }
@@ -87,7 +87,7 @@ impl KernelLine {
 impl Drop for KernelLine {
     fn drop(&mut self) {
         let queue = self.queue;
-        if let Ok(mut state) = self.hub.enter()
+        if let Ok(mut state) = self.context.enter()
             && state.kernel_lines.remove(&queue).is_some()
         {
             state.tell_engine(&Request::CloseKernelQueue { queue });

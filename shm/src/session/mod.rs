@@ -8,8 +8,8 @@
 
 mod attachment;
 mod contact;
+mod events;
 mod kernel_line;
-mod mailbox;
 mod neighbour;
 mod regions;
 mod service;
@@ -23,8 +23,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{env, fmt, mem, process};
 
+pub(crate) use events::{Event, EventQueue};
 pub use kernel_line::KernelLine;
-pub(crate) use mailbox::{Mail, Mailbox};
 pub(crate) use neighbour::{Grant, Membership, Neighbour};
 
 use crate::abi::address::{Address, LaneName};
@@ -72,14 +72,14 @@ fn made_up_name() -> Result<String> {
 
 /// Keeps a client attached. Each lane holds it.
 pub(crate) struct Session {
-    pub hub: Arc<Hub>,
+    pub context: Arc<Context>,
     pub options: Options,
     pub core: Option<Arc<dyn InlineCore>>,
     service: Option<JoinHandle<()>>,
 }
 
 /// What the application's threads and the service thread share.
-pub(crate) struct Hub {
+pub(crate) struct Context {
     state: Mutex<State>,
     /// Signalled whenever the service thread has changed the state.
     changed: Condvar,
@@ -111,7 +111,7 @@ struct State {
 
 struct LaneEntry {
     id: u64,
-    mailbox: Arc<Mailbox>,
+    events: Arc<EventQueue>,
     verdict: Option<Result<()>>,
 }
 
@@ -130,7 +130,7 @@ impl State {
 
 impl Session {
     pub fn start(options: &Options, level: ThreadLevel, origin: Origin) -> Result<Arc<Self>> {
-        let hub = Arc::new(Hub::new(options, level)?);
+        let context = Arc::new(Context::new(options, level)?);
         let (socket, core, daemon) = match origin {
             Origin::Embedded(socket, core) => (socket.into(), core, None),
             Origin::Daemon(path) => {
@@ -142,19 +142,19 @@ impl Session {
                 )
             }
         };
-        hub.greet(&mut hub.lock(), socket)?;
-        let served = Arc::clone(&hub);
+        context.greet(&mut context.lock(), socket)?;
+        let served = Arc::clone(&context);
         let service = thread::Builder::new()
             .name("corelane-serve".into())
             .spawn(move || served.serve(daemon))
             .map_err(|cause| Error::system("start the service thread", cause))?;
         let session = Self {
-            hub,
+            context,
             options: options.clone(),
             core,
             service: Some(service),
         };
-        session.hub.await_answer(|state| match &state.engine {
+        session.context.await_answer(|state| match &state.engine {
             Some(engine) if engine.is_accepted => Some(Ok(())),
             _ => state.absence.clone().map(Err),
         })?;
@@ -164,18 +164,18 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let (hub, service) = (&self.hub, self.service.take());
-        if hub.birthplace.is_forked() {
+        let (context, service) = (&self.context, self.service.take());
+        if context.birthplace.is_forked() {
             // The thread does not exist here, and may have held the lock at the fork.
             return mem::forget(service);
         }
-        let retired = hub.lock().retire_all();
+        let retired = context.lock().retire_all();
         drop(retired);
-        hub.wait(FAREWELL, |state| {
+        context.wait(FAREWELL, |state| {
             (!state.regions.has_foreign()).then_some(())
         });
-        hub.lock().is_stopping = true;
-        hub.poller.wake();
+        context.lock().is_stopping = true;
+        context.poller.wake();
         // Dropping a region's owner on the service thread may be what dropped the last lane.
         if let Some(service) = service.filter(|it| it.thread().id() != thread::current().id()) {
             let _ = service.join();
@@ -185,11 +185,13 @@ impl Drop for Session {
 
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Session").field(&self.hub.name()).finish()
+        f.debug_tuple("Session")
+            .field(&self.context.name())
+            .finish()
     }
 }
 
-impl Hub {
+impl Context {
     fn new(options: &Options, level: ThreadLevel) -> Result<Self> {
         let namespace = options
             .namespace
@@ -283,21 +285,21 @@ impl Hub {
         }
     }
 
-    /// Numbers a new lane. Its rings come by mail, now or when there is an engine again.
-    pub fn open_lane(&self, mailbox: Arc<Mailbox>) -> Result<u32> {
+    /// Numbers a new lane. Its rings come by event, now or when there is an engine again.
+    pub fn open_lane(&self, events: Arc<EventQueue>) -> Result<u32> {
         let id = random()? as u64;
         let mut state = self.enter()?;
         let lane = state.lanes_opened;
         state.lanes_opened += 1;
         if let Some(absence) = &state.absence {
-            mailbox.post(Mail::EngineLost(absence.clone()));
+            events.post(Event::EngineLost(absence.clone()));
         }
         let verdict = state.engine.is_none().then_some(Ok(()));
         state.lanes.insert(
             lane,
             LaneEntry {
                 id,
-                mailbox,
+                events,
                 verdict,
             },
         );

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::attachment::Attachment;
 use super::word::Word;
-use super::{Hub, State};
+use super::{Context, State};
 use crate::abi::channel::Channel;
 use crate::abi::control::{Registration, Request};
 use crate::abi::device::GpuWay;
@@ -213,7 +213,7 @@ impl State {
     }
 }
 
-impl Hub {
+impl Context {
     /// Returns once the engine knows the region, or at once while there is no engine.
     pub fn register(&self, registration: Registration, backing: Arc<Backing>) -> Result<()> {
         let Registration { id, offer_id, .. } = registration;

@@ -4,13 +4,13 @@ use std::mem;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use super::Hub;
+use super::Context;
 use crate::abi::folder;
 
 /// How often a client without an engine looks for one.
 const RETRY: Duration = Duration::from_millis(100);
 
-impl Hub {
+impl Context {
     /// Runs until the session ends. `daemon` is where to attach again; an embedded engine has no
     /// successor.
     pub(super) fn serve(&self, daemon: Option<Option<PathBuf>>) {

@@ -6,13 +6,13 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use corelane::abi::VERSION;
 use corelane::abi::address::Address;
-use corelane::abi::bell::Barrier;
 use corelane::abi::control::{Place, Registration, Reply, Request};
 use corelane::abi::duplex::{self, Inlet, Side};
 use corelane::abi::record::*;
 use corelane::abi::ring::{Class, Consumer, Cursors, Label, MAX_PAYLOAD, Ring, UNIT, Unit};
 use corelane::abi::segment::Segment;
 use corelane::abi::stage::Stage;
+use corelane::abi::wake::Barrier;
 use corelane::{AtomicDomain, Filter, Op, Region, RegionOptions, Rights};
 
 use crate::identity::identity;
@@ -147,7 +147,7 @@ fn attach(daemon: &Daemon, stranger: &Stranger) -> [OwnedFd; 2] {
 /// The next record that passes `test`, or `None` if the core closes the lane.
 fn await_record(inlet: &mut Inlet, test: impl Fn(Label) -> bool) -> Option<Label> {
     loop {
-        inlet.bell().arm();
+        inlet.flag().arm();
         Barrier::of_this_process().before_sleep();
         while inlet.is_ready() {
             let label = inlet

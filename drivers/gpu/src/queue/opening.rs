@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use corelane::abi::KernelLine;
+use corelane::KernelLine;
 use corelane::{Client, Error, ErrorKind, Peer, Result, ThreadMode};
 use corelane_drivers::kernel::dialogue::{
     Answer, Ask, GdaRail, GdaWish, MAX_REGIONS, Opening, Refusal,

@@ -1,6 +1,6 @@
 //! The incoming rings of one thread, kept so that idle ones cost nothing a turn.
 //!
-//! A *hot* ring is read in every turn. A *cold* one has its bell armed, so that it can end a sleep,
+//! A *hot* ring is read in every turn. A *cold* one has its flag armed, so that it can end a sleep,
 //! and is glanced at in rotation, so that a thread that stays awake needs no system call for it.
 
 #![forbid(unsafe_code)]
@@ -8,11 +8,11 @@
 use std::io;
 use std::sync::Arc;
 
-use super::bell::Barrier;
 use super::clock::Moment;
 use super::duplex::Inlet;
 use super::futex::Futexes;
 use super::poller::Poller;
+use super::wake::Barrier;
 
 /// So many rings stay hot however quiet they are.
 const ALWAYS_HOT: usize = 4;
@@ -30,7 +30,7 @@ struct Member {
 
 /// Rings by index. A ring's index is also its token in the poller.
 #[derive(Debug)]
-pub struct Roster {
+pub struct PollSet {
     members: Vec<Option<Member>>,
     hot: Vec<usize>,
     cold: Vec<usize>,
@@ -40,7 +40,7 @@ pub struct Roster {
     poller: Arc<Poller>,
 }
 
-impl Roster {
+impl PollSet {
     /// No rings.
     pub fn new(poller: Arc<Poller>) -> Self {
         Self {
@@ -144,13 +144,13 @@ impl Roster {
         if let Some(Some(member)) = self.members.get_mut(index)
             && !std::mem::replace(&mut member.is_hot, true)
         {
-            member.is_nudged |= member.inlet.bell().disarm();
+            member.is_nudged |= member.inlet.flag().disarm();
             self.cold.retain(|&other| other != index);
             self.hot.push(index);
         }
     }
 
-    /// Arms every bell, and says whether all the rings were still empty afterwards.
+    /// Arms every flag, and says whether all the rings were still empty afterwards.
     pub fn prepare_to_sleep(&mut self) -> bool {
         self.cool(|_| true);
         self.hot.is_empty()
@@ -167,7 +167,7 @@ impl Roster {
                 if std::mem::take(&mut member.is_nudged) && !member.inlet.socket().take_nudge() {
                     self.poller.remove(&member.inlet);
                 }
-                member.inlet.bell().arm();
+                member.inlet.flag().arm();
                 member.is_hot = false;
                 cold.push(index);
             }
@@ -184,28 +184,28 @@ impl Roster {
         }
     }
 
-    /// After [`Roster::prepare_to_sleep`]: has the rings wake [`Poller::wait_on`], until
-    /// [`Roster::leave_futexes`]. `None` if they cannot, and must be waited for in the poller.
+    /// After [`PollSet::prepare_to_sleep`]: has the rings wake [`Poller::wait_on`], until
+    /// [`PollSet::leave_futexes`]. `None` if they cannot, and must be waited for in the poller.
     pub fn enter_futexes(&mut self) -> Option<Futexes> {
         let room = Futexes::with_room_for(self.cold.len() + 1);
         let mut futexes = room.filter(|_| self.hot.is_empty())?;
         for member in self.cold.iter().flat_map(|&index| &self.members[index]) {
-            let bell = member.inlet.bell();
-            futexes.push(bell.futex(), bell.enter_futex());
+            let flag = member.inlet.flag();
+            futexes.push(flag.futex(), flag.enter_futex());
         }
         Some(futexes)
     }
 
-    /// Makes hot the rings whose bells were answered, and has the others wake the poller again.
+    /// Makes hot the rings whose flags were answered, and has the others wake the poller again.
     pub fn leave_futexes(&mut self) {
         for member in self.hot.iter().flat_map(|&index| &self.members[index]) {
-            member.inlet.bell().leave_futex();
+            member.inlet.flag().leave_futex();
         }
         for position in (0..self.cold.len()).rev() {
             let index = self.cold[position];
             if self
                 .get(index)
-                .is_some_and(|inlet| !inlet.bell().leave_futex())
+                .is_some_and(|inlet| !inlet.flag().leave_futex())
             {
                 self.warm(index);
             }

@@ -13,7 +13,7 @@ use crate::abi::control::Introduction;
 use crate::abi::duplex::{Inlet, Outlet};
 use crate::abi::poller::Poller;
 
-pub(crate) enum Mail {
+pub(crate) enum Event {
     /// The rings to a core, and how much one-sided work it takes at once.
     Engine {
         outlet: Outlet,
@@ -34,36 +34,36 @@ pub(crate) enum Mail {
     Parted(Arc<Neighbour>),
 }
 
-pub(crate) struct Mailbox {
-    has_mail: AtomicBool,
-    mail: SegQueue<Mail>,
+pub(crate) struct EventQueue {
+    has_events: AtomicBool,
+    event: SegQueue<Event>,
     /// What the lane sleeps on.
     pub poller: Arc<Poller>,
 }
 
-impl Mailbox {
+impl EventQueue {
     pub fn new(poller: Arc<Poller>) -> Self {
         Self {
-            has_mail: false.into(),
-            mail: SegQueue::new(),
+            has_events: false.into(),
+            event: SegQueue::new(),
             poller,
         }
     }
 
-    pub fn post(&self, mail: Mail) {
-        self.mail.push(mail);
-        self.has_mail.store(true, Release);
+    pub fn post(&self, event: Event) {
+        self.event.push(event);
+        self.has_events.store(true, Release);
         self.poller.wake();
     }
 
     #[inline(always)]
-    pub fn has_mail(&self) -> bool {
-        self.has_mail.load(Relaxed)
+    pub fn has_events(&self) -> bool {
+        self.has_events.load(Relaxed)
     }
 
-    /// The next mail. Call it until there is none.
-    pub fn take(&self) -> Option<Mail> {
-        self.has_mail.swap(false, AcqRel);
-        self.mail.pop()
+    /// The next event. Call it until there is none.
+    pub fn take(&self) -> Option<Event> {
+        self.has_events.swap(false, AcqRel);
+        self.event.pop()
     }
 }

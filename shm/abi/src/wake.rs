@@ -13,9 +13,9 @@ use rustix::thread::{MembarrierCommand, membarrier};
 use super::sync::{AtomicU32, compiler_fence, fence};
 
 const SLEEPING: u32 = 1;
-/// The bell's owner issues the barrier for whoever rings it.
+/// The flag's owner issues the barrier for whoever rings it.
 const SLEEPER_PAYS: u32 = 2;
-/// The owner sleeps on the bell itself, as a futex, and not on its socket.
+/// The owner sleeps on the flag itself, as a futex, and not on its socket.
 const ON_FUTEX: u32 = 4;
 
 /// How this process orders its stores before its loads.
@@ -24,7 +24,7 @@ const ON_FUTEX: u32 = 4;
 pub enum Barrier {
     /// It can issue `membarrier`, and is reached by the `membarrier` of others.
     Asymmetric = SLEEPER_PAYS,
-    /// It fences for itself. The value is one that no correct bell holds.
+    /// It fences for itself. The value is one that no correct flag holds.
     Fence = u32::MAX,
 }
 
@@ -43,7 +43,7 @@ impl Barrier {
         })
     }
 
-    /// Goes between arming bells and the last look at the rings.
+    /// Goes between arming flags and the last look at the rings.
     pub fn before_sleep(self) {
         fence(SeqCst);
         if self == Self::Asymmetric {
@@ -58,9 +58,9 @@ impl Barrier {
 /// One end's flag. Its owner arms it; the other end answers it.
 #[derive(Debug, Default)]
 #[repr(C, align(128))]
-pub struct Bell(AtomicU32);
+pub struct WakeFlag(AtomicU32);
 
-impl Bell {
+impl WakeFlag {
     /// For the owner, once: tells the other end whether it must fence.
     pub fn declare(&self, barrier: Barrier) {
         if barrier == Barrier::Asymmetric {
@@ -81,19 +81,19 @@ impl Bell {
         self.0.load(Relaxed) & SLEEPING == 0 || self.0.fetch_and(!SLEEPING, Relaxed) & SLEEPING == 0
     }
 
-    /// For the owner of an armed bell: asks to be woken through the bell itself. Gives the value to
-    /// sleep on, which the bell does not have if it has been answered.
+    /// For the owner of an armed flag: asks to be woken through the flag itself. Gives the value to
+    /// sleep on, which the flag does not have if it has been answered.
     pub fn enter_futex(&self) -> u32 {
         self.0.fetch_or(ON_FUTEX, Relaxed) | ON_FUTEX | SLEEPING
     }
 
-    /// For the owner: goes back to its socket, and says whether the bell is still armed. If it is not,
+    /// For the owner: goes back to its socket, and says whether the flag is still armed. If it is not,
     /// no wake-up need ever come on the socket.
     pub fn leave_futex(&self) -> bool {
         self.0.fetch_and(!ON_FUTEX, Relaxed) & SLEEPING != 0
     }
 
-    /// For the other end, after [`Bell::must_wake`]: whether the futex is the way to do it.
+    /// For the other end, after [`WakeFlag::must_wake`]: whether the futex is the way to do it.
     pub fn is_on_futex(&self) -> bool {
         self.0.load(Relaxed) & ON_FUTEX != 0
     }

@@ -2,7 +2,7 @@
 //! started just short of each width at which one could wrap.
 
 #[allow(dead_code)]
-#[path = "../src/abi/ring.rs"]
+#[path = "../src/ring.rs"]
 mod ring;
 
 use std::collections::VecDeque;
@@ -10,7 +10,7 @@ use std::sync::atomic as sync;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use corelane::abi::view;
+use corelane_abi::view;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ring::{Class, Consumer, Cursors, Label, Producer, Record, Ring, Unit, units_for};

@@ -7,20 +7,20 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::bell::{Barrier, Bell};
 use super::futex;
 use super::ring::{Consumer, Cursors, Producer, Ring, UNIT, Unit};
 use super::segment::Segment;
 use super::socket::Socket;
+use super::wake::{Barrier, WakeFlag};
 
 /// The bytes of each of the two rings.
 pub const RING_BYTES: usize = 256 << 10;
 
-/// Each array has one entry for each [`Side`]: the ring that it reads, and its bell.
+/// Each array has one entry for each [`Side`]: the ring that it reads, and its flag.
 #[repr(C)]
 struct Layout {
     cursors: [Cursors; 2],
-    bells: [Bell; 2],
+    flags: [WakeFlag; 2],
     rings: [[Unit; RING_BYTES / UNIT]; 2],
 }
 
@@ -51,23 +51,23 @@ pub fn open([segment, socket]: [OwnedFd; 2], side: Side) -> io::Result<(Outlet, 
         mine: side as usize,
     });
     let layout = end.layout();
-    layout.bells[end.mine].declare(end.barrier);
+    layout.flags[end.mine].declare(end.barrier);
     // SAFETY: each half keeps `end`, and so the mapping, alive for as long as its ring.
     let [incoming, outgoing] = [end.mine, 1 - end.mine]
         .map(|side| unsafe { Ring::new(&layout.rings[side], &layout.cursors[side]) });
-    let doorway = Doorway {
-        bell: &layout.bells[1 - end.mine],
+    let waker = Waker {
+        flag: &layout.flags[1 - end.mine],
         barrier: end.barrier,
         end: Arc::clone(&end),
     };
     Ok((
         Outlet {
             ring: Producer::new(outgoing),
-            doorway: doorway.clone(),
+            waker: waker.clone(),
         },
         Inlet {
             ring: Consumer::new(incoming),
-            doorway,
+            waker,
         },
     ))
 }
@@ -87,37 +87,37 @@ impl End {
     }
 }
 
-/// The way to the other end's bell, with what the data path needs kept one pointer away.
+/// The way to the other end's flag, with what the data path needs kept one pointer away.
 #[derive(Clone, Debug)]
-struct Doorway {
-    bell: *const Bell,
+struct Waker {
+    flag: *const WakeFlag,
     barrier: Barrier,
     end: Arc<End>,
 }
 
-// SAFETY: `bell` points at an atomic in the mapping that `end` keeps alive.
-unsafe impl Send for Doorway {}
+// SAFETY: `flag` points at an atomic in the mapping that `end` keeps alive.
+unsafe impl Send for Waker {}
 // SAFETY: as above.
-unsafe impl Sync for Doorway {}
+unsafe impl Sync for Waker {}
 
-impl Doorway {
+impl Waker {
     #[inline(always)]
     fn wake(&self) {
-        if self.bell().must_wake(self.barrier) {
+        if self.flag().must_wake(self.barrier) {
             self.rouse();
         }
     }
 
     #[inline(always)]
-    fn bell(&self) -> &Bell {
+    fn flag(&self) -> &WakeFlag {
         // SAFETY: `end` keeps the mapping alive.
-        unsafe { &*self.bell }
+        unsafe { &*self.flag }
     }
 
     #[cold]
     fn rouse(&self) {
-        match self.bell().is_on_futex() {
-            true => futex::wake(self.bell().futex()),
+        match self.flag().is_on_futex() {
+            true => futex::wake(self.flag().futex()),
             false => self.end.socket.nudge(),
         }
     }
@@ -127,7 +127,7 @@ impl Doorway {
 #[derive(Debug)]
 pub struct Outlet {
     ring: Producer,
-    doorway: Doorway,
+    waker: Waker,
 }
 
 impl Outlet {
@@ -140,7 +140,7 @@ impl Outlet {
     /// Wakes the other end if it sleeps.
     #[inline(always)]
     pub fn wake(&self) {
-        self.doorway.wake();
+        self.waker.wake();
     }
 }
 
@@ -148,7 +148,7 @@ impl Outlet {
 #[derive(Debug)]
 pub struct Inlet {
     ring: Consumer,
-    doorway: Doorway,
+    waker: Waker,
 }
 
 impl Inlet {
@@ -168,24 +168,24 @@ impl Inlet {
     #[inline(always)]
     pub fn release(&mut self) {
         if self.ring.release() {
-            self.doorway.wake();
+            self.waker.wake();
         }
     }
 
     /// Starts or stops holding the other end's messages back.
     pub fn hold(&mut self, holding: bool) {
         self.ring.hold(holding);
-        self.doorway.wake();
+        self.waker.wake();
     }
 
-    /// This end's bell.
-    pub fn bell(&self) -> &Bell {
-        &self.doorway.end.layout().bells[self.doorway.end.mine]
+    /// This end's flag.
+    pub fn flag(&self) -> &WakeFlag {
+        &self.waker.end.layout().flags[self.waker.end.mine]
     }
 
     /// The socket on which wake-ups arrive.
     pub fn socket(&self) -> &Socket {
-        &self.doorway.end.socket
+        &self.waker.end.socket
     }
 }
 

@@ -15,7 +15,7 @@ use crate::abi::duplex::Outlet;
 use crate::abi::record::{Credit, WINDOW};
 use crate::abi::ring::{Class, Label, Producer, Slot, units_for};
 
-pub(crate) enum Way {
+pub(crate) enum SendPath {
     Direct(Outlet),
     Routed {
         core: Arc<Outlet>,
@@ -51,7 +51,7 @@ impl Window {
     }
 }
 
-impl Way {
+impl SendPath {
     pub fn is_direct(&self) -> bool {
         matches!(self, Self::Direct(_))
     }
@@ -143,7 +143,7 @@ impl Way {
         true
     }
 
-    /// As [`Way::push`], for code that is not compiled once for each thread mode.
+    /// As [`SendPath::push`], for code that is not compiled once for each thread mode.
     pub fn send(
         &self,
         is_shared: bool,

@@ -93,8 +93,8 @@ unsafe fn stream(to: *mut u8, from: *const u8, ahead: *const u8, len: usize) {
 
 #[cfg(test)]
 mod tests {
-    use crate::Piece;
-    use crate::abi::memory::{Direction, copy_pieces};
+    use crate::memory::{Direction, copy_pieces};
+    use crate::piece::Piece;
 
     #[test]
     fn a_large_list_is_copied_whatever_its_pieces_alignment() {

@@ -5,7 +5,7 @@
 use super::fault::{Failure, Fault};
 use super::memory::Direction;
 use super::piece::Piece;
-use crate::Rights;
+use super::rights::Rights;
 
 /// A region as its owner describes it, whatever a key claims.
 #[derive(Clone, Copy, Debug)]

@@ -2,21 +2,21 @@
 //! that the memory model allows. The library's own source files are compiled here, on loom's atomics.
 
 #[allow(dead_code)]
-#[path = "../src/abi/bell.rs"]
-mod bell;
-#[allow(dead_code)]
-#[path = "../src/abi/ring.rs"]
+#[path = "../src/ring.rs"]
 mod ring;
+#[allow(dead_code)]
+#[path = "../src/wake.rs"]
+mod wake;
 
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bell::{Barrier, Bell};
-use corelane::abi::view;
+use corelane_abi::view;
 use loom::cell::UnsafeCell;
 use loom::thread;
 use ring::{Burst, Class, Consumer, Cursors, Label, Producer, Ring, UNIT, Unit, units_for};
+use wake::{Barrier, WakeFlag};
 
 thread_local! {
     /// Whether the sleeper's `membarrier` reaches the waker. All of loom's threads share this.
@@ -43,7 +43,7 @@ struct Memory {
     units: Vec<Unit>,
     cursors: Cursors,
     payloads: Vec<UnsafeCell<u64>>,
-    bell: Bell,
+    flag: WakeFlag,
 }
 
 impl Memory {
@@ -52,7 +52,7 @@ impl Memory {
             units: (0..units).map(|_| Unit::default()).collect(),
             cursors: Cursors::default(),
             payloads: (0..units).map(|_| UnsafeCell::new(0)).collect(),
-            bell: Bell::default(),
+            flag: WakeFlag::default(),
         }
     }
 
@@ -267,11 +267,11 @@ fn with_each_barrier(body: fn(Barrier, Barrier)) {
     }
 }
 
-fn armed_bell(sleeper: Barrier) -> Rc<Bell> {
-    let bell = Rc::new(Bell::default());
-    bell.declare(sleeper);
-    bell.arm();
-    bell
+fn armed_flag(sleeper: Barrier) -> Rc<WakeFlag> {
+    let flag = Rc::new(WakeFlag::default());
+    flag.declare(sleeper);
+    flag.arm();
+    flag
 }
 
 #[test]
@@ -280,11 +280,11 @@ fn a_consumer_that_sleeps_is_woken() {
         let (writer, reader) = open(4, 0);
         let waking = thread::spawn(move || {
             writer.push::<true>(1, 1);
-            writer.0.bell.must_wake(waker)
+            writer.0.flag.must_wake(waker)
         });
         // A peer may write before this end has even opened the ring.
-        reader.0.bell.declare(sleeper);
-        reader.0.bell.arm();
+        reader.0.flag.declare(sleeper);
+        reader.0.flag.arm();
         sleeper.before_sleep();
         let sleeps = !reader.1.is_ready();
         assert!(waking.join().unwrap() || !sleeps, "a wake-up was lost");
@@ -294,9 +294,9 @@ fn a_consumer_that_sleeps_is_woken() {
 #[test]
 fn a_consumer_on_its_futex_is_woken_there() {
     with_each_barrier(|sleeper, waker| {
-        let bell = armed_bell(sleeper);
-        bell.enter_futex();
-        let waking = thread::spawn(move || bell.must_wake(waker) && bell.is_on_futex());
+        let flag = armed_flag(sleeper);
+        flag.enter_futex();
+        let waking = thread::spawn(move || flag.must_wake(waker) && flag.is_on_futex());
         assert!(waking.join().unwrap(), "a wake-up was lost");
     });
 }
@@ -304,11 +304,11 @@ fn a_consumer_on_its_futex_is_woken_there() {
 #[test]
 fn a_consumer_that_moves_from_its_futex_to_its_socket_is_woken_on_one_of_them() {
     with_each_barrier(|sleeper, waker| {
-        let bell = armed_bell(sleeper);
-        let same = Rc::clone(&bell);
+        let flag = armed_flag(sleeper);
+        let same = Rc::clone(&flag);
         let waking = thread::spawn(move || (same.must_wake(waker), same.is_on_futex()));
-        bell.enter_futex();
-        let sleeps_on_socket = bell.leave_futex();
+        flag.enter_futex();
+        let sleeps_on_socket = flag.leave_futex();
         let (wakes, by_futex) = waking.join().unwrap();
         assert!(
             wakes && !(by_futex && sleeps_on_socket),
@@ -320,10 +320,10 @@ fn a_consumer_that_moves_from_its_futex_to_its_socket_is_woken_on_one_of_them() 
 #[test]
 fn one_of_two_producers_does_the_waking() {
     with_each_barrier(|sleeper, waker| {
-        let bell = armed_bell(sleeper);
-        let same = Rc::clone(&bell);
+        let flag = armed_flag(sleeper);
+        let same = Rc::clone(&flag);
         let other = thread::spawn(move || same.must_wake(waker));
-        assert_ne!(bell.must_wake(waker), other.join().unwrap());
+        assert_ne!(flag.must_wake(waker), other.join().unwrap());
     });
 }
 
@@ -331,13 +331,13 @@ fn one_of_two_producers_does_the_waking() {
 fn a_consumer_that_sleeps_again_is_woken_again() {
     with_each_barrier(|sleeper, waker| {
         let (writer, mut reader) = open(4, 0);
-        reader.0.bell.declare(sleeper);
+        reader.0.flag.declare(sleeper);
         let socket = Rc::new(loom::sync::Notify::new());
         let other_end = Rc::clone(&socket);
         let writing = thread::spawn(move || {
             for word in [1, 2] {
                 writer.push::<false>(word, 1);
-                if writer.0.bell.must_wake(waker) {
+                if writer.0.flag.must_wake(waker) {
                     other_end.notify();
                 }
             }
@@ -345,12 +345,12 @@ fn a_consumer_that_sleeps_again_is_woken_again() {
         // loom reports a deadlock if a wait never ends.
         for word in [1, 2] {
             while !reader.1.is_ready() {
-                reader.0.bell.arm();
+                reader.0.flag.arm();
                 sleeper.before_sleep();
                 if !reader.1.is_ready() {
                     socket.wait();
                 }
-                reader.0.bell.disarm();
+                reader.0.flag.disarm();
             }
             assert_eq!(reader.try_pop(), Some(word));
         }
@@ -362,13 +362,13 @@ fn a_consumer_that_sleeps_again_is_woken_again() {
 fn a_producer_that_sleeps_for_room_is_woken() {
     with_each_barrier(|sleeper, waker| {
         let (writer, mut reader) = open(2, 0);
-        writer.0.bell.declare(sleeper);
+        writer.0.flag.declare(sleeper);
         writer.push::<false>(1, 2);
         let reading = thread::spawn(move || {
             assert_eq!(reader.pop(), 1);
-            reader.0.bell.must_wake(waker)
+            reader.0.flag.must_wake(waker)
         });
-        writer.0.bell.arm();
+        writer.0.flag.arm();
         sleeper.before_sleep();
         let sleeps = !writer.try_push::<false>(Class::Message, 2, 1);
         assert!(reading.join().unwrap() || !sleeps, "a wake-up was lost");

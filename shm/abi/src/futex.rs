@@ -1,4 +1,4 @@
-//! Sleeping on a few bells at once. It wakes a thread about a quarter sooner than a socket in an
+//! Sleeping on a few flags at once. It wakes a thread about a quarter sooner than a socket in an
 //! epoll set does.
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,15 +9,15 @@ use rustix::io::Errno;
 use rustix::thread::futex::{self, Flags, Wait, WaitFlags, WaitvFlags};
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
-use super::bell::Bell;
+use super::wake::WakeFlag;
 
 /// Set once the kernel (before Linux 5.16) or a sandbox has refused `futex_waitv`.
 static IS_REFUSED: AtomicBool = AtomicBool::new(false);
 
-impl Bell {
-    /// The bell as the kernel sees it.
+impl WakeFlag {
+    /// The flag as the kernel sees it.
     pub(super) fn futex(&self) -> &AtomicU32 {
-        // SAFETY: a bell is `repr(C)`, and this word is its one field.
+        // SAFETY: a flag is `repr(C)`, and this word is its one field.
         unsafe { &*std::ptr::from_ref(self).cast() }
     }
 }

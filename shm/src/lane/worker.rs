@@ -1,4 +1,4 @@
-//! The book: a lane's links and operations, and how an operation enters and leaves it. It is all of
+//! The worker: a lane's links and operations, and how an operation enters and leaves it. It is all of
 //! the lane's state but the incoming rings, so that a record can be acted on where it lies.
 
 #![forbid(unsafe_code)]
@@ -9,27 +9,27 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::link::Link;
-use super::pending::{Kind, Loads, Pending, Receipt, Table, Token};
+use super::pending::{Kind, Payloads, Pending, Receipt, Table, Token};
 use crate::abi::address::Address;
 use crate::abi::clock::Moment;
 use crate::abi::duplex::Outlet;
 use crate::abi::record;
 use crate::abi::ring::{Burst, Class, Label};
-use crate::session::Hub;
+use crate::session::Context;
 use crate::{Completion, Error, Peer, Result, View};
 
 /// The index of the ring from the core. A direct link's ring has the link's own index.
 pub(super) const CORE: usize = 0;
 
-pub(super) struct Book {
-    pub hub: Arc<Hub>,
+pub(super) struct Worker {
+    pub context: Arc<Context>,
     pub lane_id: u32,
     pub number: u32,
     /// Whether other threads write to the outgoing rings too.
     pub is_shared: bool,
     /// The submission ring, or why there is none.
     pub core: Result<Arc<Outlet>>,
-    /// What has been submitted since [`Book::begin_burst`], until its end.
+    /// What has been submitted since [`Worker::begin_burst`], until its end.
     burst: Burst,
     is_bursting: bool,
 
@@ -43,7 +43,7 @@ pub(super) struct Book {
     pub stocked: VecDeque<usize>,
 
     pub table: Table,
-    pub loads: Arc<Loads>,
+    pub payloads: Arc<Payloads>,
     /// The receives that have not met a message, in order.
     pub receives: VecDeque<Token>,
     /// Nops that wait for room.
@@ -68,13 +68,18 @@ pub(super) struct Book {
     /// No deadline, redial or report of a full store is due before this.
     pub alarm: Moment,
     /// Whether anything has happened that a sleeping thread might wait for.
-    pub is_stirred: bool,
+    pub needs_wakeup: bool,
 }
 
-impl Book {
-    pub fn new(hub: Arc<Hub>, lane_id: u32, is_shared: bool, loads: Arc<Loads>) -> Self {
+impl Worker {
+    pub fn new(
+        context: Arc<Context>,
+        lane_id: u32,
+        is_shared: bool,
+        payloads: Arc<Payloads>,
+    ) -> Self {
         Self {
-            hub,
+            context,
             lane_id,
             number: 0,
             is_shared,
@@ -87,7 +92,7 @@ impl Book {
             busy: Vec::new(),
             stocked: VecDeque::new(),
             table: Table::default(),
-            loads,
+            payloads,
             receives: VecDeque::new(),
             nops: VecDeque::new(),
             nops_with_core: VecDeque::new(),
@@ -100,7 +105,7 @@ impl Book {
             completions: VecDeque::new(),
             private: Vec::new(),
             alarm: Moment::NEVER,
-            is_stirred: false,
+            needs_wakeup: false,
         }
     }
 
@@ -139,7 +144,7 @@ impl Book {
             pending.peer.insert(alias.resolved().clone()).bar();
             alias.unbar();
         }
-        self.is_stirred = true;
+        self.needs_wakeup = true;
         self.set_alarm(pending.deadline);
         let kind = pending.kind;
         let peer = pending.peer.as_ref();
@@ -154,9 +159,9 @@ impl Book {
                 let refusal = self
                     .table
                     .get(token)
-                    .load
+                    .payload
                     .as_mut()
-                    .and_then(|load| load.refusal.take());
+                    .and_then(|payload| payload.refusal.take());
                 self.complete(token, refusal.map_or(Ok(()), Err));
             }
             (_, _, Some(loss)) => self.complete(token, Err(loss)),
@@ -218,7 +223,7 @@ impl Book {
         true
     }
 
-    /// Keeps what is submitted from the core until [`Book::end_burst`].
+    /// Keeps what is submitted from the core until [`Worker::end_burst`].
     pub fn begin_burst(&mut self) {
         self.is_bursting = true;
     }
@@ -239,7 +244,7 @@ impl Book {
         let has_room = self.submit(record::NOP, 0, 0, (&[]).into());
         if has_room {
             self.nops_with_core.push_back(receipt);
-            self.is_stirred = true;
+            self.needs_wakeup = true;
         }
         has_room
     }
@@ -253,7 +258,7 @@ impl Book {
             // With a known length, each is built where it will lie.
             self.completions.extend(nops.range(..count).map(end));
             nops.drain(..count);
-            self.is_stirred = true;
+            self.needs_wakeup = true;
         } else {
             for _ in 0..count {
                 if let Some(receipt) = self.nops_with_core.pop_front() {
@@ -277,8 +282,8 @@ impl Book {
         if result.is_err() {
             pending.peer.as_ref().and_then(Peer::report_loss);
         }
-        if let Some(load) = pending.load {
-            self.loads.give(load);
+        if let Some(payload) = pending.payload {
+            self.payloads.give(payload);
         }
         let completion = Completion {
             id: pending.receipt.id,
@@ -297,7 +302,7 @@ impl Book {
 
     #[inline(always)]
     pub fn report(&mut self, receipt: Receipt, completion: Completion) {
-        self.is_stirred = true;
+        self.needs_wakeup = true;
         if receipt.is_private {
             self.private.push(completion);
         } else {

@@ -1,4 +1,4 @@
-//! The atomics of the rings and the bell. The loom tests compile those files beside a module of
+//! The atomics of the rings and the flag. The loom tests compile those files beside a module of
 //! this name that has loom's.
 
 pub use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};

@@ -123,7 +123,7 @@ impl Stage {
 }
 
 /// The outcome of an access to this process's own memory, which is never pending.
-pub(crate) fn at_once<T>(progress: Poll<Result<T, Fault>>) -> Result<T, Fault> {
+pub fn at_once<T>(progress: Poll<Result<T, Fault>>) -> Result<T, Fault> {
     match progress {
         Poll::Ready(outcome) => outcome,
         Poll::Pending => Err(Fault::Unsupported),

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::address::Address;
 use super::device::{DeviceFacts, GpuWay};
 use super::duplex::Side;
-use crate::{AtomicDomain, Rights, ThreadLevel};
+use super::level::ThreadLevel;
+use super::rights::{AtomicDomain, Rights};
 
 /// From a client.
 #[derive(Debug, Serialize, Deserialize)]

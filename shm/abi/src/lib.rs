@@ -3,7 +3,6 @@
 
 pub mod access;
 pub mod address;
-pub mod bell;
 pub mod channel;
 pub mod clock;
 pub mod control;
@@ -16,21 +15,22 @@ mod futex;
 mod headroom;
 pub mod idle;
 pub mod inline;
+pub mod level;
 mod mapping;
 pub mod memory;
 pub mod piece;
+pub mod poll_set;
 pub mod poller;
 pub mod record;
+pub mod rights;
 pub mod ring;
-pub mod roster;
 pub mod segment;
 pub mod socket;
 pub mod stage;
 mod sync;
 mod uncached;
 pub mod view;
-
-pub use crate::session::KernelLine;
+pub mod wake;
 
 /// The version of the shared layout and of the attach protocol.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
