@@ -37,6 +37,7 @@ pub use corelane_abi as abi;
 #[doc(hidden)]
 pub use session::KernelLine;
 
+pub use abi::device::Stream;
 pub use abi::idle::Idle;
 pub use abi::level::ThreadLevel;
 pub use abi::piece::Piece;

@@ -116,8 +116,7 @@ impl Stream {
             })
         };
         queued
-            // SAFETY: both handles are alive.
-            .and_then(|()| unsafe { call!(cuEventRecord(done.handle.0, stream)) })
+            .and_then(|()| done.record(entered, stream))
             .inspect_err(|_| drop(self.drain(entered)))
     }
 
@@ -157,6 +156,11 @@ impl Event {
             handle: Handle(handle),
             context: context.clone(),
         })
+    }
+
+    pub fn record(&self, _: &Entered<'_>, stream: CUstream) -> Result<(), Error> {
+        // SAFETY: the event is alive, and the driver checks that the stream is its context's.
+        unsafe { call!(cuEventRecord(self.handle.0, stream)) }
     }
 
     pub fn has_happened(&self, _: &Entered<'_>) -> Result<bool, Error> {

@@ -72,6 +72,22 @@ impl Context {
         }))
     }
 
+    /// The context with this handle.
+    ///
+    /// # Safety
+    /// It must outlive the result.
+    pub(crate) unsafe fn of_handle(handle: CUcontext) -> Result<Arc<Self>, Error> {
+        let mut device = 0;
+        // SAFETY: the context is alive; each of the other calls writes one handle.
+        unsafe {
+            call!(cuCtxPushCurrent_v2(handle))?;
+            let asked = call!(cuCtxGetDevice(&mut device));
+            call!(cuCtxPopCurrent_v2(&mut null_mut())).and(asked)?;
+        }
+        // SAFETY: the caller's promise. A device's handle is its ordinal.
+        unsafe { Self::of_memory(handle, Device::at(device)?) }
+    }
+
     fn retain(device: Device) -> Result<Arc<Self>, Error> {
         let mut handle = null_mut();
         // SAFETY: writes one context handle.

@@ -50,6 +50,7 @@ functions! {
     cuDevicePrimaryCtxRelease_v2(CUdevice);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
+    cuCtxGetDevice(*mut CUdevice);
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
 
     cuPointerGetAttributes(c_uint, *const CUpointer_attribute, *const *mut c_void, CUdeviceptr);
@@ -75,6 +76,9 @@ functions! {
     );
 
     cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamGetCtx(CUstream, *mut CUcontext);
+    cuStreamIsCapturing(CUstream, *mut c_uint);
+    cuStreamQuery(CUstream);
     cuStreamSynchronize(CUstream);
     cuStreamDestroy_v2(CUstream);
     cuEventCreate(*mut CUevent, c_uint);

@@ -14,6 +14,7 @@ mod exercise;
 #[doc(hidden)]
 pub mod identity;
 mod mapping;
+mod mark;
 mod memory;
 mod peer;
 mod pointer;
@@ -21,6 +22,7 @@ mod probe;
 mod queue;
 mod staging;
 mod verdict;
+mod watcher;
 
 pub use error::Error;
 pub use queue::{Queue, QueueHandle, QueueKind, QueueOptions};

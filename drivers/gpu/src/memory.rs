@@ -3,11 +3,12 @@
 use std::ffi::{c_int, c_uint};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
+use std::task::Waker;
 
-use corelane::abi::device::{DeviceFacts, DeviceMemory, DmaBuf, PeerMemory};
+use corelane::abi::device::{DeviceFacts, DeviceMemory, DmaBuf, PeerMemory, StreamMark};
 use corelane::abi::fault::Fault;
 use corelane::abi::memory::{Atomic, Direction};
-use corelane::{Piece, ViewMut};
+use corelane::{Piece, Stream, ViewMut};
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED,
 };
@@ -18,9 +19,11 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use crate::copier::Copier;
 use crate::cuda::call;
 use crate::identity::Device;
+use crate::mark::Mark;
 use crate::peer::{self, Peer};
 use crate::pointer::Pointer;
 use crate::staging::Staging;
+use crate::watcher::Watched;
 use crate::{Context, Error};
 
 /// A range inside one allocation of GPU memory.
@@ -157,6 +160,13 @@ impl DeviceMemory for Range {
         let fd = unsafe { OwnedFd::from_raw_fd(fd) };
         fcntl_setfd(&fd, FdFlags::CLOEXEC).ok()?;
         Some(DmaBuf::new(fd, self.facts.address))
+    }
+
+    fn mark(&self, stream: Stream, waker: &Waker) -> Result<Option<Box<dyn StreamMark>>, Fault> {
+        let watch = |mark| Ok(Box::new(Watched::new(mark, waker)?) as _);
+        Mark::place(&self.copier.context, stream)?
+            .map(watch)
+            .transpose()
     }
 
     fn copy(

@@ -6,7 +6,9 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
-use std::task::Poll;
+use std::task::{Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -85,6 +87,51 @@ impl DmaBuf {
     }
 }
 
+/// The GPU work that something waits for: whatever this stream holds at the time of the call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stream {
+    /// Both default streams of the memory's context: the legacy one and the calling thread's own.
+    #[default]
+    Default,
+    /// A live `CUstream` or `cudaStream_t`, of any GPU. The handles 0, 1 and 2 name default streams,
+    /// as in CUDA, and mean those of the memory's context.
+    Cuda(usize),
+    /// Nothing: the memory is ready, or a running kernel is waiting for this very operation.
+    Unordered,
+}
+
+/// A point in a [`Stream`]. Dropping it never waits for the GPU.
+pub trait StreamMark: Debug + Send + Sync {
+    /// The outcome, if the work before the mark has ended. Any thread may ask.
+    fn poll(&self) -> Poll<Result<(), Fault>>;
+}
+
+/// Blocks until what `stream` holds now has ended. `Pending` if that takes more than `timeout`.
+pub fn await_stream(
+    memory: &dyn DeviceMemory,
+    stream: Stream,
+    timeout: Duration,
+) -> Poll<Result<(), Fault>> {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    let Some(mark) = memory.mark(stream, &waker)? else {
+        return Poll::Ready(Ok(()));
+    };
+    let began = Instant::now();
+    loop {
+        match (mark.poll(), timeout.checked_sub(began.elapsed())) {
+            (Poll::Pending, Some(left)) => thread::park_timeout(left),
+            (outcome, _) => return outcome,
+        }
+    }
+}
+
 /// A range of this process's GPU memory. Every piece is checked against the bounds.
 pub trait DeviceMemory: Any + Debug + Send + Sync {
     /// The length in bytes.
@@ -95,6 +142,13 @@ pub trait DeviceMemory: Any + Debug + Send + Sync {
 
     /// A new descriptor, if the GPU and its driver can make one.
     fn dma_buf(&self) -> Option<DmaBuf>;
+
+    /// Marks the end of what `stream` holds now, without waiting; `None` if it holds nothing. Call
+    /// it on the thread that posts. Another thread wakes `waker` once the mark has been passed.
+    ///
+    /// Fails with [`Fault::Unsupported`] if the stream is being captured into a graph, and with
+    /// [`Fault::Inaccessible`] if CUDA reports an error, such as an earlier kernel's.
+    fn mark(&self, stream: Stream, waker: &Waker) -> Result<Option<Box<dyn StreamMark>>, Fault>;
 
     /// Copies each piece between this memory, at its `remote` offset, and the host's `buffer`, at
     /// its `local` one, and waits for that.

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint};
 
 use crate::host::record;
 use crate::state::{
-    CAPTURE_MODE, CURRENT, Context, Handle, Outcome, Refusal, State, answer, require,
+    CAPTURE_MODE, CURRENT, Context, Handle, Outcome, Refusal, State, answer, in_context, require,
 };
 use crate::{DEVICES, INVALID_CONTEXT, INVALID_DEVICE, NOT_SUPPORTED, Status};
 
@@ -118,6 +118,14 @@ pub extern "C" fn cuCtxPopCurrent_v2(context: &mut Handle) -> Status {
 pub extern "C" fn cuCtxGetCurrent(context: &mut Handle) -> Status {
     answer("cuCtxGetCurrent", |_| {
         *context = CURRENT.with_borrow(|stack| stack.last().copied().unwrap_or(0));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuCtxGetDevice(device: &mut c_int) -> Status {
+    in_context("cuCtxGetDevice", |state, context| {
+        *device = state.contexts[&context].device;
         Ok(())
     })
 }

@@ -8,6 +8,7 @@
 #![allow(non_snake_case, missing_docs, clippy::missing_safety_doc)]
 
 mod contexts;
+mod copies;
 #[allow(dead_code, reason = "each stand-in reads its own part")]
 mod host;
 mod kernels;
