@@ -92,6 +92,8 @@ pub(crate) const KEYS: &[Key] = keys! {
     network.key_file = path,
         "The secret that engines prove to each other. Needed to listen beyond loopback.",
         example = r#""/etc/corelane/network.key""#;
+    network.encrypt = switch,
+        "Encrypt and authenticate payloads on TCP. They go in plain only if both engines say false.";
     network.handshake_timeout = timeout,
         "How long connecting to another engine may take.";
     network.link_timeout = timeout,

@@ -129,6 +129,8 @@ pub struct Network {
     pub advertise: Option<Host>,
     /// The file holding the secret that engines prove to each other.
     pub key_file: Option<PathBuf>,
+    /// Whether payloads on TCP are encrypted and authenticated. Either engine can insist on it.
+    pub encrypt: bool,
     /// How long connecting to another engine may take.
     pub handshake_timeout: Duration,
     /// How long a NIC retries a request before its work moves to another link.
@@ -143,6 +145,7 @@ impl Default for Network {
             listen: None,
             advertise: None,
             key_file: None,
+            encrypt: true,
             handshake_timeout: Duration::from_secs(10),
             link_timeout: Duration::from_secs(1),
             peer_timeout: Duration::from_secs(5),

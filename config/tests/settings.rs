@@ -27,6 +27,7 @@ cpu = 5
 listen = "[::]:7471-7480"
 advertise = "node7"
 key_file = "/etc/corelane/key"
+encrypt = false
 handshake_timeout = "2min"
 link_timeout = "40ms"
 peer_timeout = "300ms"
@@ -104,7 +105,7 @@ fn every_key_is_read_and_shown() {
                    "drain": "0s", "slice": "1MiB", "join_users": true},
         "core": [{"gpu": "GPU-5f1c9a02"}, {"cpu": 5}, {}],
         "network": {"listen": "[::]:7471-7480", "advertise": "node7",
-                    "key_file": "/etc/corelane/key", "handshake_timeout": "2min",
+                    "key_file": "/etc/corelane/key", "encrypt": false, "handshake_timeout": "2min",
                     "link_timeout": "40ms", "peer_timeout": "300ms"},
         "select": {"transports": "rc_mlx5,shm", "drivers": "any", "nics": "^mlx5_1:2",
                    "require_rdma": true},
