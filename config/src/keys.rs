@@ -28,9 +28,10 @@ pub(crate) struct Key {
     pub get: fn(&Config) -> Value,
 }
 
-/// Each row is `table.field = parser, help`, and `, example = ..` if the field is an `Option`.
+/// Each row is `table.field = parser, help`, and `, example = ..` if the field is an `Option`. A key
+/// whose value may end in a port is `table.field + port_field`, and its parser gives a pair.
 macro_rules! keys {
-    ($($table:ident.$name:ident = $parse:expr, $help:literal $(, example = $example:literal)?;)*) => {
+    ($($table:ident.$name:ident $(+ $port:ident)? = $parse:expr, $help:literal $(, example = $example:literal)?;)*) => {
         &[$(Key {
             table: stringify!($table),
             name: stringify!($name),
@@ -38,10 +39,17 @@ macro_rules! keys {
             example: keys!(@example $($example)?),
             takes_list: takes_list(|config| &config.$table.$name),
             set: |config, text| {
-                config.$table.$name = ($parse)(text)?.into();
+                let value = ($parse)(text)?;
+                $(let (value, port) = value;
+                config.$table.$port = port;)?
+                config.$table.$name = value.into();
                 Ok(())
             },
-            get: |config| config.$table.$name.shown(),
+            get: |config| {
+                let shown = config.$table.$name.shown();
+                $(let shown = with_port(shown, config.$table.$port);)?
+                shown
+            },
         }),*]
     };
     (@example) => { None };
@@ -86,8 +94,8 @@ pub(crate) const KEYS: &[Key] = keys! {
         "Where to accept other engines: an address, host name or interface, with a port, a\n\
          range (7471-7480) or 0 for any. Unset: nothing listens.",
         example = r#""127.0.0.1:7471""#;
-    network.advertise = str::parse::<Host>,
-        "The host published in clients' addresses. Unset: the one listened on.",
+    network.advertise + advertise_port = host_and_port,
+        "The host, or host:port, published in clients' addresses. Unset: those listened on.",
         example = r#""node7.example.com""#;
     network.key_file = path,
         "The secret that engines prove to each other. Needed to listen beyond loopback.",
@@ -204,6 +212,27 @@ fn metrics_address(text: &str) -> Result<Listen, InvalidValue> {
             "{text:?} names no port; write it like \"{host}:7472\""
         )),
         Err(_) => text.parse(),
+    }
+}
+
+fn host_and_port(text: &str) -> Result<(Host, Option<u16>), InvalidValue> {
+    let not_a_host = match text.parse() {
+        Ok(host) => return Ok((host, None)),
+        Err(error) => error,
+    };
+    let Some((host, port)) = text.trim().rsplit_once(':') else {
+        return Err(not_a_host);
+    };
+    match (host.parse()?, port.trim().parse()) {
+        (host, Ok(port @ 1..)) => Ok((host, Some(port))),
+        _ => Err(invalid!("{port:?} is not a port from 1 to 65535")),
+    }
+}
+
+fn with_port(host: Value, port: Option<u16>) -> Value {
+    match (host.as_str(), port) {
+        (Some(host), Some(port)) => format!("{host}:{port}").into(),
+        _ => host,
     }
 }
 

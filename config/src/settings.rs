@@ -127,6 +127,9 @@ pub struct Network {
     pub listen: Option<Listen>,
     /// The host published in clients' addresses, if not the one listened on.
     pub advertise: Option<Host>,
+    /// The port published with `advertise`, if not the one listened on. A file gives it as part
+    /// of that key.
+    pub advertise_port: Option<u16>,
     /// The file holding the secret that engines prove to each other.
     pub key_file: Option<PathBuf>,
     /// Whether payloads on TCP are encrypted and authenticated. Either engine can insist on it.
@@ -144,6 +147,7 @@ impl Default for Network {
         Self {
             listen: None,
             advertise: None,
+            advertise_port: None,
             key_file: None,
             encrypt: true,
             handshake_timeout: Duration::from_secs(10),

@@ -214,6 +214,7 @@ fn mistakes_give_file_line_cause_and_remedy() {
             3,
             "duplicate key",
         ),
+        ("network.advertise = 'node7:0'", 1, "not a port"),
         ("network.key_file = '~/key'", 1, "write the full path"),
         ("network.peer_timeout = '0s'", 1, "zero"),
         ("network.listen = 7471", 1, "names no host"),
@@ -414,4 +415,19 @@ fn variables_of_kubernetes_and_of_clients_are_passed_over() {
     let names = names.chain(["CORELANE_NAMESPACE", "CORELANE_LOG", "PATH"].map(String::from));
     let loaded = Config::load_with(None, names.map(|name| (name, "tcp://192.0.2.1:7471")));
     assert_eq!(loaded.unwrap(), (Config::default(), vec![]));
+}
+
+#[test]
+fn the_advertised_host_may_have_a_port() {
+    for (text, host, port) in [
+        ("10.0.0.2:31000", "10.0.0.2", Some(31000)),
+        (" [fd00::2]:31000 ", "[fd00::2]", Some(31000)),
+        ("node7:1", "node7", Some(1)),
+        ("fd00::2:7471", "[fd00::2:7471]", None),
+    ] {
+        let config: Config = format!("network.advertise = '{text}'").parse().unwrap();
+        assert_eq!(config.network.advertise, host.parse().ok());
+        assert_eq!(config.network.advertise_port, port);
+        assert_eq!(config.to_toml().parse::<Config>().unwrap(), config);
+    }
 }

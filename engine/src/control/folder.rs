@@ -10,7 +10,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use blake2::{Blake2s256, Digest};
 use corelane::abi::address::LaneName;
@@ -18,12 +18,18 @@ use corelane::abi::folder::{make_private, runtime_folder};
 use corelane::abi::socket::Socket;
 use rustix::fs::{FlockOperation, flock};
 
+use super::socket_file::SocketFile;
 use crate::net::EngineId;
 
 pub(super) struct Folder {
-    pub socket: Socket,
+    pub listener: SocketFile,
     path: PathBuf,
     id: EngineId,
+    /// What `ID.cpus` holds.
+    cpus: String,
+    /// When the folder had last changed, at the last two looks that found it whole. Two, because a
+    /// change within one tick of the kernel's clock leaves the time as it is.
+    seen_whole: [Option<SystemTime>; 2],
 }
 
 /// Locks a folder against other engines. After a second it goes on without, as the holder may be
@@ -59,9 +65,11 @@ impl Folder {
         make_private(&path)?;
         let _lock = lock(&path);
         let folder = Self {
-            socket: Socket::listen(&path.join(format!("{id}.sock")), 0o600)?,
+            listener: SocketFile::listen(path.join(format!("{id}.sock")))?,
             path,
             id,
+            cpus: String::new(),
+            seen_whole: [None; 2],
         };
         let mut verdicts = std::collections::HashMap::new();
         for (entry, engine) in folder.entries() {
@@ -73,6 +81,44 @@ impl Folder {
             }
         }
         Ok(folder)
+    }
+
+    /// Puts back those of this engine's entries that have been removed. A new socket is given to
+    /// `watch`.
+    pub fn restore<'a>(
+        &mut self,
+        clients: impl Iterator<Item = &'a LaneName>,
+        watch: impl FnOnce(&Socket) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let changed = self.path.metadata().and_then(|it| it.modified()).ok();
+        if !self.listener.is_in_place() {
+            make_private(&self.path)?;
+            let _lock = lock(&self.path);
+            let _ = fs::remove_file(self.listener.path());
+            let listener = SocketFile::listen(self.listener.path().into())?;
+            watch(&listener.socket)?;
+            self.listener = listener;
+        } else if self.seen_whole == [changed; 2] {
+            return Ok(());
+        }
+        if !self.cpus_file().exists() {
+            self.write_cpus();
+        }
+        let is_listed = |client| {
+            fs::read_link(self.link(client)).is_ok_and(|to| engine_of(&to) == Some(self.id))
+        };
+        let mut taken = None;
+        for client in clients.filter(|client| !is_listed(client)) {
+            if !self.claim(client)? {
+                taken = Some(client);
+            }
+        }
+        if let Some(client) = taken {
+            let why = format!("a client of another engine has taken the name {client}");
+            return Err(io::Error::other(why));
+        }
+        self.seen_whole = [self.seen_whole[1], changed];
+        Ok(())
     }
 
     pub fn path(&self) -> &Path {
@@ -122,9 +168,19 @@ impl Folder {
     }
 
     /// Only a hint to engines that start later.
-    pub fn publish_cpus(&self, cpus: impl Iterator<Item = usize>) {
-        let text: String = cpus.map(|cpu| format!("{cpu}\n")).collect();
-        let _ = fs::write(self.path.join(format!("{}.cpus", self.id)), text);
+    pub fn publish_cpus(&mut self, cpus: impl Iterator<Item = usize>) {
+        self.cpus = cpus.map(|cpu| format!("{cpu}\n")).collect();
+        self.write_cpus();
+    }
+
+    fn cpus_file(&self) -> PathBuf {
+        self.path.join(format!("{}.cpus", self.id))
+    }
+
+    fn write_cpus(&self) {
+        if !self.cpus.is_empty() {
+            let _ = fs::write(self.cpus_file(), &self.cpus);
+        }
     }
 
     fn link(&self, client: &LaneName) -> PathBuf {
@@ -171,12 +227,10 @@ impl Folder {
 impl Drop for Folder {
     fn drop(&mut self) {
         // The socket goes last: without it, the names could be taken while they are being removed.
-        let mut own: Vec<_> = self
-            .entries()
-            .filter(|(_, engine)| *engine == self.id)
-            .collect();
-        own.sort_by_key(|(path, _)| path.extension().is_some_and(|it| it == "sock"));
-        own.into_iter()
-            .for_each(|(path, _)| drop(fs::remove_file(path)));
+        for (path, engine) in self.entries() {
+            if engine == self.id && path != self.listener.path() {
+                let _ = fs::remove_file(path);
+            }
+        }
     }
 }

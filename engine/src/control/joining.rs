@@ -9,6 +9,7 @@ use std::os::fd::OwnedFd;
 use corelane::abi::address::{Address, LaneName};
 use corelane::abi::control::{Introduction, Reply};
 use corelane::abi::duplex::{self, Side};
+use corelane::abi::fork::NoFork;
 use corelane::abi::socket::Socket;
 use corelane_config::Transport;
 use serde::{Deserialize, Serialize};
@@ -121,7 +122,11 @@ impl Control {
     }
 
     pub(super) fn dial_on_host(&mut self, lane: LaneKey, address: Address) {
-        if !self.has_shm {
+        let own = self.clients[&lane.client].member().map(|it| &it.name);
+        let wanted = &address.lane;
+        let is_own =
+            own.is_some_and(|it| (&it.namespace, &it.name) == (&wanted.namespace, &wanted.name));
+        if !self.has_shm && !is_own {
             let reason =
                 format!("{address} is on this host, and select.transports leaves out shm; add it");
             return self.report_absence(lane, address, reason, false);
@@ -129,7 +134,10 @@ impl Control {
         let outcome = match self.find_lane(&address.lane) {
             Some(other) => self.join(lane, other, &address),
             None if self.seek(lane, &address) => Ok(()),
-            None => Err(nobody(&address.lane, "on this host")),
+            None => Err(match &self.isolation {
+                Some(why) => nobody(&address.lane, &format!("at this engine, and {why}")),
+                None => nobody(&address.lane, "on this host"),
+            }),
         };
         if let Err(reason) = outcome {
             self.report_absence(lane, address, reason, true);
@@ -157,6 +165,7 @@ impl Control {
             if self.is_busy(lane) || self.is_busy(other) {
                 return Err(format!("{dialled} does not answer; it may be paused"));
             }
+            let _guard = NoFork::begin();
             // If both dial at once each gets two links, and both keep the first.
             let [near, far] = direct_link().map_err(|cause| explain("open a link", &cause))?;
             clients[1].channel.send(

@@ -2,20 +2,19 @@
 
 use std::ffi::CString;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, chown};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{fs, io};
 
 use corelane::abi::folder;
-use corelane::abi::socket::Socket;
-use rustix::io::Errno;
+use corelane::abi::socket::{Socket, check_path};
 
 use super::descriptors::Spare;
 use super::folder::lock;
+use super::socket_file::SocketFile;
 use crate::Error;
 
 pub(super) struct Listener {
-    pub socket: Socket,
-    path: PathBuf,
+    pub file: SocketFile,
     spare: Spare,
 }
 
@@ -26,20 +25,18 @@ impl Listener {
             .socket
             .clone()
             .unwrap_or_else(|| folder::runtime_folder().join(folder::SOCKET_NAME));
-        let failed = |cause: io::Error| match cause.raw_os_error().map(Errno::from_raw_os_error) {
-            Some(Errno::NAMETOOLONG) => Error::bad_config(format!(
-                "{} is too long for a socket, which may have 107 bytes; set engine.socket",
-                path.display()
-            )),
-            _ => Error::failure(format!("cannot listen at {}: {cause}", path.display())),
-        };
+        check_path(&path)
+            .map_err(|cause| Error::bad_config(format!("{cause}; set engine.socket")))?;
+        let failed =
+            |cause| Error::failure(format!("cannot listen at {}: {cause}", path.display()));
         let parent = path
             .parent()
             .filter(|parent| *parent != Path::new(""))
             .unwrap_or(Path::new("."));
-        match settings.socket {
-            None => folder::make_private(parent),
-            Some(_) => fs::create_dir_all(parent),
+        match parent == folder::runtime_folder() && (settings.socket.is_none() || !parent.exists())
+        {
+            true => folder::make_private(parent),
+            false => fs::create_dir_all(parent),
         }
         .map_err(failed)?;
         // Two engines that start at once must not both take a stale socket for theirs.
@@ -62,10 +59,8 @@ impl Listener {
                 }
             }
         }
-        let socket = Socket::listen(&path, 0o600).map_err(failed)?;
         let listener = Self {
-            socket,
-            path: path.clone(),
+            file: SocketFile::listen(path.clone()).map_err(failed)?,
             spare: Spare::new(),
         };
         if group.is_some() {
@@ -76,17 +71,11 @@ impl Listener {
     }
 
     pub fn path(&self) -> &Path {
-        &self.path
+        self.file.path()
     }
 
     pub fn accept(&mut self) -> Option<Socket> {
-        self.spare.accept(&self.socket)
-    }
-}
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        self.spare.accept(&self.file.socket)
     }
 }
 

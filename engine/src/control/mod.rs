@@ -17,8 +17,10 @@ mod remote;
 mod requests;
 mod routes;
 mod siblings;
+mod socket_file;
 mod start;
 mod stat;
+mod upkeep;
 mod users;
 
 use std::collections::{BTreeMap, HashMap};
@@ -46,11 +48,13 @@ use listener::Listener;
 use regions::Releasing;
 use routes::Routes;
 use siblings::Siblings;
+use upkeep::Upkeep;
 
-/// The poller's tokens for the two listening sockets. Connections are numbered from `FIRST_TOKEN`.
+/// The poller's tokens for the two listening sockets and a timer. Connections get the later ones.
 const ATTACH: u64 = 0;
 const SIBLINGS: u64 = 1;
-const FIRST_TOKEN: u64 = 2;
+const UPKEEP: u64 = 2;
+const FIRST_TOKEN: u64 = 3;
 /// How often the thread looks at what wakes nobody: regions being let go of, and a drain.
 const TICK: Duration = Duration::from_millis(1);
 /// How long the last packets get to reach other engines once the lanes are closed.
@@ -106,6 +110,9 @@ pub(crate) struct Control {
     kernel_queues: KernelQueues,
     gda_receivers: GdaReceivers,
     siblings: Option<Siblings>,
+    /// Why there are no `siblings`, although `shm` is allowed.
+    isolation: Option<String>,
+    upkeep: Upkeep,
     is_stopping: bool,
     shared: Arc<Shared>,
     // Dropped in this order: the cores' queues go before the connections that they belong to.
@@ -142,6 +149,7 @@ impl Control {
             self.close_lanes(client, "was cut off, as its engine has stopped");
         }
         self.drain(2, FAREWELL);
+        self.net.stop_repairs();
         // Clients hear of the end only when nothing here can touch their memory.
         let clients = std::mem::take(&mut self.clients);
         drop(self);
@@ -189,6 +197,7 @@ impl Control {
             match token {
                 ATTACH => self.accept_clients(),
                 SIBLINGS => self.accept_siblings(),
+                UPKEEP => self.keep_up(),
                 _ => {
                     self.hear_client(ClientId(token));
                     self.hear_sibling(token);

@@ -13,6 +13,7 @@ use corelane::abi::address::{Address, LaneName};
 use corelane::abi::channel::{Channel, Incoming};
 use corelane::abi::control::{Introduction, Reply};
 use corelane::abi::duplex::Side;
+use corelane::abi::fork::NoFork;
 use serde::{Deserialize, Serialize};
 
 use super::Control;
@@ -74,7 +75,7 @@ impl Control {
     pub(super) fn accept_siblings(&mut self) {
         let token = self.new_token();
         if let Some(siblings) = &mut self.siblings
-            && let Some(socket) = siblings.spare.accept(&siblings.folder.socket)
+            && let Some(socket) = siblings.spare.accept(&siblings.folder.listener.socket)
             && let Ok(channel) = Channel::new(socket, &self.poller, token)
         {
             siblings.channels.insert(token, channel);
@@ -138,6 +139,8 @@ impl Control {
             && let Some(channel) = siblings.channels.get(&token)
         {
             channel.flush();
+            // A note may bring sockets, or have some made.
+            let _guard = NoFork::begin();
             match channel.receive() {
                 Incoming::Message(note, fds) => self.take_note(note, fds),
                 Incoming::Nothing => return,

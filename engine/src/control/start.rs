@@ -15,6 +15,7 @@ use crossbeam_queue::SegQueue;
 use super::folder::Folder;
 use super::listener::Listener;
 use super::siblings::Siblings;
+use super::upkeep::Upkeep;
 use super::{ATTACH, Control, FIRST_TOKEN, Kind, News, Postbox, SIBLINGS};
 use crate::Error;
 use crate::net::{EngineId, Identity, Net};
@@ -35,20 +36,24 @@ impl Control {
             .transpose()?;
         listener
             .iter()
-            .try_for_each(|it| poller.add(&it.socket, ATTACH))
+            .try_for_each(|it| poller.add(&it.file.socket, ATTACH))
             .map_err(Error::starting)?;
-        let folder = has_shm.then(|| Folder::join(id)).and_then(|folder| {
-            folder
-                .inspect_err(|cause| {
-                    tracing::warn!(
-                        "clients of this user's other engines cannot be reached: {cause}"
-                    )
-                })
-                .ok()
-        });
+        let (mut folder, isolation) = match has_shm.then(|| Folder::join(id)).transpose() {
+            Ok(folder) => (folder, None),
+            Err(cause) => {
+                let why = format!(
+                    "clients of this user's other engines cannot be reached: {cause}; set \
+                     XDG_RUNTIME_DIR to another folder"
+                );
+                tracing::warn!("{why}");
+                (None, Some(why))
+            }
+        };
+        let upkeep = Upkeep::start(&poller, listener.as_ref().map(Listener::path));
+        let upkeep = upkeep.map_err(Error::starting)?;
         folder
             .iter()
-            .try_for_each(|it| poller.add(&it.socket, SIBLINGS))
+            .try_for_each(|it| poller.add(&it.listener.socket, SIBLINGS))
             .map_err(Error::starting)?;
 
         let placement = Placement::new(
@@ -66,7 +71,7 @@ impl Control {
                 places.len()
             )));
         }
-        if let Some(folder) = folder.as_ref().filter(|_| kind != Kind::Inline) {
+        if let Some(folder) = folder.as_mut().filter(|_| kind != Kind::Inline) {
             folder.publish_cpus(places.iter().map(|place| place.cpu));
         }
         for warning in selection
@@ -114,6 +119,8 @@ impl Control {
             gda_receivers: Default::default(),
             hosts: Default::default(),
             siblings: folder.map(Siblings::new),
+            isolation,
+            upkeep,
             is_stopping: false,
             shared,
             runners,

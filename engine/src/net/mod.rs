@@ -81,7 +81,12 @@ impl Net {
         let secret = network.key_file.as_deref().map(Secret::read).transpose()?;
         let bind = |listen| Listener::bind(listen, network.advertise.as_ref(), secret.is_some());
         let listener = network.listen.as_ref().map(bind).transpose()?;
-        let advertised = listener.as_ref().map(|bound| bound.advertised.clone());
+        let advertised = listener.as_ref().map(|bound| {
+            match (bound.advertised.rsplit_once(':'), network.advertise_port) {
+                (Some((host, _)), Some(port)) => format!("{host}:{port}"),
+                _ => bound.advertised.clone(),
+            }
+        });
         let shm = config.select.transports.allows(Transport::Shm);
         let folder = identity.runtime_folder.as_deref().filter(|_| shm);
         let hello = Hello {
@@ -130,6 +135,11 @@ impl Net {
     pub fn tell(&self, connection: ConnectionId, message: &impl Serialize) {
         self.mailbox
             .post(Command::Tell(connection, Letter::new(message)));
+    }
+
+    /// Has links that fail from now on left alone, since the engine is about to close them itself.
+    pub fn stop_repairs(&self) {
+        self.mailbox.post(Command::StopRepairs);
     }
 
     /// An open connection's transport and rails as they are now, without its paths.

@@ -11,10 +11,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::fork::CloseOnFork;
 use super::poller::Poller;
 use super::socket::{MAX_MESSAGE, Received, Socket};
 
-type Outbox = VecDeque<(Vec<u8>, Vec<OwnedFd>)>;
+type Outbox = VecDeque<(Vec<u8>, Vec<CloseOnFork<OwnedFd>>)>;
 
 /// A socket that a [`Poller`] watches, and the messages that it has had no room for.
 #[derive(Debug)]
@@ -65,7 +66,7 @@ impl Channel {
     pub fn send(&self, message: &impl Serialize, fds: Vec<OwnedFd>) {
         let bytes = serde_json::to_vec(message).expect("control messages are plain data");
         let mut outbox = self.outbox();
-        outbox.push_back((bytes, fds));
+        outbox.push_back((bytes, fds.into_iter().map(Into::into).collect()));
         if outbox.len() == 1 && !self.transmit(&mut outbox) {
             self.poller.watch_output(&*self.socket, self.token, true);
         }

@@ -5,9 +5,10 @@
 use std::fs::DirBuilder;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{env, io};
 
-use super::socket::Socket;
+use super::socket::{Socket, check_path};
 
 /// The daemon's socket within the runtime folder.
 pub const SOCKET_NAME: &str = "engine.sock";
@@ -49,6 +50,27 @@ fn check_private(folder: &Path) -> io::Result<()> {
     )))
 }
 
+/// The file that the daemon at `socket` touches every second, and leaves behind.
+pub fn heartbeat_file(socket: &Path) -> PathBuf {
+    let mut name = socket.as_os_str().to_owned();
+    name.push(".alive");
+    name.into()
+}
+
+/// How long ago a daemon last ran at one of the default places, to within a second, whether it then
+/// stopped or crashed.
+pub fn daemon_last_seen() -> Option<Duration> {
+    let folder = runtime_folder();
+    let own = check_private(&folder).map(|()| folder.join(SOCKET_NAME));
+    let age = |socket: PathBuf| {
+        let touched = heartbeat_file(&socket).metadata().ok()?.modified().ok()?;
+        // The clock may have been set back since.
+        Some(touched.elapsed().unwrap_or_else(|ahead| ahead.duration()))
+    };
+    let sockets = own.into_iter().chain([SYSTEM_SOCKET.into()]);
+    sockets.filter_map(age).min()
+}
+
 /// Connects to the engine at `socket`, else at `CORELANE_SOCKET`, else at the default places.
 /// The error says where it looked and what to do.
 pub fn connect(socket: Option<&Path>) -> Result<Socket, String> {
@@ -59,11 +81,12 @@ pub fn connect(socket: Option<&Path>) -> Result<Socket, String> {
         Some(path) => vec![(path, Ok(()))],
         None => {
             let folder = runtime_folder();
-            let own = (folder.join(SOCKET_NAME), check_private(&folder));
-            vec![own, (SYSTEM_SOCKET.into(), Ok(()))]
+            let own = folder.join(SOCKET_NAME);
+            let checked = check_path(&own).and_then(|()| check_private(&folder));
+            vec![(own, checked), (SYSTEM_SOCKET.into(), Ok(()))]
         }
     };
-    let mut places = Vec::new();
+    let (mut places, mut too_long) = (Vec::new(), None);
     for (path, checked) in attempts {
         let error = match checked.and_then(|()| Socket::connect(&path)) {
             Ok(socket) => return Ok(socket),
@@ -74,6 +97,11 @@ pub fn connect(socket: Option<&Path>) -> Result<Socket, String> {
             io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
                 places.push(path.to_string());
             }
+            io::ErrorKind::InvalidFilename => {
+                too_long = Some(format!(
+                    "{error}; set CORELANE_SOCKET to a shorter path, for the engine and its clients"
+                ));
+            }
             io::ErrorKind::PermissionDenied => {
                 return Err(format!(
                     "the engine at {path} is another user's; its engine.group must name a group \
@@ -83,8 +111,10 @@ pub fn connect(socket: Option<&Path>) -> Result<Socket, String> {
             _ => return Err(format!("cannot connect to an engine at {path}: {error}")),
         }
     }
-    Err(format!(
-        "no engine is running at {}; start one with \"corelane run\", or set CORELANE_SOCKET",
-        places.join(" or ")
-    ))
+    Err(too_long.unwrap_or_else(|| {
+        format!(
+            "no engine is running at {}; start one with \"corelane run\", or set CORELANE_SOCKET",
+            places.join(" or ")
+        )
+    }))
 }

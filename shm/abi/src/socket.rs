@@ -11,10 +11,12 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-use super::fork::{self, Birthplace};
+use super::fork::{Birthplace, CloseOnFork, NoFork};
 
 /// The longest message.
 pub const MAX_MESSAGE: usize = 8 << 10;
+/// The most bytes in a socket's path: `sun_path`, less its final zero.
+const MAX_PATH: usize = 107;
 const MAX_FDS: usize = 4;
 /// A message that only wakes its reader.
 const NUDGE: &[u8] = &[0];
@@ -23,7 +25,7 @@ const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 /// A `SOCK_SEQPACKET` socket that a forked child does not inherit.
 #[derive(Debug)]
 pub struct Socket {
-    fd: OwnedFd,
+    fd: CloseOnFork<OwnedFd>,
     birthplace: Birthplace,
 }
 
@@ -40,7 +42,22 @@ pub enum Received<'a> {
     Closed,
 }
 
+/// Fails with [`io::ErrorKind::InvalidFilename`] for a path that no socket can have.
+pub fn check_path(path: &Path) -> io::Result<()> {
+    match path.as_os_str().len() {
+        0..=MAX_PATH => Ok(()),
+        len => Err(io::Error::new(
+            io::ErrorKind::InvalidFilename,
+            format!(
+                "{} is too long for a socket: it has {len} bytes, and may have {MAX_PATH}",
+                path.display()
+            ),
+        )),
+    }
+}
+
 fn unbound() -> io::Result<Socket> {
+    let _guard = NoFork::begin();
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?.into())
 }
@@ -58,6 +75,7 @@ impl Socket {
 
     /// Connects to a listener. `WouldBlock` means that its queue is full.
     pub fn connect(path: &Path) -> io::Result<Self> {
+        check_path(path)?;
         let socket = unbound()?;
         net::connect(&socket, &SocketAddrUnix::new(path)?)?;
         Ok(socket)
@@ -65,6 +83,7 @@ impl Socket {
 
     /// Listens at `path`, which gets the permissions `mode` and at no time has wider ones.
     pub fn listen(path: &Path, mode: u32) -> io::Result<Self> {
+        check_path(path)?;
         let socket = unbound()?;
         net::bind(&socket, &SocketAddrUnix::new(path)?)?;
         rustix::fs::chmod(path, rustix::fs::Mode::from_raw_mode(mode))?;
@@ -74,6 +93,7 @@ impl Socket {
 
     /// Takes one waiting connection.
     pub fn accept(&self) -> io::Result<Self> {
+        let _guard = NoFork::begin();
         Ok(net::accept_with(self, SocketFlags::CLOEXEC)?.into())
     }
 
@@ -164,20 +184,15 @@ impl Socket {
 
 impl From<OwnedFd> for Socket {
     fn from(fd: OwnedFd) -> Self {
-        let birthplace = Birthplace::here();
-        fork::close_in_child(fd.as_raw_fd(), true);
-        Self { fd, birthplace }
+        Self {
+            fd: fd.into(),
+            birthplace: Birthplace::here(),
+        }
     }
 }
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        fork::close_in_child(self.fd.as_raw_fd(), false);
     }
 }

@@ -204,7 +204,7 @@ fn ten_thousand_attach_cycles_leave_nothing_behind() {
     let files = fs::read_dir(daemon.folder().join("corelane"))
         .unwrap()
         .count();
-    assert!(files <= 6, "{files} files");
+    assert!(files <= 7, "{files} files");
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod lifecycle;
 mod monitoring;
 mod placement;
 mod readme;
+mod runtime_folder;
 mod streams;
 mod wire_up;
 

@@ -38,6 +38,7 @@ const SWEEP_GAP: Duration = Duration::from_millis(20);
 pub(super) enum Command {
     Reach(String),
     Tell(ConnectionId, Letter),
+    StopRepairs,
     Stop,
     /// From a resolver thread.
     Resolved(String, io::Result<Vec<SocketAddr>>),
@@ -141,6 +142,7 @@ pub(super) struct Switchboard {
     /// Connections with messages to send before the thread sleeps.
     unflushed: HashSet<ConnectionId>,
     set_ups: Vec<JoinHandle<()>>,
+    is_stopping: bool,
 }
 
 impl Switchboard {
@@ -175,6 +177,7 @@ impl Switchboard {
             addresses: HashMap::new(),
             unflushed: HashSet::new(),
             set_ups: Vec::new(),
+            is_stopping: false,
         })
     }
 
@@ -216,8 +219,10 @@ impl Switchboard {
             match command {
                 Command::Reach(address) => self.reach(address),
                 Command::Tell(id, letter) => self.tell(id, &letter),
+                Command::StopRepairs => self.is_stopping = true,
                 Command::Stop => return false,
                 Command::Resolved(address, found) => self.resolved(address, found),
+                Command::Swap(..) if self.is_stopping => {}
                 Command::Swap(round, letter) => self.swap(round, &letter),
                 Command::Admit(round, tickets) => self.expect_sockets(round, tickets),
                 Command::Doomed(id, failure) => self.doom(id, failure),
