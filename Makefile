@@ -16,7 +16,7 @@ compare: build
 build:
 	@.ci/setup rust
 	@if .ci/setup rdma; then \
-	    cargo build --release; \
+	    cargo build --release -p corelane-engine -p corelane-bench -p corelane-nic-model; \
 	else \
 	    echo "building without RDMA (--no-default-features); shm and tcp still work" >&2; \
 	    cargo build --release --no-default-features; \

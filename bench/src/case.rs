@@ -10,6 +10,7 @@ use corelane::MAX_IN_PLACE;
 use serde::{Deserialize, Serialize};
 
 use crate::Usage;
+use crate::model::Link;
 
 /// The most bytes that one end allocates for a case.
 const MOST_BYTES: usize = 16 << 30;
@@ -51,12 +52,19 @@ choice! {
     Path { #[default] Direct, Engine }
 }
 choice! {
-    /// Whose memory the regions are: the library's, the application's, or a GPU's.
-    Memory { #[default] Shared, Foreign, Gpu }
+    /// Whose memory the regions are: the library's, the application's, or a GPU's. Plain memory
+    /// is in no region.
+    Memory { #[default] Shared, Foreign, Gpu, Plain }
 }
 choice! {
     /// Where the engine runs: in a process of its own, or turned by the measuring thread.
     Hosting { #[default] Daemon, Inline }
+}
+
+impl Transport {
+    pub fn is_rdma(self) -> bool {
+        matches!(self, Self::RcMlx5 | Self::RcVerbs)
+    }
 }
 
 /// How the ends are attached.
@@ -67,6 +75,12 @@ pub struct Setup {
     pub hosting: Hosting,
     /// The engines' config file.
     pub config: Option<PathBuf>,
+    /// The link between two NICs of the model, if the test is to load that.
+    pub link: Option<Link>,
+    /// Whether processes are denied each other's memory.
+    pub staged: bool,
+    /// Whether the engines of this host are given a key, and so encrypt TCP.
+    pub encrypted: bool,
 }
 
 impl Setup {
@@ -101,6 +115,8 @@ pub struct Case {
     pub offered: Option<f64>,
     /// Whether the target of a write reads every byte.
     pub consume: bool,
+    /// Whether a page list is read, not written.
+    pub read: bool,
     /// Whether the ends are on different hosts, and so share no clock.
     pub across_hosts: bool,
 }
@@ -117,12 +133,23 @@ impl Case {
             seconds,
             offered: None,
             consume: false,
+            read: false,
             across_hosts: false,
         }
     }
 
     pub fn in_bursts(self, burst: usize) -> Self {
         Self { burst, ..self }
+    }
+
+    /// Whether the client fetches the server's bytes.
+    pub fn is_read(&self) -> bool {
+        self.test == Test::Read || self.read
+    }
+
+    /// Whether one operation ends before the next begins, between two engines.
+    pub fn is_alone(&self) -> bool {
+        self.test != Test::Rate && self.window(false) == 1
     }
 
     /// The pieces of one operation.
@@ -174,6 +201,11 @@ impl Case {
             self.memory != Memory::Gpu || is_one_sided && !self.consume,
             "--memory gpu is for write, read, pages and atomic, without --consume",
         )?;
+        demand(
+            self.memory != Memory::Plain || test == Test::Rate,
+            "--memory plain is for rate",
+        )?;
+        demand(test == Test::Pages || !self.read, "--read is for pages")?;
         let counts = [self.burst, self.window.unwrap_or(1)];
         demand(
             counts.iter().all(|it| (1..=MOST_IN_FLIGHT).contains(it)),

@@ -5,11 +5,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, value_parser};
 use corelane_config::{parse_seconds, parse_size};
 
 use crate::Usage;
 use crate::case::{Case, Hosting, Memory, Mode, Path, Setup, Test, Transport};
+use crate::model::{Link, SLOWDOWN};
 
 /// The sizes of a sweep.
 pub const SIZES: [usize; 8] = [8, 64, 512, 4 << 10, 16 << 10, 128 << 10, 1 << 20, 16 << 20];
@@ -59,7 +60,7 @@ pub enum Command {
     Write(Flags),
     /// One-sided reads
     Read(Flags),
-    /// Writes of scattered pages, one operation a list
+    /// Writes or reads of scattered pages, one operation a list
     Pages(Flags),
     /// Fetch-adds
     Atomic(Flags),
@@ -72,8 +73,14 @@ pub enum Command {
         /// [default: all]
         trials: Vec<crate::sharing::Trial>,
     },
+    /// The round trips that each kind of work takes over tcp, through a relay with a delay
+    Trips(crate::trips::Flags),
     /// Instruction counts of the hot paths, by valgrind
-    Instructions,
+    Instructions {
+        /// shm, or an RDMA transport on the NIC model
+        #[arg(long, default_value_t)]
+        transport: Transport,
+    },
     /// Puts that a GPU kernel makes by itself; needs a GPU
     Kernel(crate::kernel::Flags),
     /// Corelane beside the floor and its peers, in interleaved rounds
@@ -97,7 +104,7 @@ pub enum Command {
 pub struct AttachFlags {
     /// [default: shm; across hosts, the best that both have]
     #[arg(long)]
-    pub transport: Option<Transport>,
+    transport: Option<Transport>,
     #[arg(long, default_value_t)]
     thread_mode: Mode,
     /// On shm, whether traffic passes a polling core [default: direct]
@@ -109,16 +116,55 @@ pub struct AttachFlags {
     /// The engines' config file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Deny the processes each other's memory, as a container does
+    #[arg(long)]
+    staged: bool,
+    /// For tcp on this host: give the engines a key, so that they encrypt
+    #[arg(long)]
+    encrypt: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+#[derive(Args)]
+struct ModelFlags {
+    /// Run on the timed NIC model [default transport: rc_mlx5]
+    #[arg(long)]
+    nic_model: bool,
+    /// The model's link rate
+    #[arg(long, requires = "nic_model", default_value_t = 400, value_parser = value_parser!(u32).range(1..=10_000))]
+    gbps: u32,
+    /// The model's round trip
+    #[arg(long, requires = "nic_model", default_value_t = 4, value_parser = value_parser!(u32).range(1..=10_000))]
+    rtt_us: u32,
+    /// By how much the model's time is stretched
+    #[arg(long, requires = "nic_model", default_value_t = SLOWDOWN, value_parser = value_parser!(u32).range(1..))]
+    slowdown: u32,
 }
 
 impl AttachFlags {
+    pub fn transport(&self) -> Option<Transport> {
+        let on_model = self.model.nic_model.then_some(Transport::RcMlx5);
+        self.transport.or(on_model)
+    }
+
     pub fn setup(&self, across_hosts: bool) -> Result<Setup> {
         let fallback = if across_hosts {
             Transport::Tcp
         } else {
             Transport::Shm
         };
-        let transport = self.transport.unwrap_or(fallback);
+        let transport = self.transport().unwrap_or(fallback);
+        let link = self.model.nic_model.then_some(Link {
+            gbps: self.model.gbps,
+            rtt_us: self.model.rtt_us,
+            slowdown: self.model.slowdown,
+        });
+        let why = "--nic-model is for rc_mlx5 and rc_verbs, with both ends on this host";
+        ensure!(
+            link.is_none() || (transport.is_rdma() && !across_hosts),
+            Usage(why.into())
+        );
         let (is_local, default) = (transport == Transport::Shm, Setup::on(transport));
         let why = "shm does not reach another host; leave --transport out";
         ensure!(!(is_local && across_hosts), Usage(why.into()));
@@ -132,11 +178,19 @@ impl AttachFlags {
             is_local || self.path != Some(Path::Direct),
             Usage(why.into())
         );
+        let why = "--encrypt is for tcp on this host; across hosts, network.encrypt decides";
+        ensure!(
+            !self.encrypt || (transport == Transport::Tcp && !across_hosts),
+            Usage(why.into())
+        );
         Ok(Setup {
             mode: self.thread_mode,
             path: self.path.unwrap_or(default.path),
             hosting: self.engine.unwrap_or(default.hosting),
             config: self.config.clone(),
+            link,
+            staged: self.staged,
+            encrypted: self.encrypt,
         })
     }
 }
@@ -156,7 +210,7 @@ pub struct Flags {
     /// The length of a page list [default: 32 MiB of pages]
     #[arg(long, value_name = "N")]
     pages: Option<usize>,
-    /// Whose memory the regions are: the library's, the application's, or a GPU's
+    /// Whose memory the regions are: the library's, the application's, or a GPU's; or none, for rate
     #[arg(long, default_value_t)]
     memory: Memory,
     /// For latency: begin this many round trips a second, and time each from when it was due
@@ -165,6 +219,9 @@ pub struct Flags {
     /// For write: the target is notified, and reads every byte
     #[arg(long)]
     consume: bool,
+    /// For pages: read them
+    #[arg(long)]
+    read: bool,
     /// Run against a `corelane-bench server` on another host
     #[arg(long, value_name = "HOST:PORT")]
     pub server: Option<String>,
@@ -190,6 +247,7 @@ impl Flags {
             memory: self.memory,
             offered: self.offered,
             consume: self.consume,
+            read: self.read,
             across_hosts: self.server.is_some(),
             ..Case::new(
                 test,

@@ -1,9 +1,11 @@
-//! What the hardware and the kernel allow: a cache line's trip, a copy, and a pipe's wake-up.
+//! What the hardware and the kernel allow: a cache line's trip, a copy, a socket, and a pipe's
+//! wake-up.
 
 #![forbid(unsafe_code)]
 
 use std::hint::{black_box, spin_loop};
 use std::io::{self, Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread;
@@ -159,6 +161,33 @@ pub fn memcpy(cpus: &Cpus, size: usize, pages: Option<usize>, seconds: f64) -> R
         format!("memcpy, {it} scattered pages")
     });
     Ok(Row::new("floor", "memcpy", size, pieces.len(), pass).variant(variant))
+}
+
+/// One plain socket on loopback, which carries `size` bytes from one buffer to another, again and
+/// again.
+pub fn socket(cpus: &Cpus, size: usize, seconds: f64) -> Result<Row> {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let mut near = TcpStream::connect(listener.local_addr()?)?;
+    let (mut far, _) = listener.accept()?;
+    let (source, mut sink) = (&pattern::bytes(0, size), vec![1; size]);
+    let into = &mut sink;
+    // It ends when the receiver has had enough, and closes the socket.
+    let client = move || while near.write_all(source).is_ok() {};
+    let server = move || {
+        let mut pass = Pass::default();
+        for seconds in passes(seconds) {
+            let mut tally = Tally::start(seconds);
+            while tally.goes_on(clock::now()) {
+                far.read_exact(into)?;
+                tally.ops += 1;
+            }
+            pass = tally.stop();
+        }
+        io::Result::Ok(pass)
+    };
+    let mut pass = on_two_cpus(cpus, client, server)?.1?;
+    pass.is_sound = *source == sink;
+    Ok(Row::new("floor", "tcp", size, 1, pass).variant("one plain socket"))
 }
 
 /// From a write into a pipe until the thread that slept on it has the bytes.

@@ -15,14 +15,18 @@ mod floor;
 mod instructions;
 mod kernel;
 mod launcher;
+mod model;
 mod pattern;
+mod relay;
 mod rig;
 mod role;
 mod row;
 mod sharing;
 mod site;
+mod staged;
 mod tally;
 mod tour;
+mod trips;
 mod work;
 
 use std::io::Write;
@@ -33,7 +37,7 @@ use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 use tracing::Level;
 
-use case::Test;
+use case::{Test, Transport};
 use cli::{Cli, Command, Flags};
 use cpus::Cpus;
 use role::Role;
@@ -86,10 +90,14 @@ fn run(cli: &Cli) -> Result<()> {
         Command::Compare(flags) => compare::run(flags, cpus, cli.seconds.unwrap_or(0.2), cli.json),
         Command::Alltoall(flags) => alltoall::run(flags, cli.seconds.unwrap_or(1.0), cli.json),
         Command::Sharing { trials } => share(trials, cli, cpus),
+        Command::Trips(flags) => {
+            let printer = Printer::new(cli.json, 1 + flags.works().len());
+            trips::run(flags, |row| printer.print(&row))
+        }
         Command::Chaos(flags) => chaos::run(flags, cli.json),
-        Command::Instructions => count_instructions(cli.json),
+        Command::Instructions { transport } => count_instructions(*transport, cli.json),
         Command::Server { listen, attach } => {
-            rig::serve(listen, attach.transport, &attach.setup(true)?, cpus)
+            rig::serve(listen, attach.transport(), &attach.setup(true)?, cpus)
         }
         Command::Role { role } => serde_json::from_str::<Role>(role)?.play(),
     }
@@ -97,7 +105,7 @@ fn run(cli: &Cli) -> Result<()> {
 
 fn between_two_ends(test: Test, flags: &Flags, cli: &Cli, cpus: &Cpus) -> Result<()> {
     let setup = &flags.attach.setup(flags.server.is_some())?;
-    let (cases, transport) = (&flags.cases(test, cli.seconds)?, flags.attach.transport);
+    let (cases, transport) = (&flags.cases(test, cli.seconds)?, flags.attach.transport());
     let printer = Printer::new(cli.json, cases.len());
     let print = |row| printer.print(&row);
     match &flags.server {
@@ -131,8 +139,9 @@ fn share(trials: &[Trial], cli: &Cli, cpus: &Cpus) -> Result<()> {
         .try_for_each(|trial| printer.print(&trial.run(cpus, seconds)?))
 }
 
-fn count_instructions(json: bool) -> Result<()> {
-    let counts = instructions::count()?.context("valgrind is not on the PATH; install it")?;
+fn count_instructions(transport: Transport, json: bool) -> Result<()> {
+    let counts = instructions::count(transport)?;
+    let counts = counts.context("valgrind is not on the PATH; install it")?;
     let lines = counts
         .iter()
         .map(|count| format!("{}\n", serde_json::json!(count)));

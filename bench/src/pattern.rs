@@ -48,6 +48,16 @@ pub fn scatter(pages: usize, size: usize) -> Vec<Piece> {
     offsets(1).zip(offsets(2)).map(piece).collect()
 }
 
+/// The pieces as the other end sees them, to check a read.
+pub fn reversed(pieces: &[Piece]) -> Vec<Piece> {
+    let reverse = |piece: &Piece| Piece {
+        local: piece.remote,
+        remote: piece.local,
+        len: piece.len,
+    };
+    pieces.iter().map(reverse).collect()
+}
+
 /// Whether `sink` holds at each piece's remote offset what `source` has at its local one.
 pub fn arrived(source: &[u8], sink: View<'_>, pieces: &[Piece]) -> bool {
     let mut found = Vec::new();

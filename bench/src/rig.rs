@@ -3,15 +3,18 @@
 #![forbid(unsafe_code)]
 
 use anyhow::Result;
+use corelane_engine::net::generate_key;
 
 use crate::case::{Case, Hosting, Path, Setup, Test, Transport};
 use crate::child::Child;
 use crate::cpus::Cpus;
+use crate::model::Fabric;
 use crate::role::{Role, Side};
 use crate::row::Row;
 use crate::site::{Overrides, Site, core_on};
 
 const TRANSPORTS: &str = "CORELANE_SELECT_TRANSPORTS";
+const KEY_FILE: &str = "CORELANE_NETWORK_KEY_FILE";
 const LISTEN: &str = "CORELANE_NETWORK_LISTEN";
 
 /// Runs `cases` between two processes of this host.
@@ -24,21 +27,27 @@ pub fn on_this_host(
 ) -> Result<()> {
     let is_local = transport == Transport::Shm;
     let is_daemon = setup.hosting == Hosting::Daemon;
-    let site = |place| {
+    let fabric = setup.link.map(|link| Fabric::new(Some(link))).transpose()?;
+    let keys = setup.encrypted.then(tempfile::tempdir).transpose()?;
+    let key = keys.as_ref().map(|folder| folder.path().join("key"));
+    key.as_deref().map(generate_key).transpose()?;
+    let site = |place, host| {
         let mut overrides = core_on(cpus.at(place));
-        overrides.push((TRANSPORTS, transport.to_string()));
-        if !is_local {
-            overrides.push((LISTEN, "127.0.0.1:0".into()));
-            overrides.push(("CORELANE_NETWORK_ADVERTISE", "127.0.0.1".into()));
-        }
+        overrides.extend(on_loopback(transport));
+        overrides.extend(key.iter().map(|key| (KEY_FILE, key.display().to_string())));
+        overrides.extend(fabric.iter().flat_map(|fabric| fabric.host(host)));
         Site::new(setup, overrides)
     };
     // A lone core shares the server's CPU, which is idle in one-sided tests.
-    let near = site(if is_local && cpus.count() < 3 { 1 } else { 2 })?;
-    let far = (!is_local).then(|| site(3)).transpose()?;
+    let near = site(if is_local && cpus.count() < 3 { 1 } else { 2 }, 1)?;
+    let far = (!is_local).then(|| site(3, 2)).transpose()?;
     let (_server, address) = start_server(far.as_ref().unwrap_or(&near), setup, cpus.at(1))?;
 
     drive(&near, setup, cpus.at(0), address, cases, |case, row| {
+        if let Some((link, fabric)) = setup.link.zip(fabric.as_ref()) {
+            fabric.check((row.bytes_per_s * case.seconds) as u64)?;
+            return report(link.judge(row, case.is_alone()));
+        }
         let is_two_sided = matches!(case.test, Test::Latency | Test::Rate | Test::Wake);
         let server = usize::from(is_two_sided || case.consume);
         let busy = match (is_local, is_daemon) {
@@ -52,6 +61,16 @@ pub fn on_this_host(
             ..row
         })
     })
+}
+
+/// The settings of an engine that uses one transport, to reach others on this host.
+pub fn on_loopback(transport: Transport) -> Overrides {
+    let mut overrides = vec![(TRANSPORTS, transport.to_string())];
+    if transport != Transport::Shm {
+        overrides.push((LISTEN, "127.0.0.1:0".into()));
+        overrides.push(("CORELANE_NETWORK_ADVERTISE", "127.0.0.1".into()));
+    }
+    overrides
 }
 
 /// Runs `cases` against the server at `host`.

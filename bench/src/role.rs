@@ -3,19 +3,20 @@
 #![forbid(unsafe_code)]
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::thread;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use corelane::{Client, Multi, Options, Serialized, Single, ThreadMode};
 use corelane_config::Config;
 use corelane_engine::Engine;
 use serde::{Deserialize, Serialize};
 
-use crate::case::{Case, Hosting, Mode, Path, Setup};
+use crate::case::{Case, Hosting, Mode, Path, Setup, Transport};
 use crate::launcher::Place;
 use crate::row::Row;
 use crate::sharing::Trial;
-use crate::{Usage, alltoall, cpus, instructions, kernel, work};
+use crate::{Usage, alltoall, cpus, instructions, kernel, staged, trips, work};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Role {
@@ -43,8 +44,10 @@ pub enum Role {
     Chaos(crate::chaos::worker::Part),
     /// Both ends of the kernel test. Prints a row for each size.
     Kernel { flags: kernel::Flags, seconds: f64 },
-    /// The hot paths, for callgrind.
-    Counted,
+    /// The relay and both clients of `trips`. Prints a row for each work.
+    Trips { flags: trips::Flags, far: PathBuf },
+    /// The hot paths of a transport, for callgrind.
+    Counted(Transport),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,15 +65,20 @@ impl Role {
             Self::End {
                 side: Side::Server, ..
             } => "the server",
-            Self::End { .. } | Self::Sharer { .. } => "the client",
+            Self::End { .. } | Self::Sharer { .. } | Self::Trips { .. } => "the client",
             Self::Rank { .. } => "a rank",
             Self::Chaos(_) => "a worker",
             Self::Kernel { .. } => "the kernel test",
-            Self::Counted => "valgrind",
+            Self::Counted(_) => "valgrind",
         }
     }
 
     pub fn play(&self) -> Result<()> {
+        if let Self::Engine(setup) | Self::End { setup, .. } = self
+            && setup.staged
+        {
+            staged::deny_access_to_other_processes()?;
+        }
         match self {
             Self::Engine(setup) => {
                 let _engine = started(Engine::daemon(&config(setup)?))?;
@@ -96,7 +104,8 @@ impl Role {
             } => print(trial.carry_out(*cpu, *seconds)?),
             Self::Chaos(part) => part.play(),
             Self::Kernel { flags, seconds } => kernel::measure(flags, *seconds, print),
-            Self::Counted => instructions::run_paths(),
+            Self::Trips { flags, far } => trips::measure(flags, far, print),
+            Self::Counted(transport) => instructions::run_paths(*transport),
         }
     }
 }
@@ -111,11 +120,16 @@ fn play_end<M: ThreadMode>(setup: &Setup, cpu: usize, side: &Side) -> Result<()>
         println!("{}", client.address());
         return work::serve(&client);
     };
-    let (_engine, client) = attach::<M>(setup, "bench-client", cpu)?;
+    let (engine, client) = attach::<M>(setup, "bench-client", cpu)?;
     let server = client.peer(server)?;
     cases.iter().try_for_each(|case| {
         let mut row = work::measure(&client, &server, case, setup)?;
         row.nic_model = is_on_model(&row.transport, &config(setup)?);
+        if let Some(engine) = engine.as_ref().filter(|_| row.transport == "tcp") {
+            let encrypted = engine.stat()["network"]["connections"][0]["encrypted"] == true;
+            ensure!(encrypted || !setup.encrypted, "the engines did not encrypt");
+            row = row.with("encrypted", encrypted);
+        }
         print(row)
     })
 }

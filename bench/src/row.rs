@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::cell::Cell;
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
@@ -128,13 +129,28 @@ pub fn progress(steps: usize) -> ProgressBar {
 pub struct Printer {
     json: bool,
     bar: ProgressBar,
+    has_heads: Cell<bool>,
 }
 
 impl Printer {
     pub fn new(json: bool, rows: usize) -> Self {
         let bar = progress(rows);
         bar.tick();
-        Self { json, bar }
+        let has_heads = Cell::new(false);
+        Self {
+            json,
+            bar,
+            has_heads,
+        }
+    }
+
+    /// Starts a part of the table.
+    pub fn heading(&self, text: &str) -> Result<()> {
+        if !self.json {
+            self.bar.suspend(|| writeln!(io::stdout(), "\n{text}"))?;
+            self.has_heads.set(false);
+        }
+        Ok(())
     }
 
     /// Prints a row, and fails if its data was wrong.
@@ -150,10 +166,10 @@ impl Printer {
             "data",
             "",
         ];
-        let text = match (self.json, self.bar.position()) {
+        let text = match (self.json, self.has_heads.replace(true)) {
             (true, _) => serde_json::to_string(row)?,
-            (false, 0) => line(heads.map(String::from)) + "\n" + &line(row.cells()),
-            (false, _) => line(row.cells()),
+            (false, false) => line(heads.map(String::from)) + "\n" + &line(row.cells()),
+            (false, true) => line(row.cells()),
         };
         self.bar.suspend(|| writeln!(io::stdout(), "{text}"))?;
         self.bar.inc(1);

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use corelane::{Client, Filter, Key, Op, Options, Peer, Piece, Region};
+use corelane::{Client, Filter, Idle, Key, Op, Options, Peer, Piece, Region};
 use corelane_config::Config;
 use corelane_engine::Engine;
 use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use crate::case::Setup;
@@ -35,6 +36,8 @@ pub enum Trial {
     Clients,
     /// Lists of 10,000 pages, and of 100,000
     Pages,
+    /// 6,000 posted receives, and 60,000: matched last first, cancelled, and failed by a lost peer
+    Receives,
 }
 
 impl Trial {
@@ -68,6 +71,7 @@ impl Trial {
             (Self::Bulk, _) => beside_bulk(&engine, &config, seconds),
             (Self::Weights, _) => weights(&engine, seconds),
             (Self::Pages, _) => many_pages(&engine, seconds),
+            (Self::Receives, _) => many_receives(&engine),
             (_, Some(control)) => beside_idle(&engine, control, seconds),
             (_, None) => many_clients(&engine),
         }
@@ -351,4 +355,67 @@ fn many_pages(engine: &Engine, seconds: f64) -> Result<Row> {
         small,
         large,
     ))
+}
+
+/// How posted receives end, the last first.
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    Matched,
+    Cancelled,
+    PeerLost,
+}
+
+fn many_receives(engine: &Engine) -> Result<Row> {
+    const TRIES: usize = 3;
+    let (mut tally, mut growths) = (Tally::start(0.0), Vec::new());
+    for end in [Ending::Matched, Ending::Cancelled, Ending::PeerLost] {
+        let mut cost = |count| -> Result<f64> {
+            let (seconds, is_sound) = end_receives(engine, count, end)?;
+            tally.is_sound &= is_sound;
+            tally.ops += count;
+            Ok(seconds)
+        };
+        let tries = (0..TRIES).map(|_| Ok(cost(60_000)? / cost(6_000)?));
+        let tries = Spread::of(tries.collect::<Result<Vec<_>>>()?);
+        growths.push(tries.context("nothing was timed")?.median);
+    }
+    let finding = format!(
+        "6,000 to 60,000 receives: {:.1} times the time to match, {:.1} to cancel, {:.1} to fail",
+        growths[0], growths[1], growths[2]
+    );
+    Ok(row(1, 1, tally.stop(), finding)
+        .with("matched_growth", growths[0])
+        .with("cancelled_growth", growths[1])
+        .with("lost_growth", growths[2]))
+}
+
+/// This thread's CPU seconds to post `count` receives and end them, and whether each ended rightly.
+fn end_receives(engine: &Engine, count: u64, end: Ending) -> Result<(f64, bool)> {
+    let cpu_seconds = || {
+        let time = clock_gettime(ClockId::ThreadCPUTime);
+        time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
+    };
+    // A wait that spins would count as work.
+    let options = Options::new().depth(65_536).idle(Idle::Sleep);
+    let (sender, receiver): (Client, Client) = (engine.attach(&options)?, engine.attach(&options)?);
+    let to = sender.peer(receiver.name())?;
+    sender.send(&to, 0, &[])?;
+    let from = receiver.recv(Filter::any())?.peer;
+    let (mut sender, began) = (Some(sender), cpu_seconds());
+
+    let post = |tag| receiver.post(Op::recv(Filter::tag(tag).from(&from), vec![0]).context(tag));
+    let ids = (0..count).map(post).collect::<Result<Vec<_>, _>>()?;
+    let mut is_sound = true;
+    for (tag, id) in (0..count).rev().zip(ids.into_iter().rev()) {
+        match (end, &sender) {
+            (Ending::Matched, Some(sender)) => sender.send(&to, tag, &[1])?,
+            (Ending::Cancelled, _) => is_sound &= receiver.cancel(id),
+            _ => sender = None,
+        }
+        let ended = receiver.wait(Duration::MAX);
+        let ended = ended.context("a receive never completed")?;
+        is_sound &= ended.result.is_ok() == (end == Ending::Matched);
+        is_sound &= end == Ending::PeerLost || ended.context == tag;
+    }
+    Ok((cpu_seconds() - began, is_sound))
 }

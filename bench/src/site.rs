@@ -6,7 +6,7 @@
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{self, Command, Stdio};
 
 use anyhow::{Context, Result};
@@ -16,7 +16,7 @@ use crate::case::{Hosting, Setup};
 use crate::child::Child;
 use crate::role::Role;
 
-/// Config keys, as the variables that override them.
+/// Variables of the environment, most of which override config keys.
 pub type Overrides = Vec<(&'static str, String)>;
 
 pub struct Site {
@@ -59,6 +59,10 @@ impl Site {
         self.folder.path()
     }
 
+    pub fn socket(&self) -> PathBuf {
+        self.folder.path().join("engine.sock")
+    }
+
     /// Starts this program again, in a role.
     pub fn start(&self, role: &Role) -> Result<Child> {
         self.start_under(&[], role)
@@ -73,7 +77,7 @@ impl Site {
             .args(&words[1..])
             .args(["role", &serde_json::to_string(role)?])
             .env("XDG_RUNTIME_DIR", self.folder.path())
-            .env("CORELANE_SOCKET", self.folder.path().join("engine.sock"))
+            .env("CORELANE_SOCKET", self.socket())
             .env_remove("CORELANE_NAMESPACE")
             .envs(self.overrides.iter().cloned());
         Child::start(role.name(), &mut command)

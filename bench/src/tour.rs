@@ -1,4 +1,4 @@
-//! A first look: an engine on its defaults, two processes, and a short table.
+//! A first look: checked data between two processes over each transport, and a short table.
 
 #![forbid(unsafe_code)]
 
@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use crate::case::{Case, Setup, Test, Transport};
 use crate::cpus::Cpus;
+use crate::model::{self, Link};
 use crate::row::Printer;
 use crate::{floor, rig};
 
@@ -18,19 +19,51 @@ pub fn run(cpus: &Cpus, seconds: f64, json: bool) -> Result<()> {
         case(Test::Write, 1 << 20),
         case(Test::Pages, 4096),
         case(Test::Atomic, 8),
-        case(Test::Nop, 0),
     ];
-    let remote = [case(Test::Latency, 8), case(Test::Write, 1 << 20)];
+    let tcp = [
+        case(Test::Latency, 8),
+        case(Test::Write, 1 << 20),
+        case(Test::Pages, 4096),
+    ];
+    let pages = |read| Case {
+        pages: Some(4096),
+        read,
+        ..case(Test::Pages, 4096)
+    };
+    let modelled = [case(Test::Latency, 8), pages(false), pages(true)];
     local.iter().try_for_each(Case::check)?;
-    eprintln!("Starting an engine and two clients, and checking the data that they move.");
-    let printer = Printer::new(json, local.len() + remote.len() + 2);
+
+    let printer = Printer::new(json, 2 + local.len() + tcp.len() + modelled.len());
+    let run = |transport, link, cases| {
+        let setup = Setup {
+            link,
+            ..Setup::on(transport)
+        };
+        rig::on_this_host(transport, &setup, cpus, cases, |row| printer.print(&row))
+    };
+    printer.heading("This machine's own limits, without Corelane")?;
     printer.print(&floor::cache_line(cpus, seconds)?)?;
     printer.print(&floor::memcpy(cpus, 1 << 20, None, seconds)?)?;
-    for (transport, cases) in [(Transport::Shm, &local[..]), (Transport::Tcp, &remote)] {
-        let print = |row| printer.print(&row);
-        rig::on_this_host(transport, &Setup::on(transport), cpus, cases, print)?;
+    printer.heading("Two processes of one host, through shared memory")?;
+    run(Transport::Shm, None, &local[..])?;
+    printer.heading("Two engines, over TCP on loopback")?;
+    run(Transport::Tcp, None, &tcp)?;
+    let link = Link::with_round_trip(4);
+    match model::library() {
+        Ok(_) => {
+            printer.heading(&format!(
+                "The mlx5 driver on a software NIC: {link} a round trip, slowed {} times",
+                link.slowdown
+            ))?;
+            run(Transport::RcMlx5, Some(link), &modelled)?;
+        }
+        Err(why) => printer.heading(&format!("rc_mlx5 is left out: {why}"))?,
     }
     drop(printer);
-    eprintln!("Latency is one way; for rate, p50 and p99 are a message's wait in the full stream.");
+    eprintln!(
+        "\np50 and p99 are one operation's time: one way for latency, and with its wait in the \
+         queue for rate.\n\"ok\" means that the bytes that arrived were those sent. \
+         docs/benchmarks.md describes each test."
+    );
     Ok(())
 }

@@ -63,6 +63,7 @@ fn every_test(flags: &str, expected: &[(&str, &str)]) {
         "write --size 70001 --consume",
         "read --size 8,70001",
         "pages --size 100,4KiB --pages 50",
+        "pages --size 100 --pages 50 --read",
         "atomic --burst 4 --window 8",
         "wake",
     ];
@@ -107,6 +108,23 @@ fn every_test_runs_over_tcp() {
 }
 
 #[test]
+fn messages_leave_plain_memory_and_reads_are_staged() {
+    let plain = rows("rate --size 70000 --memory plain --transport tcp");
+    assert_eq!(column(&plain, "memory"), ["plain"]);
+    rows("read --size 70001 --memory foreign --staged");
+}
+
+#[test]
+fn no_work_takes_less_than_the_relays_round_trip() {
+    let rows = json_lines(&mut command("trips --rtt-ms 20 small pages-read"));
+    assert_eq!(rows.len(), 3);
+    for row in rows {
+        assert!(row["round_trips"].as_f64().unwrap() >= 1.0, "{row}");
+        assert_eq!(row["verified"], true, "{row}");
+    }
+}
+
+#[test]
 fn nop_passes_a_core_whatever_the_path() {
     assert_eq!(column(&rows("nop --burst 8"), "path"), ["engine"]);
 }
@@ -134,7 +152,8 @@ fn the_tour_prints_a_table_and_leaves_the_users_engine_alone() {
     tour.env("CORELANE_SOCKET", runtime.path().join("engine.sock"));
     let table = stdout(tour.output().unwrap());
     let checked = table.lines().filter(|line| line.contains(" ok"));
-    assert_eq!(checked.count(), 11, "{table}");
+    let on_model = if table.contains("left out") { 0 } else { 3 };
+    assert_eq!(checked.count(), 11 + on_model, "{table}");
     assert_eq!(fs::read_dir(runtime.path()).unwrap().count(), 0);
 }
 
@@ -149,6 +168,9 @@ fn bad_usage_exits_with_2_and_names_the_cause() {
         ("latency --cpus 100000", "not among the allowed"),
         ("latency --transport tcp --path direct", "only shm"),
         ("latency --config /no/such/file.toml", "/no/such/file.toml"),
+        ("latency --nic-model --transport tcp", "--nic-model"),
+        ("latency --encrypt", "--encrypt"),
+        ("write --memory plain", "--memory plain"),
         ("compare --rows speed", "latency"),
     ];
     for (arguments, cause) in mistakes {
@@ -192,7 +214,9 @@ fn alltoall_starts_its_own_ranks_when_no_launcher_has() {
 
 #[test]
 fn each_trial_of_sharing_gives_its_figure() {
-    let rows = json_lines(&mut command(&format!("sharing {BRIEFLY}")));
+    let rows = json_lines(&mut command(&format!(
+        "sharing bulk weights idle clients pages {BRIEFLY}"
+    )));
     let figures = [
         "slices_waited",
         "share",

@@ -120,6 +120,11 @@ impl Nic {
         self.with("rail", rail)
     }
 
+    /// A timed link: its rate of payload, and the round trip of a small read.
+    pub fn link(self, gbps: f64, rtt_us: f64) -> Self {
+        self.with("gbps", gbps).with("rtt_us", rtt_us)
+    }
+
     fn with(mut self, key: &str, value: impl Display) -> Self {
         self.0.push(format!("{key}={value}"));
         self

@@ -24,7 +24,6 @@ use clap::builder::PossibleValuesParser;
 use serde_json::json;
 
 use crate::cpus::Cpus;
-use crate::instructions;
 use crate::row::{Row, progress};
 use peers::Peers;
 use plan::{GROUPS, Group};
@@ -84,13 +83,15 @@ pub fn run(flags: &Flags, cpus: &Cpus, seconds: f64, as_json: bool) -> Result<()
         .map(|it| (it, probes(it)))
         .collect();
     let rounds = usize::from(flags.rounds);
-    let bar = progress(rounds * groups.iter().map(|it| it.1.len()).sum::<usize>());
+    let rounds_of = |group: &Group| if group.varies { rounds } else { 1 };
+    let steps = groups.iter().map(|it| rounds_of(it.0) * it.1.len());
+    let bar = progress(steps.sum());
     let mut failures = 0;
     for round in 1..=rounds {
         if bar.is_hidden() {
             eprintln!("round {round} of {rounds}");
         }
-        for (group, probes) in &mut groups {
+        for (group, probes) in groups.iter_mut().filter(|it| round <= rounds_of(it.0)) {
             let mut order: Vec<_> = probes.iter_mut().collect();
             // So that nobody always runs first.
             if round.is_multiple_of(2) {
@@ -99,6 +100,7 @@ pub fn run(flags: &Flags, cpus: &Cpus, seconds: f64, as_json: bool) -> Result<()
             for (probe, rows) in order {
                 let name = format!("{}: {}", group.name, probe.name());
                 bar.set_message(name.clone());
+                tracing::info!("{name}");
                 rows.push(probe.run(&peers, cpus, seconds).unwrap_or_else(|error| {
                     bar.suspend(|| eprintln!("corelane-bench: {name}: {error:#}"));
                     failures += 1;
@@ -108,20 +110,9 @@ pub fn run(flags: &Flags, cpus: &Cpus, seconds: f64, as_json: bool) -> Result<()
             }
         }
     }
-    bar.set_message("instruction counts");
-    let has_counts = groups.iter().any(|it| it.0.name == "instructions");
-    let counts = match has_counts.then(instructions::count) {
-        Some(Ok(Some(counts))) => counts,
-        Some(Err(error)) => {
-            bar.suspend(|| eprintln!("corelane-bench: instructions: {error:#}"));
-            failures += 1;
-            Vec::new()
-        }
-        _ => Vec::new(),
-    };
     drop(bar);
 
-    let (mut verdicts, mut figures) = (Vec::new(), Vec::new());
+    let (mut verdicts, mut figures, mut counts) = (Vec::new(), Vec::new(), Vec::new());
     for (group, probes) in &groups {
         let judged: Vec<_> = (group.rows)()
             .iter()
@@ -136,6 +127,7 @@ pub fn run(flags: &Flags, cpus: &Cpus, seconds: f64, as_json: bool) -> Result<()
         }
         verdicts.extend(judged);
         for (probe, rows) in probes {
+            counts.extend(rows.iter().flatten().flat_map(|row| probe.counts(row)));
             figures.push(json!({"group": group.name, "of": probe.name(), "rounds": rows}));
         }
     }

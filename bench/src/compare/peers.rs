@@ -43,7 +43,7 @@ impl Peers {
         Self { folder, ucx_rates }
     }
 
-    fn installed(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
+    pub fn installed(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
         Some(self.folder.join(path)).filter(|path| path.exists())
     }
 

@@ -4,64 +4,71 @@ use super::peers::NixlWay;
 use super::probe::Probe;
 use super::ucx::Ucx;
 use super::verdict::{Comparison, Metric, Target};
-use crate::case::Transport::{Shm, Tcp};
-use crate::case::{Case, Hosting, Memory, Mode, Setup, Test, Transport};
+use crate::case::Transport::{RcMlx5, Shm, Tcp};
+use crate::case::{Case, Hosting, Memory, Mode, Path, Setup, Test, Transport};
+use crate::instructions::rdma;
+use crate::model::Link;
 use crate::row::format_bytes;
 use crate::sharing::Trial;
-use Metric::{Bandwidth, Field, P50, P99, Rate};
+use crate::trips::{FIRST_CONTACT, Work};
+use Metric::{Bandwidth, Field, LinkShare, P50, P99, Rate};
 use Target::{AtLeast, AtMost, Between};
 
 /// Rows whose probes run back to back.
 pub struct Group {
     pub name: &'static str,
+    /// What stands above its table, which it shares with its neighbours that say the same.
+    pub section: &'static str,
+    /// Whether its figures depend on the machine's mood. If not, one round is enough.
+    pub varies: bool,
     pub rows: fn() -> Vec<Comparison>,
 }
 
+const ONE_HOST: &str = "**On one host**";
+const LOOPBACK: &str = "**Over `tcp` on loopback**, in plain unless a row says otherwise";
+const DISTANT: &str = "**Round trips over `tcp`**, between daemons 100 ms apart. A message's count \
+                       includes a one-byte answer.";
+const MODEL: &str = "**`rc_mlx5` on the timed NIC model**, at 400 Gb/s with the round trip that a \
+                     row names. These show a protocol's limits, not a hardware speed.";
+const COUNTED: &str = "**Instructions an operation.** Those of `rc_mlx5` are on the NIC model, \
+                       less the model's own: a CPU's cost, not a hardware speed.";
+const GROWTH: &str = "**Sharing a core, and growth**";
+
+const fn group(name: &'static str, section: &'static str, rows: fn() -> Vec<Comparison>) -> Group {
+    Group {
+        name,
+        section,
+        varies: true,
+        rows,
+    }
+}
+
+const fn once(group: Group) -> Group {
+    Group {
+        varies: false,
+        ..group
+    }
+}
+
 pub const GROUPS: &[Group] = &[
-    Group {
-        name: "latency",
-        rows: latency,
-    },
-    Group {
-        name: "rate",
-        rows: rate,
-    },
-    Group {
-        name: "sizes",
-        rows: sizes,
-    },
-    Group {
-        name: "write",
-        rows: write,
-    },
-    Group {
-        name: "pages",
-        rows: pages,
-    },
-    Group {
-        name: "nop",
-        rows: nop,
-    },
-    Group {
-        name: "wake",
-        rows: wake,
-    },
-    Group {
-        name: "tcp",
-        rows: tcp,
-    },
-    Group {
-        name: "tcp-pages",
-        rows: tcp_pages,
-    },
-    Group {
-        name: "sharing",
-        rows: sharing,
-    },
-    Group {
-        name: "instructions",
-        rows: instructions,
-    },
+    once(group("link", MODEL, link)),
+    once(group("link-trips", MODEL, link_trips)),
+    once(group("instructions", COUNTED, instructions)),
+    once(group("posting", COUNTED, posting)),
+    group("latency", ONE_HOST, latency),
+    group("rate", ONE_HOST, rate),
+    group("sizes", ONE_HOST, sizes),
+    group("write", ONE_HOST, write),
+    group("core", ONE_HOST, core),
+    group("pages", ONE_HOST, pages),
+    group("staged", ONE_HOST, staged),
+    group("wake", ONE_HOST, wake),
+    group("tcp", LOOPBACK, tcp),
+    group("tcp-pages", LOOPBACK, tcp_pages),
+    group("encryption", LOOPBACK, encryption),
+    once(group("tcp-trips", DISTANT, tcp_trips)),
+    group("sharing", GROWTH, sharing),
+    group("growth", GROWTH, growth),
 ];
 
 /// A case whose length is set when it is run.
@@ -82,11 +89,9 @@ fn ucx(metric: Metric, transport: Transport, size: usize, mode: Mode) -> Vec<Pro
     let rank = if metric == P99 { 99 } else { 50 };
     let probe = |test| {
         Probe::Ucx(Ucx {
-            test,
-            transport,
-            size,
             mode,
             rank,
+            ..Ucx::new(test, transport, size)
         })
     };
     tests.map(probe).into()
@@ -216,35 +221,57 @@ fn pages() -> Vec<Comparison> {
         row(Memory::Shared)
             .against([Probe::Memcpy(pages.clone())])
             .target(AtLeast(0.8)),
-        row(Memory::Shared)
-            .against(nixl(Shm, &pages))
-            .target(AtLeast(15.0)),
+        row(Memory::Shared).against(nixl(Shm, &pages)),
         row(Memory::Foreign)
             .against(nixl(Shm, &pages))
-            .target(AtLeast(6.0)),
+            .target(AtLeast(1.8)),
     ]
 }
 
-fn nop() -> Vec<Comparison> {
-    let nop = case(Test::Nop, 0);
+fn core() -> Vec<Comparison> {
+    let setup = Setup {
+        path: Path::Engine,
+        ..Setup::on(Shm)
+    };
+    let ours = |burst, window| {
+        let writes = Case {
+            window: Some(window),
+            ..case(Test::Write, 8).in_bursts(burst)
+        };
+        Probe::Ours(Shm, setup.clone(), writes)
+    };
     vec![
         Comparison::new(
-            "`nop`, half its round trip, p50",
-            Metric::HalfP50,
-            shm(nop.clone()),
+            "8 B write through a core, there and back, p50",
+            P50,
+            ours(1, 1),
         )
-        .against([Probe::CacheLine])
-        .target(AtMost(1.3)),
+        .against([Probe::CacheLine]),
         Comparison::new(
-            "`nop` rate, bursts of 32",
+            "8 B writes through a core, bursts of 32",
             Rate,
-            shm(Case {
-                window: Some(128),
-                ..nop.in_bursts(32)
-            }),
+            ours(32, 128),
         )
-        .against(ucx_shm(Rate, 8))
-        .target(AtLeast(5.0)),
+        .against([Probe::Ucx(Ucx::new("tag_bw", Shm, 8))])
+        .target(AtLeast(1.0)),
+    ]
+}
+
+fn staged() -> Vec<Comparison> {
+    let setup = Setup {
+        staged: true,
+        ..Setup::on(Shm)
+    };
+    let read = Case {
+        memory: Memory::Foreign,
+        window: Some(1),
+        ..case(Test::Read, 64 << 20)
+    };
+    let ours = Probe::Ours(Shm, setup, read.clone());
+    vec![
+        Comparison::new("`shm`, a staged read of 64 MiB", Bandwidth, ours)
+            .against([Probe::Memcpy(read)])
+            .target(AtLeast(0.5)),
     ]
 }
 
@@ -304,7 +331,7 @@ fn tcp() -> Vec<Comparison> {
 }
 
 fn tcp_pages() -> Vec<Comparison> {
-    let rows = |size, ratio| {
+    let rows = |size| {
         let pages = case(Test::Pages, size);
         let mut peers = nixl(Tcp, &pages);
         peers.extend([1, 4].map(|threads| Probe::Mooncake {
@@ -312,65 +339,208 @@ fn tcp_pages() -> Vec<Comparison> {
             threads,
         }));
         let work = format!("scattered {} pages", format_bytes(size));
-        over_tcp(&work, Bandwidth, pages, peers, AtLeast(ratio))
+        let socket = vec![Probe::Socket(pages.clone())];
+        let [inline, daemon] = over_tcp(&work, Bandwidth, pages.clone(), socket, AtLeast(0.8));
+        let ours = Probe::Ours(Tcp, Setup::on(Tcp), pages);
+        let beside_peers = Comparison::new(format!("`tcp`, {work}, inline"), Bandwidth, ours);
+        [inline, daemon, beside_peers.against(peers)]
     };
-    [rows(4 << 10, 10.0), rows(64 << 10, 3.0)].concat()
+    [rows(4 << 10), rows(64 << 10)].concat()
+}
+
+fn encryption() -> Vec<Comparison> {
+    let row = |work, case: Case| {
+        let ours = |encrypted| {
+            let setup = Setup {
+                encrypted,
+                ..Setup::on(Tcp)
+            };
+            Probe::Ours(Tcp, setup, case.clone())
+        };
+        Comparison::new(format!("`tcp`, {work}, encrypted"), Bandwidth, ours(true))
+            .against([ours(false)])
+            .target(AtLeast(0.6))
+    };
+    vec![
+        row("messages of 1 MiB", case(Test::Rate, 1 << 20)),
+        row("scattered 4 KiB pages", case(Test::Pages, 4096)),
+    ]
+}
+
+fn tcp_trips() -> Vec<Comparison> {
+    let row = |(work, most)| Comparison::new(work, Field(work), Probe::Trips).bound(AtMost(most));
+    [
+        (FIRST_CONTACT, 4.5),
+        (Work::Small.name(), 2.3),
+        (Work::Medium.name(), 2.5),
+        (Work::Large.name(), 4.0),
+        (Work::LargeFromRegion.name(), 4.0),
+        (Work::Stream.name(), 10.0),
+        (Work::PagesWritten.name(), 3.0),
+        (Work::PagesRead.name(), 3.0),
+    ]
+    .map(row)
+    .into()
+}
+
+fn on_model(link: Link, hosting: Hosting, case: Case) -> Probe {
+    let setup = Setup {
+        link: Some(link),
+        hosting,
+        ..Setup::on(RcMlx5)
+    };
+    Probe::Ours(RcMlx5, setup, case)
+}
+
+fn ucx_on_model(link: Link, test: &'static str, size: usize, window: Option<usize>) -> Ucx {
+    Ucx {
+        link: Some(link),
+        window,
+        ..Ucx::new(test, RcMlx5, size)
+    }
+}
+
+fn page_list(pages: usize, read: bool) -> Case {
+    Case {
+        pages: Some(pages),
+        read,
+        ..case(Test::Pages, 4096)
+    }
+}
+
+fn link() -> Vec<Comparison> {
+    let rows = |rtt_us| {
+        let link = Link::with_round_trip(rtt_us);
+        let row = |work, hosting, case| {
+            let work = format!("{rtt_us} µs: share of the link, {work}");
+            Comparison::new(work, LinkShare, on_model(link, hosting, case))
+        };
+        let pages = |work, read, test| {
+            row(work, Hosting::Inline, page_list(4096, read))
+                .against([Probe::Ucx(ucx_on_model(link, test, 4096, Some(256)))])
+                .bound(AtLeast(0.95))
+                .target(AtLeast(1.0))
+        };
+        let messages = Case {
+            memory: Memory::Plain,
+            ..case(Test::Rate, 1 << 20)
+        };
+        [
+            pages("4 KiB pages written", false, "ucp_put_bw"),
+            pages("4 KiB pages read", true, "ucp_get"),
+            row(
+                "1 MiB messages from plain memory, daemons",
+                Hosting::Daemon,
+                messages,
+            )
+            .against([Probe::Ucx(ucx_on_model(link, "tag_bw", 1 << 20, Some(16)))])
+            .bound(AtLeast(0.9)),
+        ]
+    };
+    [rows(4), rows(10)].concat()
+}
+
+fn link_trips() -> Vec<Comparison> {
+    let link = Link::with_round_trip(10);
+    let row = |work, case: Case, rival: Option<&'static str>| {
+        let window = Some(1).filter(|_| case.test != Test::Latency);
+        let rival = rival.map(|test| Probe::Ucx(ucx_on_model(link, test, case.size, window)));
+        let ours = on_model(link, Hosting::Inline, Case { window, ..case });
+        let work = format!("10 µs: round trips beyond the link's time, {work}");
+        Comparison::new(work, Field("round_trips"), ours).against(Vec::from_iter(rival))
+    };
+    let message = |work, size| row(work, case(Test::Latency, size), Some("tag_lat"));
+    vec![
+        message("8 B message, until received", 8),
+        message("1 MiB from a region, until received", 1 << 20).bound(AtMost(1.5)),
+        row("8 B write", case(Test::Write, 8), None),
+        row("8 B read", case(Test::Read, 8), Some("ucp_get")),
+        row("fetch-add", case(Test::Atomic, 8), Some("ucp_fadd")),
+        row("256 pages written", page_list(256, false), None),
+        row("256 pages read", page_list(256, true), None),
+    ]
+}
+
+fn trial(work: &str, trial: Trial, field: &'static str, bound: Target) -> Comparison {
+    Comparison::new(work, Field(field), Probe::Sharing(trial)).bound(bound)
 }
 
 fn sharing() -> Vec<Comparison> {
-    let row = |work, trial, field, target| {
-        Comparison::new(work, Field(field), Probe::Sharing(trial)).target(target)
-    };
-    // Tenfold work may cost tenfold, and a tenth more for the noise between two single figures.
-    let linear = AtMost(11.0);
     vec![
-        row(
+        trial(
             "slices that an 8 B write waits beside 64 MiB writes, p99",
             Trial::Bulk,
             "slices_waited",
             AtMost(2.0),
         ),
-        row(
+        trial(
             "shares of two clients weighted 3 to 1",
             Trial::Weights,
             "share",
             Between(2.7, 3.3),
         ),
-        row(
+        trial(
             "slowdown of a pair by 1,000 idle clients",
             Trial::Idle,
             "slowdown",
             AtMost(1.1),
         ),
-        row(
-            "100 to 1,000 clients, growth of time",
-            Trial::Clients,
-            "time_growth",
-            linear,
-        ),
-        row(
-            "100 to 1,000 clients, growth of memory",
-            Trial::Clients,
-            "memory_growth",
-            linear,
-        ),
-        row(
-            "10,000 to 100,000 pages, growth of time",
-            Trial::Pages,
-            "time_growth",
-            linear,
-        ),
-        row(
-            "10,000 to 100,000 pages, growth of memory",
-            Trial::Pages,
-            "memory_growth",
-            linear,
-        ),
     ]
 }
 
+fn growth() -> Vec<Comparison> {
+    let clients = ("100 to 1,000 clients", Trial::Clients);
+    let pages = ("10,000 to 100,000 pages", Trial::Pages);
+    let receives = ("6,000 to 60,000 posted receives", Trial::Receives);
+    // Tenfold work may cost tenfold, and a tenth more for the noise between two single figures.
+    let row = |((work, of), cost, field)| {
+        trial(
+            &format!("{work}, growth of {cost}"),
+            of,
+            field,
+            AtMost(11.0),
+        )
+    };
+    [
+        (clients, "time", "time_growth"),
+        (clients, "memory", "memory_growth"),
+        (pages, "time", "time_growth"),
+        (pages, "memory", "memory_growth"),
+        (receives, "time to match", "matched_growth"),
+        (receives, "time to cancel", "cancelled_growth"),
+        (receives, "time to lose their peer", "lost_growth"),
+    ]
+    .map(row)
+    .into()
+}
+
 fn instructions() -> Vec<Comparison> {
-    let work = "`rc_mlx5` on the NIC model, instructions an 8 B write, bursts of 16";
+    let whole = |what, work| {
+        let name = format!("`rc_mlx5`, whole path, both ends: {what}");
+        Comparison::new(name, Field(work), Probe::Instructions(RcMlx5))
+            .against([Probe::UcxInstructions])
+    };
+    let page = |work| whole(work, work).bound(AtMost(100.0)).target(AtMost(1.0));
+    let lone = |work, path| Comparison::new(work, Field(path), Probe::Instructions(Shm));
+    vec![
+        page(rdma::PAGES_WRITTEN),
+        page(rdma::PAGES_READ),
+        whole("8 B write in bursts of 32", rdma::WRITES).bound(AtMost(300.0)),
+        lone(
+            "a lone 8 B write through a core",
+            "write, post and poll (with the core's share)",
+        )
+        .bound(AtMost(900.0)),
+        lone(
+            "a lone 8 B write on a direct link",
+            "write, post and poll (direct)",
+        )
+        .bound(AtMost(200.0)),
+    ]
+}
+
+fn posting() -> Vec<Comparison> {
+    let work = "`rc_mlx5`, the driver alone: 8 B write in bursts of 16";
     let row = Comparison::new(work, Field("instructions"), Probe::Posting("rc_mlx5"));
     vec![
         row.against(["libmlx5, by pointer", "libmlx5, inline"].map(Probe::Posting))

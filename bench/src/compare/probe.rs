@@ -4,12 +4,14 @@ use anyhow::{Context, Result, ensure};
 
 use super::peers::{NixlWay, Peers};
 use super::posting;
-use super::ucx::Ucx;
+use super::ucx::{self, Ucx};
 use crate::case::{Case, Setup, Test, Transport};
 use crate::cpus::Cpus;
+use crate::instructions::{self, Count, rdma};
+use crate::model;
 use crate::row::Row;
 use crate::sharing::Trial;
-use crate::{floor, rig};
+use crate::{floor, rig, trips};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Probe {
@@ -19,6 +21,14 @@ pub enum Probe {
     /// A copy of the bytes of one operation of this case.
     Memcpy(Case),
     Pipe,
+    /// One plain socket that carries the bytes of one operation of this case.
+    Socket(Case),
+    /// The round trips of each work over a distant `tcp`, as fields of one row.
+    Trips,
+    /// The instructions of each path, as fields of one row.
+    Instructions(Transport),
+    /// The same, of UCX on the NIC model.
+    UcxInstructions,
     Ucx(Ucx),
     Iceoryx2,
     /// The instructions of a post on the NIC model, by this line of the `posting` benchmark.
@@ -38,12 +48,17 @@ impl Probe {
     /// Whose figure this is, and with which of its settings.
     pub fn name(&self) -> String {
         match self {
-            Self::Ours(..) | Self::Sharing(_) => "Corelane".into(),
+            Self::Ours(Transport::Tcp, setup, _) if !setup.encrypted => "Corelane, plain".into(),
+            Self::Ours(..) | Self::Sharing(_) | Self::Trips | Self::Instructions(_) => {
+                "Corelane".into()
+            }
+            Self::Socket(_) => "one socket".into(),
+            Self::UcxInstructions => "UCX".into(),
             Self::CacheLine => "cache line".into(),
             Self::Memcpy(_) => "memcpy".into(),
             Self::Pipe => "pipe".into(),
             Self::Posting(line) => (*line).into(),
-            Self::Ucx(ucx) => format!("UCX {}", ucx.test),
+            Self::Ucx(ucx) => ucx.name(),
             Self::Iceoryx2 => "iceoryx2".into(),
             Self::Nixl { way, .. } => match way {
                 NixlWay::Polling => "NIXL, polling".into(),
@@ -58,7 +73,15 @@ impl Probe {
     /// Measures for about `seconds`; `None` if the program that it needs is not installed.
     pub fn run(&self, peers: &Peers, cpus: &Cpus, seconds: f64) -> Result<Option<Row>> {
         let row = match self {
+            Self::Ours(transport, ..) | Self::Instructions(transport)
+                if transport.is_rdma() && model::library().is_err() =>
+            {
+                None
+            }
             Self::Ours(transport, setup, case) => {
+                let seconds = setup
+                    .link
+                    .map_or(seconds, |link| link.seconds(case.is_alone()));
                 let (cases, mut row) = (
                     [Case {
                         seconds,
@@ -78,6 +101,10 @@ impl Probe {
                 let pages = (case.test == Test::Pages).then(|| case.pieces());
                 Some(floor::memcpy(cpus, case.size, pages, seconds)?)
             }
+            Self::Socket(case) => Some(floor::socket(cpus, case.size * case.pieces(), seconds)?),
+            Self::Trips => Some(all_trips()?),
+            Self::Instructions(transport) => instructions::count(*transport)?.map(counted),
+            Self::UcxInstructions => ucx::instructions(peers)?.map(counted),
             Self::Pipe => Some(floor::pipe(cpus, seconds)?),
             Self::Ucx(ucx) => ucx.run(peers, cpus, seconds)?,
             Self::Posting(line) => posting::count(line)?,
@@ -97,4 +124,55 @@ impl Probe {
         );
         Ok(row)
     }
+
+    /// The instruction counts in one of this probe's rows, for their own table.
+    pub fn counts(&self, row: &Row) -> Vec<Count> {
+        let prefix = match self {
+            Self::Instructions(Transport::Shm) => String::new(),
+            Self::Instructions(transport) => format!("`{transport}`: "),
+            Self::UcxInstructions => "UCX: ".into(),
+            _ => return Vec::new(),
+        };
+        let count = |(path, value): (&String, &serde_json::Value)| {
+            Some(Count {
+                path: prefix.clone() + path,
+                instructions: value.as_f64()?,
+            })
+        };
+        let is_sum = |path: &String| rdma::WORKS.contains(&path.as_str());
+        let paths = row.more.iter().filter(|it| !is_sum(it.0));
+        paths.filter_map(count).collect()
+    }
+}
+
+fn with_fields() -> Row {
+    Row {
+        verified: true,
+        ..Row::default()
+    }
+}
+
+/// A work's two ends are also added up, under its name.
+fn counted(counts: Vec<Count>) -> Row {
+    let sum = |work: &'static str| {
+        let find = |end| counts.iter().find(|it| it.path == format!("{work}, {end}"));
+        let [initiator, target] = rdma::ENDS.map(find);
+        Some((work, initiator?.instructions + target?.instructions))
+    };
+    let each = counts.iter().map(|it| (&*it.path, it.instructions));
+    let sums: Vec<_> = rdma::WORKS.into_iter().filter_map(sum).collect();
+    let all = each.chain(sums);
+    all.fold(with_fields(), |row, (path, count)| row.with(path, count))
+}
+
+fn all_trips() -> Result<Row> {
+    let mut all = with_fields();
+    trips::run(&trips::Flags::default(), |row| {
+        let work = row.more["work"].as_str().context("a row names no work")?;
+        all.more
+            .insert(work.into(), row.more["round_trips"].clone());
+        all.verified &= row.verified;
+        Ok(())
+    })?;
+    Ok(all)
 }

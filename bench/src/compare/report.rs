@@ -7,7 +7,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::verdict::{Target, Verdict};
+use super::plan::GROUPS;
+use super::verdict::{Metric, Target, Verdict};
 use crate::Usage;
 use crate::instructions::{self, Count};
 use crate::row::format_time;
@@ -96,8 +97,28 @@ impl Conditions {
     }
 }
 
-/// The conditions and the table, as Markdown whose columns also line up in a terminal.
+/// The conditions and a table for each section, as Markdown.
 pub fn markdown(conditions: &Conditions, verdicts: &[Verdict], counts: &[Count]) -> String {
+    let section = |verdict: &Verdict| {
+        let group = GROUPS.iter().find(|group| group.name == verdict.group);
+        group.map_or("", |group| group.section)
+    };
+    let mut text = conditions.describe();
+    for rows in verdicts.chunk_by(|a, b| section(a) == section(b)) {
+        text += &format!("\n{}\n\n{}", section(&rows[0]), table(rows));
+    }
+    let count = |is: fn(&&Verdict) -> bool| verdicts.iter().filter(is).count();
+    let met = count(|it| it.met == Some(true));
+    let targets = count(|it| it.target.or(it.bound).is_some());
+    text += &format!("\n{met} of {targets} targets are met.\n");
+    if !counts.is_empty() {
+        text += &format!("\n{}", instructions::table(counts));
+    }
+    text
+}
+
+/// Its columns also line up in a terminal.
+fn table(verdicts: &[Verdict]) -> String {
     let heads = [
         "work",
         "Corelane",
@@ -121,17 +142,7 @@ pub fn markdown(conditions: &Conditions, verdicts: &[Verdict], counts: &[Count])
     };
     let mut lines: Vec<_> = rows.iter().map(line).collect();
     lines.insert(1, line(&widths.map(|width| "-".repeat(width))));
-    let count = |is: fn(&&Verdict) -> bool| verdicts.iter().filter(is).count();
-    let (met, targets) = (
-        count(|it| it.met == Some(true)),
-        count(|it| it.target.is_some()),
-    );
-    let summary = format!("{met} of {targets} targets are met.");
-    let mut text = format!("{}\n{}\n{summary}\n", conditions.describe(), lines.concat());
-    if !counts.is_empty() {
-        text += &format!("\n{}", instructions::table(counts));
-    }
-    text
+    lines.concat()
 }
 
 fn cells(verdict: &Verdict) -> [String; 6] {
@@ -153,6 +164,9 @@ fn cells(verdict: &Verdict) -> [String; 6] {
         .map(|name| format!("{name}: not measured"));
     let digits = |value: f64| format!("{value:.*}", if value < 9.995 { 2 } else { 1 });
     let ratio = verdict.ratio.map(|it| {
+        if it.min == it.max {
+            return digits(it.median);
+        }
         format!(
             "{} ({}–{})",
             digits(it.median),
@@ -160,16 +174,26 @@ fn cells(verdict: &Verdict) -> [String; 6] {
             digits(it.max)
         )
     });
-    let target = verdict.target.map(|target| match target {
-        Target::AtMost(bound) => format!("≤ {bound}"),
-        Target::AtLeast(bound) => format!("≥ {bound}"),
-        Target::Between(low, high) => format!("{low}–{high}"),
-    });
-    let met = match (verdict.met, &target) {
-        (Some(true), _) => "yes",
-        (Some(false), _) => "**no**",
-        (None, Some(_)) => "unknown",
-        (None, None) => "",
+    let describe = |target, show: &dyn Fn(f64) -> String| match target {
+        Target::AtMost(bound) => format!("≤ {}", show(bound)),
+        Target::AtLeast(bound) => format!("≥ {}", show(bound)),
+        Target::Between(low, high) => format!("{}–{}", show(low), show(high)),
+    };
+    let figure = |bound: f64| match verdict.metric {
+        Metric::LinkShare => format!("{:.0}%", bound * 100.0),
+        _ => bound.to_string(),
+    };
+    let ratio_of = |bound| format!("{bound}×");
+    let targets = [
+        verdict.bound.map(|it| describe(it, &figure)),
+        verdict.target.map(|it| describe(it, &ratio_of)),
+    ];
+    let targets: Vec<_> = targets.into_iter().flatten().collect();
+    let met = match verdict.met {
+        Some(true) => "yes",
+        Some(false) => "**no**",
+        None if targets.is_empty() => "",
+        None => "unknown",
     };
     [
         verdict.work.clone(),
@@ -179,7 +203,7 @@ fn cells(verdict: &Verdict) -> [String; 6] {
             .collect::<Vec<_>>()
             .join("; "),
         ratio.unwrap_or_default(),
-        target.unwrap_or_default(),
+        targets.join(", "),
         met.into(),
     ]
 }

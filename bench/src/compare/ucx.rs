@@ -13,7 +13,16 @@ use super::peers::{PATIENCE, Peers};
 use crate::case::{Mode, Transport};
 use crate::child::Child;
 use crate::cpus::Cpus;
+use crate::instructions::{self, Count, rdma};
+use crate::model::{self, Fabric, Link};
 use crate::row::Row;
+
+/// What UCX needs on the model, which has no DEVX, and no UD queue pairs for its wire-up.
+const ON_MODEL: [(&str, &str); 3] = [
+    ("UCX_TLS", "rc_mlx5,tcp"),
+    ("UCX_NET_DEVICES", "mlx5_0:1,lo"),
+    ("UCX_IB_MLX5_DEVX", "n"),
+];
 
 /// One run of `ucx_perftest`.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,14 +33,50 @@ pub struct Ucx {
     pub mode: Mode,
     /// The one percentile that a run reports.
     pub rank: u8,
+    /// The model's link, for `rc_mlx5`.
+    pub link: Option<Link>,
+    /// Operations in flight, if not its default.
+    pub window: Option<usize>,
+    /// Variables that tune it for this work.
+    pub tuning: &'static [(&'static str, &'static str)],
 }
 
 impl Ucx {
+    pub fn new(test: &'static str, transport: Transport, size: usize) -> Self {
+        Self {
+            test,
+            transport,
+            size,
+            mode: Mode::Single,
+            rank: 50,
+            link: None,
+            window: None,
+            tuning: &[],
+        }
+    }
+
+    pub fn name(&self) -> String {
+        let tuned = if self.tuning.is_empty() {
+            ""
+        } else {
+            ", tuned"
+        };
+        format!("UCX {}{tuned}", self.test)
+    }
+
+    /// Whether one operation ends before the next begins.
+    fn is_alone(&self) -> bool {
+        self.test.ends_with("_lat") || self.window == Some(1)
+    }
+
     /// It takes a count and not a time, so short runs first find the count.
     pub fn run(&self, peers: &Peers, cpus: &Cpus, seconds: f64) -> Result<Option<Row>> {
         let Some(program) = peers.ucx_perftest() else {
             return Ok(None);
         };
+        if let Some(link) = self.link {
+            return self.on_model(&program, cpus, link);
+        }
         let key = format!(
             "{} {} {} {}",
             self.test, self.transport, self.size, self.mode
@@ -41,10 +86,11 @@ impl Ucx {
             Some(rate) => rate,
             None => {
                 let iterations = ((64 << 20) / self.size.max(16 << 10)).max(16);
-                self.iterate(&program, cpus, iterations as u64)?.ops_per_s
+                self.iterate(&program, cpus, iterations as u64, None)?
+                    .ops_per_s
             }
         };
-        let row = self.iterate(&program, cpus, ((rate * seconds) as u64).max(16))?;
+        let row = self.iterate(&program, cpus, ((rate * seconds) as u64).max(16), None)?;
         peers
             .ucx_rates
             .borrow_mut()
@@ -52,15 +98,43 @@ impl Ucx {
         Ok(Some(row))
     }
 
-    fn iterate(&self, program: &Path, cpus: &Cpus, iterations: u64) -> Result<Row> {
+    fn on_model(&self, program: &Path, cpus: &Cpus, link: Link) -> Result<Option<Row>> {
+        const READS_IN_FLIGHT: f64 = 16.0;
+        if model::library().is_err() {
+            return Ok(None);
+        }
+        let (fabric, is_alone) = (Fabric::new(Some(link))?, self.is_alone());
+        let on_link = self.size as f64 / link.bytes_per_s();
+        let least_each = match self.test {
+            _ if is_alone => on_link + link.round_trip_s(),
+            "ucp_get" if self.tuning.is_empty() => {
+                on_link.max(link.round_trip_s() / READS_IN_FLIGHT)
+            }
+            _ => on_link,
+        };
+        let iterations = ((link.seconds(is_alone) / least_each) as u64).max(16);
+        let row = self.iterate(program, cpus, iterations, Some(&fabric))?;
+        fabric.check(iterations * self.size as u64)?;
+        Ok(Some(link.judge(row, is_alone)))
+    }
+
+    fn iterate(
+        &self,
+        program: &Path,
+        cpus: &Cpus,
+        iterations: u64,
+        fabric: Option<&Fabric>,
+    ) -> Result<Row> {
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         let command = |place| {
             let mut command = Command::new(program);
             command.args(["-p", &port.to_string(), "-c", &cpus.at(place).to_string()]);
-            match self.transport {
-                Transport::Shm => command.env("UCX_TLS", "sm"),
+            command.envs(self.tuning.iter().copied());
+            match fabric {
+                Some(fabric) => command.envs(ON_MODEL).envs(fabric.host(place as u8 + 1)),
+                None if self.transport == Transport::Shm => command.env("UCX_TLS", "sm"),
                 // Its default rendezvous moves large messages at a fifth of this one's speed.
-                _ => command
+                None => command
                     .env("UCX_TLS", "tcp")
                     .env("UCX_NET_DEVICES", "lo")
                     .env("UCX_RNDV_SCHEME", "put_zcopy"),
@@ -83,6 +157,9 @@ impl Ucx {
             &(iterations / 5).to_string(),
         ]);
         client.args(["-R", &self.rank.to_string()]);
+        if let Some(window) = self.window {
+            client.args(["-O", &window.to_string()]);
+        }
         // Else its receiver would not have the bytes. Eight of them it may read in place.
         if self.test.contains("_am_") && self.size > 8 {
             client.arg("-y");
@@ -102,18 +179,34 @@ impl Ucx {
         let nanos = field(&format!("{}.0_percentile_lat", self.rank))? * 1e3;
         let ops_per_s = field("overall_mr")?;
         // In a ping-pong it counts both directions, and each is half an iteration.
-        let is_ping_pong = self.test.ends_with("_lat");
+        let is_alone = self.is_alone();
         Some(Row {
             test: self.test.into(),
             transport: self.transport.to_string(),
             size: self.size,
-            p50_ns: (is_ping_pong && self.rank == 50).then_some(nanos),
-            p99_ns: (is_ping_pong && self.rank == 99).then_some(nanos),
+            p50_ns: (is_alone && self.rank == 50).then_some(nanos),
+            p99_ns: (is_alone && self.rank == 99).then_some(nanos),
             ops_per_s,
             bytes_per_s: ops_per_s * self.size as f64,
             ..Row::default()
         })
     }
+}
+
+/// Counts `bench/peers/ucx_instructions.c` on the NIC model; `None` if a program is missing.
+pub fn instructions(peers: &Peers) -> Result<Option<Vec<Count>>> {
+    let (Some(program), Ok(_)) = (peers.installed("ucx-instructions"), model::library()) else {
+        return Ok(None);
+    };
+    let fabric = Fabric::new(None)?;
+    let counts = instructions::under_callgrind("counted", |wrapper| {
+        let mut command = Command::new(&wrapper[0]);
+        command.args(&wrapper[1..]).arg(program);
+        command.envs(ON_MODEL).envs(fabric.host(1));
+        Child::start("UCX", command.env("LD_BIND_NOW", "1"))
+    })?;
+    let check = |counts| fabric.check(rdma::PAYLOAD).map(|()| counts);
+    counts.map(check).transpose()
 }
 
 /// The server takes only one connection, and its output is buffered, so the kernel is asked.
@@ -135,13 +228,7 @@ mod tests {
 
     #[test]
     fn its_microseconds_become_nanoseconds_at_the_rank_that_was_asked_for() {
-        let ucx = Ucx {
-            test: "tag_lat",
-            transport: Transport::Shm,
-            size: 8,
-            mode: Mode::Single,
-            rank: 50,
-        };
+        let ucx = Ucx::new("tag_lat", Transport::Shm, 8);
         let names = "50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr";
         let values = "2000,0.125,0.122,0.122,62.68,62.68,8216070,8216071";
         let row = ucx.parse(names, values).unwrap();

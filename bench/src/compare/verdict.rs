@@ -12,48 +12,60 @@ use crate::tally::Spread;
 pub enum Metric {
     P50,
     P99,
-    /// Half of our round trip, against another's one way.
-    HalfP50,
     Rate,
     Bandwidth,
+    /// Of the rate of the model's link.
+    LinkShare,
     /// A figure that only some tests have, by its name in the JSON.
     #[serde(untagged)]
     Field(&'static str),
 }
 
 impl Metric {
-    fn of(self, row: &Row, is_ours: bool) -> Option<f64> {
+    fn of(self, row: &Row) -> Option<f64> {
         match self {
-            Self::HalfP50 if is_ours => row.p50_ns.map(|nanos| nanos / 2.0),
-            Self::P50 | Self::HalfP50 => row.p50_ns,
+            Self::P50 => row.p50_ns,
             Self::P99 => row.p99_ns,
             Self::Rate => Some(row.ops_per_s),
             Self::Bandwidth => Some(row.bytes_per_s),
+            Self::LinkShare => Self::Field("link_share").of(row),
             Self::Field(name) => row.more.get(name)?.as_f64(),
         }
     }
 
     fn is_better_high(self) -> bool {
-        matches!(self, Self::Rate | Self::Bandwidth)
+        matches!(self, Self::Rate | Self::Bandwidth | Self::LinkShare)
     }
 
     pub fn format(self, value: f64) -> String {
         match self {
-            Self::P50 | Self::P99 | Self::HalfP50 => format_time(value),
+            Self::P50 | Self::P99 => format_time(value),
             Self::Rate => format_rate(value),
             Self::Bandwidth => format_bandwidth(value),
+            Self::LinkShare => format!("{:.1}%", value * 100.0),
+            Self::Field(_) if value >= 50.0 => format!("{value:.0}"),
             Self::Field(_) => format!("{value:.2}"),
         }
     }
 }
 
-/// A bound on our figure divided by theirs; or on ours, in a row that has no rival.
+/// A bound on our figure divided by theirs, or on our figure itself.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
     AtMost(f64),
     AtLeast(f64),
     Between(f64, f64),
+}
+
+impl Target {
+    fn admits(self, value: f64) -> bool {
+        match self {
+            Self::AtMost(bound) => value <= bound,
+            Self::AtLeast(bound) => value >= bound,
+            Self::Between(low, high) => (low..=high).contains(&value),
+        }
+    }
 }
 
 /// A row of the table, before it is measured.
@@ -65,6 +77,7 @@ pub struct Comparison {
     /// The one with the best median counts.
     theirs: Vec<Probe>,
     target: Option<Target>,
+    bound: Option<Target>,
 }
 
 /// Each probe with its row of each round; `None` where it did not run.
@@ -87,7 +100,10 @@ pub struct Verdict {
     pub ratio: Option<Spread>,
     /// Rivals that were not installed or failed, and might have been better.
     pub missing: Vec<String>,
+    /// For the ratio.
     pub target: Option<Target>,
+    /// For our figure.
+    pub bound: Option<Target>,
     pub met: Option<bool>,
 }
 
@@ -99,6 +115,7 @@ impl Comparison {
             ours,
             theirs: Vec::new(),
             target: None,
+            bound: None,
         }
     }
 
@@ -110,9 +127,16 @@ impl Comparison {
         }
     }
 
+    /// Sets a target for the ratio.
     pub fn target(self, target: Target) -> Self {
         let target = Some(target);
         Self { target, ..self }
+    }
+
+    /// Sets a target for our figure.
+    pub fn bound(self, bound: Target) -> Self {
+        let bound = Some(bound);
+        Self { bound, ..self }
     }
 
     pub fn probes(&self) -> impl Iterator<Item = &Probe> {
@@ -125,7 +149,7 @@ impl Comparison {
             found.map_or(&[][..], |(_, rows)| rows)
         };
         let values = |probe| -> Vec<Option<f64>> {
-            let value = |row: &Option<Row>| self.metric.of(row.as_ref()?, probe == &self.ours);
+            let value = |row: &Option<Row>| self.metric.of(row.as_ref()?);
             rows(probe).iter().map(value).collect()
         };
         let spread = |probe| Spread::of(values(probe).into_iter().flatten());
@@ -145,16 +169,15 @@ impl Comparison {
         });
         let missing = self.theirs.iter().filter(|probe| spread(probe).is_none());
         let missing: Vec<_> = missing.map(Probe::name).collect();
-        let judged = if self.theirs.is_empty() {
-            spread(&self.ours)
-        } else {
-            ratio
+        let holds = |target: Target, figure: Option<Spread>| Some(target.admits(figure?.median));
+        // A missing rival might have been better.
+        let of_ratio = |target| holds(target, ratio).filter(|&met| !met || missing.is_empty());
+        let of_figure = |bound| holds(bound, spread(&self.ours));
+        let met = match (self.target.map(of_ratio), self.bound.map(of_figure)) {
+            (Some(Some(false)), _) | (_, Some(Some(false))) => Some(false),
+            (Some(first), Some(second)) => first.and(second),
+            (first, second) => first.or(second).flatten(),
         };
-        let met = self.target.zip(judged).map(|(target, it)| match target {
-            Target::AtMost(bound) => it.median <= bound,
-            Target::AtLeast(bound) => it.median >= bound,
-            Target::Between(low, high) => (low..=high).contains(&it.median),
-        });
         let our_rows = || rows(&self.ours).iter().flatten();
         let wait = Spread::of(our_rows().filter_map(|row| row.p50_ns));
         Verdict {
@@ -170,9 +193,10 @@ impl Comparison {
             against: best.map(|(probe, _)| probe.name()),
             theirs: best.map(|(_, spread)| spread),
             ratio,
-            met: met.filter(|&met| !met || missing.is_empty()),
+            met,
             missing,
             target: self.target,
+            bound: self.bound,
         }
     }
 }
@@ -221,6 +245,24 @@ mod tests {
             (rate.against.as_deref(), rate.met),
             (Some("iceoryx2"), Some(true))
         );
+    }
+
+    #[test]
+    fn a_row_with_a_target_and_a_bound_must_meet_both() {
+        let measured = [
+            rounds(Probe::CacheLine, &[3.0]),
+            rounds(Probe::Pipe, &[6.0]),
+        ];
+        let met = |rival, ratio, figure| {
+            let row = Comparison::new("", Metric::P50, Probe::CacheLine).against([rival]);
+            let row = row.target(Target::AtMost(ratio));
+            row.bound(Target::AtMost(figure)).judge("", &measured).met
+        };
+        assert_eq!(met(Probe::Pipe, 0.5, 3.0), Some(true));
+        assert_eq!(met(Probe::Pipe, 0.4, 3.0), Some(false));
+        assert_eq!(met(Probe::Pipe, 0.5, 2.0), Some(false));
+        assert_eq!(met(Probe::Iceoryx2, 0.5, 3.0), None);
+        assert_eq!(met(Probe::Iceoryx2, 0.5, 2.0), Some(false));
     }
 
     #[test]

@@ -11,6 +11,7 @@ mod message;
 mod one_sided;
 mod rate;
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -50,6 +51,8 @@ struct End<'a, M: ThreadMode> {
     source: Region,
     /// Starts as zeros.
     sink: Region,
+    /// The buffers of messages in plain memory, while no operation has them.
+    spare: RefCell<Vec<Vec<u8>>>,
     /// What holds the regions, for GPU memory.
     gpu: Option<Arc<GpuContext>>,
 }
@@ -67,7 +70,7 @@ impl<'a, M: ThreadMode> End<'a, M> {
     fn new(client: &'a Client<M>, peer: &'a Peer, case: &'a Case, is_server: bool) -> Result<Self> {
         let (sends, receives) = match case.test {
             Test::Latency | Test::Wake => (true, true),
-            Test::Read => (is_server, !is_server),
+            _ if case.is_read() => (is_server, !is_server),
             _ => (!is_server, is_server),
         };
         let len = |is_used| if is_used { case.span().max(8) } else { 8 };
@@ -88,6 +91,7 @@ impl<'a, M: ThreadMode> End<'a, M> {
             case,
             source: region(pattern::bytes(0, len(sends)))?,
             sink: region(vec![0; len(receives)])?,
+            spare: RefCell::default(),
             gpu,
         })
     }
@@ -121,9 +125,13 @@ impl<'a, M: ThreadMode> End<'a, M> {
 
     /// Ends the client's pass, once the server has all of it.
     fn finish(&self, tally: Tally) -> Result<Pass> {
-        self.client.send(self.peer, DATA | END | tally.ops, &[])?;
-        self.hear::<()>(ACK)?;
+        self.say_end(tally.ops)?;
         Ok(tally.stop())
+    }
+
+    fn say_end(&self, ops: u64) -> Result<()> {
+        self.client.send(self.peer, DATA | END | ops, &[])?;
+        self.hear(ACK)
     }
 
     /// Whether the sink holds what the other end's source does.
@@ -131,6 +139,9 @@ impl<'a, M: ThreadMode> End<'a, M> {
         let Case { test, size, .. } = *self.case;
         let is_message = matches!(test, Test::Latency | Test::Rate | Test::Wake);
         let pieces = match test {
+            Test::Pages if self.case.read => {
+                pattern::reversed(&pattern::scatter(self.case.pieces(), size))
+            }
             Test::Pages => pattern::scatter(self.case.pieces(), size),
             // The sequence numbers were checked as they came.
             _ if is_message && self.case.is_in_place() => vec![straight(size.min(8), size)],
@@ -179,7 +190,7 @@ pub fn measure<M: ThreadMode>(
         is_sound &= pass.is_sound;
     }
     let theirs: Pass = end.hear(REPORT)?;
-    let has_received = matches!(case.test, Test::Latency | Test::Wake | Test::Read);
+    let has_received = matches!(case.test, Test::Latency | Test::Wake) || case.is_read();
     pass.is_sound = is_sound && theirs.is_sound && (!has_received || end.sink_is_right());
     match case.test {
         Test::Latency => pass = pass.one_way(),
@@ -216,11 +227,17 @@ fn describe<M: ThreadMode>(end: &End<'_, M>, setup: &Setup, transport: &str, pat
     let is_local = transport == "shm";
     let offered = case.offered.map(format_rate);
     let words = [
-        (case.test == Test::Pages).then(|| format!("{} a list", case.pieces())),
+        (case.test == Test::Pages).then(|| {
+            let verb = if case.read { "read" } else { "written" };
+            format!("{verb} in lists of {}", case.pieces())
+        }),
         (case.burst > 1).then(|| format!("bursts of {}", case.burst)),
         offered.map(|rate| format!("{rate} offered")),
         case.consume.then(|| "read by the target".into()),
-        (case.memory == Memory::Foreign).then(|| "foreign memory".into()),
+        matches!(case.memory, Memory::Foreign | Memory::Plain)
+            .then(|| format!("{} memory", case.memory)),
+        setup.encrypted.then(|| "encrypted".into()),
+        setup.staged.then(|| "staged".into()),
         end.gpu
             .as_ref()
             .map(|gpu| format!("{} memory", gpu.model().unwrap_or("GPU"))),
@@ -250,7 +267,7 @@ pub fn serve<M: ThreadMode>(client: &Client<M>) -> Result<()> {
 
 fn answer<M: ThreadMode>(end: &End<'_, M>) -> Result<()> {
     let test = end.case.test;
-    let target = if test == Test::Read {
+    let target = if end.case.is_read() {
         &end.source
     } else {
         &end.sink
@@ -270,7 +287,8 @@ fn answer<M: ThreadMode>(end: &End<'_, M>) -> Result<()> {
     }
     pass.is_sound = is_sound
         && match test {
-            Test::Nop | Test::Read => true,
+            Test::Nop => true,
+            _ if end.case.is_read() => true,
             Test::Atomic => end.sunk()? == ops.to_ne_bytes(),
             _ => end.sink_is_right(),
         };

@@ -30,7 +30,10 @@ pub fn drive<M: ThreadMode>(
         Test::Read => pump(end, seconds, || Op::read(peer, sink, key, whole))?.0,
         Test::Pages => {
             let pieces = pattern::scatter(case.pieces(), case.size);
-            pump(end, seconds, || Op::write_pages(peer, source, key, &pieces))?.0
+            match case.read {
+                true => pump(end, seconds, || Op::read_pages(peer, sink, key, &pieces))?.0,
+                false => pump(end, seconds, || Op::write_pages(peer, source, key, &pieces))?.0,
+            }
         }
         Test::Atomic => {
             let (mut tally, sum) = pump(end, seconds, || Op::fetch_add(peer, key, 0, 1))?;
@@ -42,7 +45,9 @@ pub fn drive<M: ThreadMode>(
         }
         _ => pump(end, seconds, Op::nop)?.0,
     };
-    end.finish(tally)
+    // The last completion was the end of the work.
+    let pass = tally.stop();
+    end.say_end(pass.ops).map(|()| pass)
 }
 
 /// Keeps the window full of operations. Also returns the sum of their completions' values.

@@ -1,11 +1,14 @@
 //! A stream of messages, timed until the receiver has the last. Some carry the time of their
 //! sending, which shows how long the stream's queues make a message wait.
 
+use std::time::Duration;
+
 use anyhow::Result;
-use corelane::{Error, ErrorKind, Op, ThreadMode};
+use corelane::{Buffer, Error, ErrorKind, Op, Region, ThreadMode};
 
 use super::message::{Inbox, Payload};
 use super::{DATA, END, End};
+use crate::case::Memory;
 use crate::clock;
 use crate::tally::{Pass, Tally};
 
@@ -89,22 +92,45 @@ fn insist<M: ThreadMode>(end: &End<'_, M>, tag: u64, data: &[u8], error: Error) 
     Ok(outcome.or_else(|_| end.client.send(end.peer, tag, data))?)
 }
 
-/// All messages leave one buffer and land in one, as `ucx_perftest`'s do.
+impl<M: ThreadMode> End<'_, M> {
+    /// The buffer for a large message: `region`, or in plain memory a copy of it.
+    fn buffer(&self, region: &Region) -> Buffer {
+        if self.case.memory != Memory::Plain {
+            return region.into();
+        }
+        let spare = self.spare.borrow_mut().pop();
+        spare
+            .unwrap_or_else(|| region.bytes().view().to_vec())
+            .into()
+    }
+
+    fn take_back(&self, buffer: Option<Buffer>) {
+        self.spare
+            .borrow_mut()
+            .extend(buffer.and_then(Buffer::into_vec));
+    }
+}
+
+/// Unless memory is plain, all messages leave one buffer and land in one, as `ucx_perftest`'s do.
 fn send_from_region<M: ThreadMode>(end: &End<'_, M>, seconds: f64) -> Result<Tally> {
-    let (window, mut tally) = (end.case.window(true) as u64, Tally::start(seconds));
+    let window = end.case.window(true) as u64;
+    let buffers: Vec<_> = (0..window).map(|_| end.buffer(&end.source)).collect();
+    buffers.into_iter().for_each(|it| end.take_back(Some(it)));
+    let mut tally = Tally::start(seconds);
+    let complete = || end.completion().map(|sent| end.take_back(sent.buffer));
     let mut completed = 0;
     while let now = clock::now()
         && tally.goes_on(now)
     {
-        let op = Op::send_buffer(end.peer, end.timed(now), &end.source);
+        let op = Op::send_buffer(end.peer, end.timed(now), end.buffer(&end.source));
         end.client.post(op)?;
         tally.ops += 1;
         if tally.ops - completed == window {
-            end.completion()?;
+            complete()?;
             completed += 1;
         }
     }
-    (completed..tally.ops).try_for_each(|_| end.completion().map(drop))?;
+    (completed..tally.ops).try_for_each(|_| complete())?;
     Ok(tally)
 }
 
@@ -130,8 +156,8 @@ pub fn receive<M: ThreadMode>(end: &End<'_, M>) -> Result<Tally> {
 }
 
 fn receive_into_region<M: ThreadMode>(end: &End<'_, M>) -> Result<Tally> {
-    let post = || end.client.post(Op::recv(end.data(), &end.sink));
-    let mut posted = Vec::new();
+    let post = || end.client.post(Op::recv(end.data(), end.buffer(&end.sink)));
+    let (mut posted, mut last) = (Vec::new(), None);
     let (mut tally, mut total) = (Tally::start(0.0), u64::MAX);
     // A large message can complete after the `END` that was sent behind it.
     while tally.ops < total {
@@ -143,6 +169,7 @@ fn receive_into_region<M: ThreadMode>(end: &End<'_, M>) -> Result<Tally> {
         let value = message.tag & (END - 1);
         if message.tag & END != 0 {
             total = value;
+            end.take_back(message.buffer);
             continue;
         }
         if value != 0 {
@@ -150,10 +177,18 @@ fn receive_into_region<M: ThreadMode>(end: &End<'_, M>) -> Result<Tally> {
         }
         tally.is_sound &= message.len == end.case.size;
         tally.ops += 1;
+        let plain = message.buffer.and_then(Buffer::into_vec);
+        end.spare
+            .borrow_mut()
+            .extend(std::mem::replace(&mut last, plain));
     }
     for id in posted {
         end.client.cancel(id);
-        tally.is_sound &= end.completion().is_err();
+        let cancelled = end.client.wait(Duration::MAX);
+        tally.is_sound &= cancelled.as_ref().is_some_and(|it| it.result.is_err());
+        end.take_back(cancelled.and_then(|it| it.buffer));
     }
+    // The sink is what is checked.
+    last.map_or(Ok(()), |bytes| end.sink.write(0, &bytes))?;
     Ok(tally)
 }

@@ -31,6 +31,8 @@ pub mod command {
     pub const QUERY_QP: u32 = 25;
     pub const MODIFY_QP: u32 = 26;
     pub const DESTROY_QP: u32 = 27;
+    pub const CREATE_SRQ: u32 = 32;
+    pub const DESTROY_SRQ: u32 = 35;
     pub const EXTENDED: u32 = 1 << 31;
 }
 
@@ -68,7 +70,7 @@ layouts! {
         capabilities: u32, max_sge: u32, max_sge_rd: u32, max_cq: u32, max_cqe: u32, max_mr: u32,
         max_pd: u32, max_qp_rd_atom: u32, max_ee_rd_atom: u32, max_res_rd_atom: u32,
         max_qp_init_rd_atom: u32, max_ee_init_rd_atom: u32, atomic_cap: u32,
-        limits_of_absent_features: [u32; 14],
+        limits_of_absent_features: [u32; 11], max_srq: u32, max_srq_wr: u32, max_srq_sge: u32,
         max_pkeys: u16, ack_delay: u8, ports: u8, reserved: u32,
     }
     Port = 40 {
@@ -85,6 +87,9 @@ layouts! {
         ring: u64, record: u64, entry_size: u32, compression: u8, compression_format: u8,
         flags: u16,
     }
+
+    CreateSrq = 24 { user_handle: u64, pd: u32, receives: u32, segments: u32, limit: u32 }
+    Mlx5CreateSrq = 24 { ring: u64, record: u64, flags: u32, reserved: u32 }
 
     Capacities = 20 { send_wr: u32, recv_wr: u32, send_sge: u32, recv_sge: u32, inline: u32 }
     CreateQp = 48 {

@@ -16,12 +16,14 @@ use crate::fabric::Fabric;
 use crate::host::Nic;
 use crate::qp::Qp;
 use crate::regions::Regions;
+use crate::srq::Srq;
 
 /// What a queue pair needs of its context.
 pub struct Resources {
     pub nic: &'static Nic,
     pub regions: Regions,
     pub cqs: BTreeMap<u32, Cq>,
+    pub srqs: BTreeMap<u32, Srq>,
     pub events: AsyncEvents,
 }
 
@@ -29,6 +31,10 @@ impl Resources {
     pub fn complete(&mut self, cq: u32, completion: &Completion) {
         let cq = self.cqs.get_mut(&cq).expect("a queue in use is kept");
         cq.push(completion, self.nic, &self.events);
+    }
+
+    pub fn srq(&mut self, number: u32) -> &mut Srq {
+        self.srqs.get_mut(&number).expect("a queue in use is kept")
     }
 
     pub fn scatter_limit(&self, cq: u32) -> usize {
@@ -56,6 +62,7 @@ impl Context {
                 nic,
                 regions: Regions::default(),
                 cqs: BTreeMap::new(),
+                srqs: BTreeMap::new(),
                 events,
             },
             pds: BTreeSet::new(),
@@ -94,6 +101,7 @@ impl Context {
             .flat_map(|qp| [qp.shape.send_ring, qp.shape.receive_ring]);
         regions
             .chain(cqs)
+            .chain(self.resources.srqs.values().map(|srq| srq.ring))
             .chain(qps)
             .map(|span| span.locked_bytes())
             .sum()

@@ -18,6 +18,7 @@ pub enum AsyncEvent {
     QpAccessError = 3,
     PortActive = 9,
     PortError = 10,
+    QpLastReceiveReached = 16,
 }
 
 /// A queue of records of `WORDS` words, the first of which names the object concerned.

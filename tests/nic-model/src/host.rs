@@ -4,11 +4,11 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
 use crate::address::Port;
 use crate::panel::{self, MappedPanel};
 use crate::settings::{NicSettings, Settings};
+use crate::timing::{self, Time, Timing};
 
 pub struct Host {
     pub settings: Settings,
@@ -20,6 +20,7 @@ pub struct Nic {
     pub settings: NicSettings,
     pub port: Port,
     pub panel: MappedPanel,
+    pub timing: Timing,
     violations: PathBuf,
 }
 
@@ -32,6 +33,7 @@ impl Host {
                 settings: nic.clone(),
                 port: Port::new(settings.host, index as u8, nic),
                 panel: MappedPanel::open(&settings.fabric, settings.host, index)?,
+                timing: Timing::new(nic, settings.slowdown),
                 violations: settings.fabric.join(panel::VIOLATIONS_FILE),
             })
         };
@@ -47,12 +49,12 @@ impl Nic {
     }
 
     /// Whether work that reached the NIC at `since` has waited out the injected delay.
-    pub fn is_due(&self, since: Instant) -> bool {
+    pub fn is_due(&self, since: Time) -> bool {
         has_waited(&self.panel.delay_ns, since)
     }
 
     /// Whether a write acknowledged at `since` has waited out the injected landing delay.
-    pub fn may_land(&self, since: Instant) -> bool {
+    pub fn may_land(&self, since: Time) -> bool {
         has_waited(&self.panel.landing_delay_ns, since)
     }
 
@@ -78,9 +80,9 @@ impl Nic {
     }
 }
 
-fn has_waited(delay_ns: &AtomicU64, since: Instant) -> bool {
+fn has_waited(delay_ns: &AtomicU64, since: Time) -> bool {
     let delay = delay_ns.load(Relaxed);
-    delay == 0 || since.elapsed() >= Duration::from_nanos(delay)
+    delay == 0 || timing::now() - since >= delay
 }
 
 pub fn count(counter: &AtomicU64, amount: usize) {

@@ -92,6 +92,25 @@ unsafe extern "C" fn stat(path: *const c_char, status: *mut libc::stat) -> c_int
     unsafe { libc::fstatat(libc::AT_FDCWD, path, status, 0) }
 }
 
+/// What a program built for a C library before 2.33 calls in place of `stat`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn __xstat(
+    _version: c_int,
+    path: *const c_char,
+    status: *mut libc::stat,
+) -> c_int {
+    // SAFETY: the arguments are the caller's, and 64-bit Linux has one layout of the status.
+    unsafe { stat(path, status) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn access(path: *const c_char, mode: c_int) -> c_int {
+    type Access = unsafe extern "C" fn(*const c_char, c_int) -> c_int;
+    // SAFETY: `access` takes a C string.
+    let path = unsafe { nic_at(path) }.map_or(path, |_| DEVICE_FILE.as_ptr());
+    next!(c"access" as Access, path, mode)
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: libc::mode_t) -> c_int {
     type Open = unsafe extern "C" fn(*const c_char, c_int, ...) -> c_int;

@@ -37,5 +37,7 @@ mod responder;
 #[allow(unsafe_code)]
 mod runtime;
 mod settings;
+mod srq;
 mod sysfs;
+mod timing;
 mod wqe;

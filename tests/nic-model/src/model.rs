@@ -1,23 +1,33 @@
 //! Everything that the NICs of this process hold, and one turn of their work.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::io;
+use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::{io, mem};
 
+use crate::attributes::State;
 use crate::context::{Context, Resources};
 use crate::events::CompletionEvents;
 use crate::fabric::{Arrival, Fabric, LinkId, Slot};
-use crate::host::Host;
+use crate::host::{Host, count};
 use crate::packet::{Answer, Loss, Packet};
 use crate::qp::Qp;
+use crate::timing::{self, Time};
 
-/// A request that waits for its NIC.
+/// What has come from the fabric, and waits for its time.
 struct Waiting {
-    since: Instant,
-    link: LinkId,
-    request: Packet,
+    /// When this process got it.
+    since: Time,
+    /// When it is through the port.
+    due: Time,
+    arrival: Arrival,
+}
+
+/// Arrivals that stay in order.
+#[derive(PartialEq)]
+enum Stream {
+    RequestsTo(u32),
+    RepliesTo(u32, Slot),
 }
 
 pub struct Model {
@@ -30,8 +40,9 @@ pub struct Model {
     /// The source of handles and keys.
     pub objects_made: u32,
     pub qps_made: u32,
-    /// One queue for each NIC.
-    waiting: Vec<VecDeque<Waiting>>,
+    waiting: Vec<Waiting>,
+    /// When the first of `waiting` can go on.
+    next_due: Option<Time>,
 }
 
 impl Model {
@@ -43,7 +54,8 @@ impl Model {
             channels: BTreeMap::new(),
             objects_made: 0,
             qps_made: 0,
-            waiting: host.nics.iter().map(|_| VecDeque::new()).collect(),
+            waiting: Vec::new(),
+            next_due: None,
         })
     }
 
@@ -51,14 +63,25 @@ impl Model {
     pub fn turn(&mut self) -> bool {
         let arrivals = self.fabric.receive();
         let mut busy = !arrivals.is_empty();
-        arrivals.into_iter().for_each(|arrival| self.take(arrival));
-        busy |= self.serve_requests();
+        arrivals.into_iter().for_each(|arrival| self.hold(arrival));
+        busy |= self.take_due();
         for context in self.contexts.values_mut() {
             busy |= context.turn(&mut self.fabric);
         }
         self.channels.values().for_each(|channel| channel.flush());
         self.fabric.flush();
+        if !busy {
+            let nics = self.host.nics.iter();
+            nics.for_each(|nic| count(&nic.panel.idle_turns, 1));
+        }
         busy
+    }
+
+    /// When the passing of time next gives the NICs work.
+    pub fn next_due(&self) -> Option<Time> {
+        let qps = self.contexts.values().flat_map(|it| it.qps.values());
+        let senders = qps.filter_map(|qp| qp.requester.next_due());
+        senders.chain(self.next_due).min()
     }
 
     pub fn find_qp(&mut self, qpn: u32) -> Option<(&mut Qp, &mut Resources)> {
@@ -66,56 +89,109 @@ impl Model {
         contexts.find_map(|context| Some((context.qps.get_mut(&qpn)?, &mut context.resources)))
     }
 
-    fn take(&mut self, arrival: Arrival) {
-        match arrival {
-            Arrival::Packet(LinkId::Dialled(_), reply) => {
-                if let Some((qp, resources)) = self.find_qp(reply.header.requester) {
-                    qp.take_reply(reply, resources);
-                }
+    fn hold(&mut self, arrival: Arrival) {
+        let due = match &arrival {
+            Arrival::Packet(link, Packet { header, payload }) => {
+                let qpn = match link {
+                    LinkId::Dialled(_) => header.requester,
+                    LinkId::Accepted(_) => header.responder,
+                };
+                let nic = self.find_qp(qpn).map(|(_, resources)| resources.nic);
+                nic.map_or(0, |nic| nic.arrive(header.reaches_at, payload.len()))
             }
-            Arrival::Packet(link, request) => match self.find_qp(request.header.responder) {
-                Some((_, resources)) => {
-                    let (nic, since) = (resources.nic.index, Instant::now());
-                    self.waiting[nic].push_back(Waiting {
-                        since,
-                        link,
-                        request,
-                    });
-                }
-                None => self.serve(link, request),
-            },
-            Arrival::Gone(slot) => {
-                let qps = self
-                    .contexts
-                    .values_mut()
-                    .flat_map(|it| it.qps.values_mut());
-                qps.filter(|qp| Slot::of_qpn(qp.attributes.values.dest_qpn) == slot)
-                    .for_each(Qp::peer_gone);
-            }
-        }
-    }
-
-    fn serve_requests(&mut self) -> bool {
-        let mut busy = false;
-        for nic in &self.host.nics {
-            while self.waiting[nic.index]
-                .front()
-                .is_some_and(|it| nic.is_due(it.since))
-                && let Some(Waiting { link, request, .. }) = self.waiting[nic.index].pop_front()
-            {
-                self.serve(link, request);
-                busy = true;
-            }
-        }
-        busy
-    }
-
-    fn serve(&mut self, link: LinkId, request: Packet) {
-        let header = request.header;
-        let answer = match self.find_qp(header.responder) {
-            Some((qp, resources)) => qp.respond(request, resources),
-            None => Answer::Lost(Loss::NoQueuePair),
+            Arrival::Gone(_) => 0,
         };
-        self.fabric.send(link, &answer.into_reply(header));
+        self.waiting.push(Waiting {
+            since: timing::now(),
+            due,
+            arrival,
+        });
+    }
+
+    fn take_due(&mut self) -> bool {
+        let (all, mut held) = (mem::take(&mut self.waiting), Vec::new());
+        let count = all.len();
+        self.next_due = None;
+        for mut waiting in all {
+            if self.must_wait(&mut waiting, &mut held) {
+                self.waiting.push(waiting);
+                continue;
+            }
+            match waiting.arrival {
+                Arrival::Packet(LinkId::Dialled(_), reply) => self.take_reply(reply, waiting.due),
+                Arrival::Packet(link, request) => self.serve(link, request, waiting.due),
+                Arrival::Gone(slot) => self.lose_peer(slot),
+            }
+        }
+        self.waiting.len() < count
+    }
+
+    /// Whether an arrival is early, or behind one of its stream. If so, the stream is in `held`.
+    fn must_wait(&mut self, waiting: &mut Waiting, held: &mut Vec<Stream>) -> bool {
+        let stream = match &waiting.arrival {
+            Arrival::Packet(LinkId::Dialled(slot), reply) => {
+                Stream::RepliesTo(reply.header.requester, *slot)
+            }
+            Arrival::Packet(_, request) => Stream::RequestsTo(request.header.responder),
+            Arrival::Gone(slot) => {
+                let is_its = |it: &Stream| matches!(it, Stream::RepliesTo(_, from) if from == slot);
+                return held.iter().any(is_its);
+            }
+        };
+        if held.contains(&stream) {
+            return true;
+        }
+        let now = timing::now();
+        if let Stream::RequestsTo(qpn) = stream
+            && let Some((qp, resources)) = self.find_qp(qpn)
+        {
+            waiting.due = waiting.due.max(qp.responder.ready_at);
+            if !resources.nic.is_due(waiting.since) {
+                qp.responder.ready_at = qp.responder.ready_at.max(now);
+                held.push(stream);
+                return true;
+            }
+        }
+        if waiting.due > now {
+            self.next_due = Some(waiting.due.min(self.next_due.unwrap_or(Time::MAX)));
+            held.push(stream);
+        }
+        waiting.due > now
+    }
+
+    fn take_reply(&mut self, reply: Packet, arrived_at: Time) {
+        let qpn = reply.header.requester;
+        for context in self.contexts.values_mut() {
+            let resources = &mut context.resources;
+            if let Some(qp) = context.qps.get_mut(&qpn) {
+                // What could leave without this reply must not be timed as if it had waited for it.
+                if resources.nic.timing.is_timed() && qp.state() == State::ReadyToSend {
+                    qp.transmit(resources, &mut self.fabric);
+                }
+                return qp.take_reply(reply, arrived_at, resources);
+            }
+        }
+    }
+
+    fn serve(&mut self, link: LinkId, request: Packet, arrived_at: Time) {
+        let header = request.header;
+        let reply = match self.find_qp(header.responder) {
+            Some((qp, resources)) => {
+                let mut reply = qp.respond(request, resources).into_reply(header);
+                (qp.responder.ready_at, reply.header.reaches_at) =
+                    resources.nic.depart(arrived_at, reply.payload.len());
+                reply
+            }
+            None => Answer::Lost(Loss::NoQueuePair).into_reply(header),
+        };
+        self.fabric.send(link, &reply);
+    }
+
+    fn lose_peer(&mut self, slot: Slot) {
+        let contexts = self.contexts.values_mut();
+        contexts
+            .flat_map(|it| it.qps.values_mut())
+            .filter(|qp| Slot::of_qpn(qp.attributes.values.dest_qpn) == slot)
+            .for_each(Qp::peer_gone);
     }
 }

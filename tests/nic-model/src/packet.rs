@@ -7,6 +7,7 @@
 use zerocopy::{FromZeros, Immutable, IntoBytes, TryFromBytes};
 
 use crate::address::Route;
+use crate::timing::Time;
 
 pub const CHUNK: usize = 64 << 10;
 pub const PSN_MASK: u32 = 0xff_ffff;
@@ -65,6 +66,8 @@ pub struct Header {
     pub route: Route,
     /// Changes whenever the requester starts again, so that it can ignore older replies.
     pub attempt: u64,
+    /// When the packet's last byte reaches the other port.
+    pub reaches_at: Time,
     pub remote_address: u64,
     pub swap_or_add: u64,
     pub compare: u64,

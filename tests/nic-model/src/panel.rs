@@ -16,6 +16,12 @@ pub const VIOLATIONS_FILE: &str = "violations";
 /// All zeros is a healthy NIC that has done nothing.
 #[repr(C)]
 pub struct Panel {
+    // The manual promises these three to programs that read the file.
+    pub bytes_sent: AtomicU64,
+    pub bytes_received: AtomicU64,
+    /// Turns in which the NIC's thread of some process had nothing to do.
+    pub idle_turns: AtomicU64,
+
     /// How often the port has changed state; odd while it is down.
     pub port_changes: AtomicU64,
     /// Nanoseconds for which work requests and arriving requests wait.
@@ -34,11 +40,13 @@ pub struct Panel {
     pub blueflames: AtomicU64,
     pub completions: AtomicU64,
     pub error_completions: AtomicU64,
-    pub bytes_sent: AtomicU64,
-    pub bytes_received: AtomicU64,
     pub rnr_naks: AtomicU64,
     pub registered_bytes: AtomicU64,
     pub queue_pairs: AtomicU64,
+
+    /// The times up to which the two directions of the link are taken.
+    pub egress_free_at: AtomicU64,
+    pub ingress_free_at: AtomicU64,
 }
 
 /// A mapping of a [`Panel`].

@@ -98,6 +98,11 @@ impl Qp {
 }
 
 impl Shape {
+    /// The shared queue that takes the place of the receive ring.
+    pub fn srq(&self) -> Option<u32> {
+        (self.created.has_srq != 0).then_some(self.created.srq)
+    }
+
     /// The doorbell record's count of receives.
     pub fn receives_posted(&self) -> u16 {
         u32::from_be(self.record.word(0).load(Acquire)) as u16

@@ -11,6 +11,7 @@ pub const VENDOR_ID: u32 = 0x15b3;
 pub const DEVICE_ID: u32 = 0x101b;
 pub const MAX_QPS: u32 = 1 << QPN_INDEX_BITS;
 pub const MAX_RING_ENTRIES: u32 = 1 << 15;
+pub const MAX_SRQ_SEGMENTS: u32 = 31;
 pub const MAX_CQ_ENTRIES: u32 = 1 << 22;
 pub const MAX_RD_ATOMIC: u8 = 16;
 
@@ -28,6 +29,7 @@ pub fn context() -> abi::Mlx5Context {
         max_receive_request: 512,
         max_send_blocks: MAX_RING_ENTRIES,
         max_receives: MAX_RING_ENTRIES,
+        max_srq_receives: MAX_RING_ENTRIES,
         ports: 1,
         response_length: size_of::<abi::Mlx5Context>() as u32,
         cqe_version: 1,
@@ -62,6 +64,9 @@ pub fn device(nic: &Nic) -> abi::Device {
         max_res_rd_atom: MAX_QPS * u32::from(MAX_RD_ATOMIC),
         max_qp_init_rd_atom: MAX_RD_ATOMIC.into(),
         atomic_cap: ATOMIC_HCA,
+        max_srq: 1 << 23,
+        max_srq_wr: MAX_RING_ENTRIES - 1,
+        max_srq_sge: MAX_SRQ_SEGMENTS,
         max_pkeys: 1,
         ack_delay: 16,
         ports: 1,
@@ -69,17 +74,29 @@ pub fn device(nic: &Nic) -> abi::Device {
     }
 }
 
+/// The codes of the slowest standard link that has this rate.
+fn width_and_speed(mbps: u64) -> (u8, u8) {
+    let ([x1, x2, x4, x8], [edr, hdr, ndr]) = ([1, 16, 2, 4], [32, 64, 128]);
+    match mbps.div_ceil(1000) {
+        ..=25 => (x1, edr),
+        26..=50 => (x2, edr),
+        51..=100 => (x4, edr),
+        101..=200 => (x4, hdr),
+        201..=400 => (x4, ndr),
+        _ => (x8, ndr),
+    }
+}
+
 pub fn port(nic: &Nic) -> abi::Port {
     const DOWN_AND_DISABLED: (u8, u8) = (1, 3);
     const ACTIVE_AND_LINK_UP: (u8, u8) = (4, 5);
-    const WIDTH_4X: u8 = 2;
-    const SPEED_25_GBIT: u8 = 32;
     const GRH_REQUIRED: u8 = 1;
     let (state, physical_state) = match nic.is_up() {
         true => ACTIVE_AND_LINK_UP,
         false => DOWN_AND_DISABLED,
     };
     let infiniband = nic.port.is_infiniband();
+    let (width, speed) = width_and_speed(nic.settings.mbps.unwrap_or(100_000));
     abi::Port {
         max_message: MAX_MESSAGE as u32,
         gid_table_len: GID_TABLE_LEN as u32,
@@ -90,8 +107,8 @@ pub fn port(nic: &Nic) -> abi::Port {
         max_mtu: 5,
         active_mtu: (nic.settings.mtu / 128).ilog2() as u8,
         virtual_lanes: 1,
-        width: WIDTH_4X,
-        speed: SPEED_25_GBIT,
+        width,
+        speed,
         physical_state,
         link_layer: if infiniband { 1 } else { 2 },
         flags: if infiniband { 0 } else { GRH_REQUIRED },

@@ -12,13 +12,14 @@ use crate::cq::{Completion, Failure, Kind, syndrome};
 use crate::doorbell::Fetched;
 use crate::events::AsyncEvent;
 use crate::fabric::Fabric;
-use crate::host::count;
+use crate::host::{Nic, count};
 use crate::packet::{Answer, CHUNK, Header, Loss, Packet, Verdict};
 use crate::qp::Qp;
 use crate::regions::{LOCAL_READ, LOCAL_WRITE, scatter};
+use crate::timing::{self, Time};
 use crate::wqe::{self, BLOCK, Opcode, SendRequest};
 
-/// The PSNs that may be unanswered, in packets of the path's MTU.
+/// The PSNs that may be unanswered, in packets of the path's MTU, beyond those that fill the link.
 const WINDOW: u32 = 256;
 const RNR_RETRY_FOR_EVER: u8 = 7;
 
@@ -26,7 +27,7 @@ const RNR_RETRY_FOR_EVER: u8 = 7;
 struct Work {
     index: u16,
     blocks: u16,
-    fetched_at: Instant,
+    fetched_at: Time,
     request: SendRequest,
     /// The syndrome with which it completes once everything before it has.
     doom: Option<u8>,
@@ -65,6 +66,8 @@ pub struct Requester {
     pace: Pace,
     retries: u8,
     rnr_retries: u8,
+    /// No packet leaves before this: the end of the last, or the event that the next waited for.
+    ready_at: Time,
 }
 
 impl Requester {
@@ -79,6 +82,16 @@ impl Requester {
         self.attempt = ATTEMPTS.fetch_add(1, Relaxed);
         self.sent = self.answered;
         self.pace = pace;
+    }
+
+    /// When the link lets the next packet go, if that is what it waits for.
+    pub fn next_due(&self) -> Option<Time> {
+        (self.sent.work < self.queue.len() && self.ready_at > timing::now())
+            .then_some(self.ready_at)
+    }
+
+    fn wait_until(&mut self, time: Time) {
+        self.ready_at = self.ready_at.max(time);
     }
 
     fn unanswered(&self) -> u32 {
@@ -135,7 +148,7 @@ impl Qp {
         Work {
             index,
             blocks: blocks.min(announced),
-            fetched_at: Instant::now(),
+            fetched_at: timing::now(),
             request,
             doom,
         }
@@ -145,7 +158,10 @@ impl Qp {
     pub fn transmit(&mut self, resources: &mut Resources, fabric: &mut Fabric) -> bool {
         match self.requester.pace {
             Pace::Sending => {}
-            Pace::RetryAt(time) if time <= Instant::now() => self.requester.pace = Pace::Sending,
+            Pace::RetryAt(time) if time <= Instant::now() => {
+                self.requester.pace = Pace::Sending;
+                self.requester.wait_until(timing::now());
+            }
             Pace::FailAt(time, syndrome, reason) if time <= Instant::now() => {
                 let qpn = self.shape.qpn;
                 resources
@@ -169,14 +185,22 @@ impl Qp {
         let Some(work) = queue.get(sent.work) else {
             return false;
         };
-        let behind_a_read = || {
-            queue
-                .range(..sent.work)
-                .any(|it| it.request.opcode.fetches())
+        let (nic, now) = (resources.nic, timing::now());
+        if !nic.is_due(work.fetched_at) {
+            self.requester.wait_until(now);
+            return false;
+        }
+        let reads_in_flight = || {
+            let earlier = queue.range(..sent.work);
+            earlier.filter(|it| it.request.opcode.fetches()).count()
         };
-        if !resources.nic.is_due(work.fetched_at)
-            || self.requester.unanswered() >= WINDOW
-            || (work.request.fenced && behind_a_read())
+        let most_reads = usize::from(self.attributes.values.max_rd_atomic.max(1));
+        // With one packet each on the link or waiting for it, queue pairs take turns.
+        let ready_at = self.requester.ready_at.max(work.fetched_at);
+        if ready_at > now
+            || self.requester.unanswered() >= self.window(nic)
+            || (work.request.fenced && reads_in_flight() > 0)
+            || (work.request.opcode.fetches() && reads_in_flight() >= most_reads)
         {
             return false;
         }
@@ -188,7 +212,7 @@ impl Qp {
             }
             return true;
         }
-        let packet = match self.packet(&work.request, resources) {
+        let mut packet = match self.packet(&work.request, resources) {
             Ok(packet) => packet,
             Err(rule) => {
                 self.violation(resources, format_args!("request {}: {rule}", work.index));
@@ -200,6 +224,8 @@ impl Qp {
             self.lose(Loss::PortDown);
             return false;
         }
+        (self.requester.ready_at, packet.header.reaches_at) =
+            nic.depart(ready_at, packet.payload.len());
         if fabric.request(&packet).is_err() {
             self.lose(Loss::NoProcess);
             return false;
@@ -212,6 +238,16 @@ impl Qp {
             psn: packet.header.next_psn(),
         };
         true
+    }
+
+    fn window(&self, nic: &Nic) -> u32 {
+        const MOST: f64 = (1 << 20) as f64;
+        let packets = match nic.timing.bytes_in_flight() {
+            Some(bytes) => 4.0 * bytes / f64::from(self.attributes.mtu.max(1)),
+            None if nic.timing.is_timed() => MOST,
+            None => 0.0,
+        };
+        WINDOW + packets.min(MOST) as u32
     }
 
     /// The next part of `request`. Its payload is read now, however long ago it was posted.
@@ -257,11 +293,12 @@ impl Qp {
         Ok(Packet { header, payload })
     }
 
-    pub fn take_reply(&mut self, reply: Packet, resources: &mut Resources) {
+    pub fn take_reply(&mut self, reply: Packet, arrived_at: Time, resources: &mut Resources) {
         let header = reply.header;
         if header.attempt != self.requester.attempt || self.state() != State::ReadyToSend {
             return;
         }
+        self.requester.wait_until(arrived_at);
         match Answer::of_reply(reply) {
             _ if !resources.nic.is_up() => self.lose(Loss::PortDown),
             _ if resources.nic.panel.lose_replies.load(Relaxed) != 0 => self.lose(Loss::ReplyLost),

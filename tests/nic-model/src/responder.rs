@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Instant;
 
 use crate::attributes::State;
 use crate::context::Resources;
@@ -13,6 +12,7 @@ use crate::host::{Nic, count};
 use crate::packet::{Answer, Header, Loss, PSN_MASK, Packet};
 use crate::qp::Qp;
 use crate::regions::{self, LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
+use crate::timing::{self, Time};
 use crate::wqe::{self, Opcode, Segment};
 
 /// More than a requester's window, so that any atomic it repeats is still remembered.
@@ -20,7 +20,7 @@ const ATOMICS_REMEMBERED: usize = 512;
 
 /// A write that is acknowledged but not yet in memory.
 struct Landing {
-    acknowledged_at: Instant,
+    acknowledged_at: Time,
     target: Span,
     bytes: Vec<u8>,
 }
@@ -31,9 +31,15 @@ pub struct Responder {
     /// How many PSNs before the expected one were really received.
     history: u32,
     receives_taken: u16,
+    /// The index of the receive that the arriving message has taken.
+    receive: Option<u16>,
+    /// Whether the program was told that this queue pair takes no more from its shared queue.
+    has_left_srq: bool,
     /// The PSNs and results of recent atomics, which must not run twice.
     atomics: VecDeque<(u32, u64)>,
     landings: VecDeque<Landing>,
+    /// When the last reply has left the port.
+    pub ready_at: Time,
 }
 
 impl Responder {
@@ -115,7 +121,7 @@ impl Qp {
         }
         let needs_receive =
             opcode.is_send() || (opcode == Opcode::WriteImm && header.ends_message());
-        if needs_receive && self.receives_waiting()? == 0 {
+        if needs_receive && !self.take_receive(resources)? {
             count(&resources.nic.panel.rnr_naks, 1);
             let timer = self.attributes.values.min_rnr_timer;
             return Ok(Answer::NotReady { timer });
@@ -136,7 +142,7 @@ impl Qp {
                 count(&resources.nic.panel.bytes_received, payload.len());
                 match target {
                     Some(target) if lands_late => self.responder.landings.push_back(Landing {
-                        acknowledged_at: Instant::now(),
+                        acknowledged_at: timing::now(),
                         target,
                         bytes: payload,
                     }),
@@ -248,10 +254,15 @@ impl Qp {
         resources: &mut Resources,
     ) -> Result<(), Failure> {
         let shape = &self.shape;
-        let offset = usize::from(self.responder.receives_taken) * shape.receive_size;
-        let entry = shape
-            .receive_ring
-            .part(offset % shape.receive_ring.len(), shape.receive_size);
+        let index = self.responder.receive.expect("a receive was taken");
+        let (pd, entry) = match shape.srq().map(|number| resources.srq(number)) {
+            Some(srq) => (srq.pd, srq.scatter_list(index)),
+            None => {
+                let (ring, size) = (shape.receive_ring, shape.receive_size);
+                let entry = ring.part(usize::from(index) * size % ring.len(), size);
+                (shape.created.pd, entry)
+            }
+        };
         let list = wqe::decode_receive(entry);
         let (len, room) = (header.message_len as usize, wqe::total_len(&list));
         if len > room {
@@ -261,17 +272,16 @@ impl Qp {
             )));
         }
         let regions = &resources.regions;
-        let spans =
-            match regions.translate_list(shape.created.pd, &list, LOCAL_WRITE, header.part()) {
-                Ok(spans) => spans,
-                Err(rule) => {
-                    self.fail_receive(syndrome::LOCAL_PROTECTION, resources);
-                    return Err(Failure::new(
-                        syndrome::REMOTE_OPERATION,
-                        format!("the receive's {rule}"),
-                    ));
-                }
-            };
+        let spans = match regions.translate_list(pd, &list, LOCAL_WRITE, header.part()) {
+            Ok(spans) => spans,
+            Err(rule) => {
+                self.fail_receive(syndrome::LOCAL_PROTECTION, resources);
+                return Err(Failure::new(
+                    syndrome::REMOTE_OPERATION,
+                    format!("the receive's {rule}"),
+                ));
+            }
+        };
         count(&resources.nic.panel.bytes_received, payload.len());
         let fits = (1..=resources.scatter_limit(shape.created.recv_cq)).contains(&len);
         let scattered = (shape.scatters_receives && fits).then_some(payload);
@@ -286,6 +296,17 @@ impl Qp {
             self.deliver(kind, header, scattered, resources);
         }
         Ok(())
+    }
+
+    /// Gives the arriving message a receive, unless it has one; returns false if none is posted.
+    fn take_receive(&mut self, resources: &mut Resources) -> Result<bool, Failure> {
+        if self.responder.receive.is_none() {
+            self.responder.receive = match self.shape.srq() {
+                Some(number) => resources.srq(number).take(),
+                None => (self.receives_waiting()? > 0).then_some(self.responder.receives_taken),
+            };
+        }
+        Ok(self.responder.receive.is_some())
     }
 
     fn receives_waiting(&self) -> Result<u16, Failure> {
@@ -320,8 +341,15 @@ impl Qp {
     }
 
     pub fn flush_receives(&mut self, resources: &mut Resources) {
-        for _ in 0..self.receives_waiting().unwrap_or(0) {
-            self.fail_receive(syndrome::FLUSHED, resources);
+        if self.shape.srq().is_none() {
+            for _ in 0..self.receives_waiting().unwrap_or(0) {
+                self.fail_receive(syndrome::FLUSHED, resources);
+            }
+        } else if !std::mem::replace(&mut self.responder.has_left_srq, true) {
+            if self.responder.receive.is_some() {
+                self.fail_receive(syndrome::FLUSHED, resources);
+            }
+            self.raise(AsyncEvent::QpLastReceiveReached, resources);
         }
     }
 
@@ -360,8 +388,9 @@ impl Qp {
     }
 
     fn complete_receive(&mut self, mut completion: Completion, resources: &mut Resources) {
-        completion.wqe_index = self.responder.receives_taken;
-        self.responder.receives_taken = completion.wqe_index.wrapping_add(1);
+        let responder = &mut self.responder;
+        completion.wqe_index = responder.receive.take().unwrap_or(responder.receives_taken);
+        responder.receives_taken = responder.receives_taken.wrapping_add(1);
         resources.complete(self.shape.created.recv_cq, &completion);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::mem::MaybeUninit;
+use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
@@ -12,12 +13,14 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use crate::host::{Host, say};
 use crate::model::Model;
 use crate::settings::Settings;
-use crate::sysfs;
+use crate::{sysfs, timing};
 
 /// A store to a doorbell page wakes nobody, so the thread naps between looks: for an eighth of
 /// the time it has been idle, within these bounds. A packet ends a nap at once.
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(10);
+/// With a timed NIC, a nap is this share of its round trip, or of the idle time if that is longer.
+const TIMED_NAPS: u32 = 64;
 
 type Guard = MutexGuard<'static, Option<Model>>;
 
@@ -103,9 +106,11 @@ fn lock_as_caller() -> Guard {
 fn start() -> io::Result<Model> {
     let host = host().ok_or(io::ErrorKind::NotFound)?;
     let model = Model::new(host)?;
-    let body = || panic::catch_unwind(run).unwrap_or_else(|_| process::abort());
+    let body = move || panic::catch_unwind(|| run(host)).unwrap_or_else(|_| process::abort());
     without_signals(|| thread::Builder::new().name("nic-model".into()).spawn(body))?;
-    say("this process's RDMA devices are a software model, not hardware");
+    if !host.settings.quiet {
+        say("this process's RDMA devices are a software model, not hardware");
+    }
     Ok(model)
 }
 
@@ -122,17 +127,38 @@ fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     }
 }
 
-fn run() {
+/// Asks for exact timers, and for a time slice so short that a wake-up takes the CPU from a thread
+/// that spins. Neither needs a privilege, and a kernel that refuses only wakes us later.
+fn wake_promptly() {
+    let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
+    // SAFETY: zeros are a valid `sched_attr`, and the kernel reads no more than its size.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        attributes.size = size_of::<libc::sched_attr>() as u32;
+        attributes.sched_nice = rustix::process::getpriority_process(None).unwrap_or(0);
+        attributes.sched_runtime = 100_000;
+        libc::syscall(libc::SYS_sched_setattr, 0, &attributes, 0);
+    }
+}
+
+fn run(host: &Host) {
+    let timed = host.nics.iter().filter(|nic| nic.timing.is_timed());
+    let round_trip = timed.map(|nic| nic.timing.round_trip).min();
+    if round_trip.is_some() {
+        wake_promptly();
+    }
     let mut last_busy = Instant::now();
     let mut sockets = Vec::new();
     loop {
         while CALLERS.load(SeqCst) != 0 {
             thread::sleep(SHORTEST_NAP);
         }
+        let mut next_due = None;
         if let Some(model) = &mut *lock() {
             if model.turn() {
                 last_busy = Instant::now();
             }
+            next_due = model.next_due();
             sockets.clear();
             sockets.extend(model.fabric.sockets().map(|(fd, has_output)| libc::pollfd {
                 fd,
@@ -140,7 +166,13 @@ fn run() {
                 revents: 0,
             }));
         }
-        let nap = (last_busy.elapsed() / 8).clamp(SHORTEST_NAP, LONGEST_NAP);
+        let nap = match round_trip.map(Duration::from_nanos) {
+            Some(round_trip) => last_busy.elapsed().max(round_trip) / TIMED_NAPS,
+            None => last_busy.elapsed() / 8,
+        };
+        let until_due = next_due.map_or(u64::MAX, |due| due.saturating_sub(timing::now()));
+        let nap = nap.min(Duration::from_nanos(until_due));
+        let nap = nap.clamp(SHORTEST_NAP, LONGEST_NAP);
         let nap = libc::timespec {
             tv_sec: 0,
             tv_nsec: nap.subsec_nanos().into(),

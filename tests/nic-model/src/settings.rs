@@ -1,6 +1,7 @@
 //! Reads the `NIC_MODEL_*` environment variables.
 
 use std::env;
+use std::num::NonZeroU32;
 use std::path::{self, PathBuf};
 use std::str::FromStr;
 
@@ -16,6 +17,8 @@ pub struct Settings {
     pub nics: Vec<NicSettings>,
     pub memlock: Option<u64>,
     pub sysfs: Option<PathBuf>,
+    pub slowdown: u32,
+    pub quiet: bool,
 }
 
 #[derive(Clone, Hash)]
@@ -31,6 +34,9 @@ pub struct NicSettings {
     pub gids: Vec<Option<GidKind>>,
     pub rail: u8,
     pub subnet: u8,
+    /// The rate of payload in each direction; `None` is no limit.
+    pub mbps: Option<u64>,
+    pub rtt_ns: u64,
 }
 
 impl Settings {
@@ -43,6 +49,8 @@ impl Settings {
             nics: variable("NIC_MODEL_NICS", nics)?.map_or_else(|| nics(""), Ok)?,
             memlock: variable("NIC_MODEL_MEMLOCK", number)?,
             sysfs: variable("NIC_MODEL_SYSFS", folder)?,
+            slowdown: variable("NIC_MODEL_SLOWDOWN", number)?.map_or(1, NonZeroU32::get),
+            quiet: variable("NIC_MODEL_QUIET", number::<u8>)?.is_some_and(|it| it != 0),
         })
     }
 }
@@ -62,6 +70,14 @@ fn folder(text: &str) -> Result<PathBuf, String> {
 
 fn number<T: FromStr<Err = std::num::ParseIntError>>(text: &str) -> Result<T, String> {
     text.parse().map_err(|error| format!("`{text}`: {error}"))
+}
+
+/// A number from `least` to a million, in thousandths.
+fn thousandths(text: &str, least: f64) -> Result<u64, String> {
+    match text.parse::<f64>() {
+        Ok(value) if (least..=1e6).contains(&value) => Ok((value * 1e3).round() as u64),
+        _ => Err(format!("`{text}` is not a number from {least} to 1000000")),
+    }
 }
 
 fn nics(text: &str) -> Result<Vec<NicSettings>, String> {
@@ -91,6 +107,8 @@ fn nic(index: usize, text: &str) -> Result<NicSettings, String> {
         gids: [V1Local, V2Local, V1Ipv4, V2Ipv4].map(Some).into(),
         rail: 0,
         subnet: 0,
+        mbps: None,
+        rtt_ns: 0,
     };
     for item in text.split(',').map(str::trim).filter(|it| !it.is_empty()) {
         match item.split_once('=').unwrap_or((item, "")) {
@@ -103,6 +121,8 @@ fn nic(index: usize, text: &str) -> Result<NicSettings, String> {
             ("numa", node) => nic.numa = number(node)?,
             ("rail", rail) => nic.rail = number(rail)?,
             ("subnet", subnet) => nic.subnet = number(subnet)?,
+            ("gbps", rate) => nic.mbps = Some(thousandths(rate, 0.001)?),
+            ("rtt_us", time) => nic.rtt_ns = thousandths(time, 0.0)?,
             ("mtu", mtu @ ("256" | "512" | "1024" | "2048" | "4096")) => nic.mtu = number(mtu)?,
             ("mtu", _) => return Err("mtu is 256, 512, 1024, 2048 or 4096".into()),
             ("link", link @ ("ethernet" | "infiniband")) => nic.infiniband = link == "infiniband",
@@ -111,7 +131,7 @@ fn nic(index: usize, text: &str) -> Result<NicSettings, String> {
             (key, _) => {
                 return Err(format!(
                     "unknown key `{key}`; the keys are name, pci, numa, driver, mtu, link, gids, \
-                     rail and subnet"
+                     rail, subnet, gbps and rtt_us"
                 ));
             }
         }

@@ -109,3 +109,20 @@ fn figures_from_the_nic_model_are_labelled() {
     assert!(run(host.apply(&mut table)).success().contains("NIC MODEL"));
     assert_eq!(host.violations(), [""; 0]);
 }
+
+#[test]
+fn nothing_is_faster_than_the_timed_models_link() {
+    let prepared = |arguments| {
+        // The program looks for the library beside itself.
+        artifacts::nic_model();
+        let mut command = bench(arguments);
+        command.args(["--nic-model", "--gbps", "100", "--rtt-us", "10"]);
+        checked_rows(&mut command, "rc_mlx5").remove(0)
+    };
+    let stream = prepared("pages --size 4KiB --pages 256 --read");
+    let share = stream["link_share"].as_f64().unwrap();
+    assert!(0.0 < share && share <= 1.0, "{stream}");
+    let alone = prepared("write --size 64KiB --window 1");
+    // Times are kept to three digits.
+    assert!(alone["round_trips"].as_f64().unwrap() >= 0.99, "{alone}");
+}

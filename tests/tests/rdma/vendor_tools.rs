@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use corelane_tests::model::{Fabric, Host, Nic};
 use corelane_tests::{namespaces, skip};
@@ -24,6 +24,11 @@ fn output(program: Child) -> String {
 /// Runs each line as a server on one host and a client on another, and checks that the client's
 /// NIC was given at least `requests` and moved at least `bytes`.
 fn run_pairs(lines: &[(&str, u64, u64)]) {
+    run_pairs_on(&Nic::default(), Duration::ZERO, lines);
+}
+
+/// The same on any NIC, where each client must take at least so long. A slow machine only adds.
+fn run_pairs_on(nic: &Nic, least: Duration, lines: &[(&str, u64, u64)]) {
     let program = lines[0].0.split(' ').next().unwrap();
     if skip::is_missing(program) {
         skip!("{program} is not installed");
@@ -32,13 +37,16 @@ fn run_pairs(lines: &[(&str, u64, u64)]) {
     namespaces::inside(|_| {
         for &(line, requests, bytes) in lines {
             let fabric = Fabric::new();
-            let [far, near] = [(); 2].map(|()| fabric.host([Nic::default()]));
+            let [far, near] = [(); 2].map(|()| fabric.host([nic.clone()]));
             let mut server = start(&far, line);
             while !is_anyone_listening() {
                 assert_eq!(server.try_wait().unwrap(), None, "{line}");
                 std::thread::sleep(Duration::from_millis(10));
             }
-            let report = output(start(&near, &format!("{line} 127.0.0.1"))) + &output(server);
+            let began = Instant::now();
+            let report = output(start(&near, &format!("{line} 127.0.0.1")));
+            assert!(began.elapsed() >= least, "{line}: {report}");
+            let report = report + &output(server);
             assert!(!report.contains("invalid data"), "{line}: {report}");
             let seen = near.nic(0).counters();
             let moved = seen.bytes_sent + seen.bytes_received;
@@ -117,4 +125,44 @@ fn perftest_atomics() {
         ("ib_atomic_bw -F -n 200 -A FETCH_AND_ADD", 200, 200 * 8),
         ("ib_atomic_lat -F -n 20 -A CMP_AND_SWAP", 20, 20 * 8),
     ]);
+}
+
+#[test]
+fn queue_pairs_share_a_receive_queue() {
+    run_pairs(&[
+        ("ibv_srq_pingpong -g 3 -c -q 4 -r 8 -n 600 -s 1", 600, 600),
+        (
+            "ibv_srq_pingpong -g 3 -c -q 4 -n 20 -s 99999",
+            20,
+            20 * 99999,
+        ),
+    ]);
+}
+
+/// What the work of each test below takes on its link. An untimed model needs a fraction of it.
+const ON_THE_LINK: Duration = Duration::from_secs(2);
+
+#[test]
+fn writes_and_reads_on_any_number_of_queue_pairs_are_never_faster_than_the_link() {
+    const BYTES: u64 = 200 * 50_000;
+    run_pairs_on(
+        &Nic::default().link(0.04, 100.0),
+        ON_THE_LINK,
+        &[
+            ("ib_write_bw -F -q 4 -n 50 -s 50000", 200, BYTES),
+            ("ib_read_bw -F -q 4 -n 50 -s 50000", 200, BYTES),
+        ],
+    );
+}
+
+#[test]
+fn a_read_takes_a_round_trip_and_only_16_are_in_flight() {
+    run_pairs_on(
+        &Nic::default().link(400.0, 100_000.0),
+        ON_THE_LINK,
+        &[
+            ("ib_read_lat -F -n 20 -s 8", 20, 20 * 8),
+            ("ib_read_bw -F -n 320 -s 8", 320, 320 * 8),
+        ],
+    );
 }

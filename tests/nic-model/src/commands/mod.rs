@@ -163,6 +163,12 @@ fn dispatch(fd: RawFd, nic: &'static Nic, command: &Command) -> Outcome {
             command.reply_with([number, cq.entries], number)
         }
         DESTROY_CQ => command.reply(locked(|model| model.destroy_cq(fd, handle()?))?),
+        CREATE_SRQ => {
+            let (srq, driver) = command.arguments()?;
+            let number = locked(|model| model.create_srq(fd, &srq, &driver))?;
+            command.reply_with([number, srq.receives, srq.segments, number], number)
+        }
+        DESTROY_SRQ => locked(|model| model.destroy_srq(fd, handle()?)),
         CREATE_QP => {
             let (qp, driver) = command.arguments()?;
             command.reply(locked(|model| model.create_qp(fd, &qp, &driver))?)

@@ -14,9 +14,10 @@ use crate::fabric::QPN_INDEX_BITS;
 use crate::host::count;
 use crate::model::Model;
 use crate::qp::{Qp, Shape};
-use crate::queries::{MAX_CQ_ENTRIES, MAX_QPS, MAX_RING_ENTRIES};
+use crate::queries::{MAX_CQ_ENTRIES, MAX_QPS, MAX_RING_ENTRIES, MAX_SRQ_SEGMENTS};
 use crate::regions::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_WRITE, Region};
-use crate::wqe::BLOCK;
+use crate::srq::Srq;
+use crate::wqe::{BLOCK, SEGMENT};
 
 const RELIABLE_CONNECTED: u8 = 2;
 const QP_SCATTER_TO_CQE: u32 = 1 << 1;
@@ -68,6 +69,7 @@ impl Model {
             .values()
             .any(|region| region.pd == pd)
             || context.qps.values().any(|qp| qp.shape.created.pd == pd)
+            || context.resources.srqs.values().any(|srq| srq.pd == pd)
         {
             return Err(in_use("protection domain"));
         }
@@ -177,6 +179,40 @@ impl Model {
         Ok(cq.withdraw_events(&resources.events))
     }
 
+    pub(super) fn create_srq(
+        &mut self,
+        fd: RawFd,
+        srq: &abi::CreateSrq,
+        driver: &abi::Mlx5CreateSrq,
+    ) -> Outcome<u32> {
+        if driver.flags != 0 {
+            return Err(Errno::OPNOTSUPP.into());
+        }
+        if srq.receives >= MAX_RING_ENTRIES || srq.segments > MAX_SRQ_SEGMENTS {
+            return Err(Refusal::invalid("a shared receive queue is too large"));
+        }
+        let entry_size = ((srq.segments.max(1) as usize + 1) * SEGMENT).next_power_of_two();
+        let entries = (srq.receives as usize + 1).next_power_of_two();
+        let ring = Span::pin(driver.ring, entries * entry_size, false)?;
+        let record = Span::pin(driver.record, RECORD_SIZE, true)?;
+        self.check_locked_memory(ring)?;
+        let number = self.new_handle();
+        let context = self.context(fd)?;
+        known(context.pds.contains(&srq.pd), "protection domain")?;
+        let srq = Srq::new(srq.pd, ring, entry_size, record);
+        context.resources.srqs.insert(number, srq);
+        Ok(number)
+    }
+
+    pub(super) fn destroy_srq(&mut self, fd: RawFd, number: u32) -> Outcome {
+        let Context { resources, qps, .. } = self.context(fd)?;
+        if qps.values().any(|qp| qp.shape.srq() == Some(number)) {
+            return Err(in_use("shared receive queue"));
+        }
+        let srq = resources.srqs.remove(&number);
+        known(srq.is_some(), "shared receive queue")
+    }
+
     pub(super) fn create_qp(
         &mut self,
         fd: RawFd,
@@ -185,7 +221,7 @@ impl Model {
     ) -> Outcome<abi::CreatedQp> {
         let flags = driver.flags;
         let modelled = QP_SCATTER_TO_CQE | QP_ALWAYS_SCATTER | QP_NAMES_PAGE;
-        if qp.kind != RELIABLE_CONNECTED || qp.has_srq != 0 || flags & !modelled != 0 {
+        if qp.kind != RELIABLE_CONNECTED || flags & !modelled != 0 {
             return Err(Errno::OPNOTSUPP.into());
         }
         if driver.send_blocks.max(driver.receives) > MAX_RING_ENTRIES || driver.receive_shift > 9 {
@@ -209,6 +245,10 @@ impl Model {
         known(
             context.pages.contains_key(&driver.doorbell_page),
             "doorbell page",
+        )?;
+        known(
+            qp.has_srq == 0 || context.resources.srqs.contains_key(&qp.srq),
+            "shared receive queue",
         )?;
         let scatters = flags & QP_SCATTER_TO_CQE != 0;
         let shape = Shape {
