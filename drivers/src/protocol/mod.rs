@@ -29,6 +29,7 @@ pub use frame::MAX_RAILS;
 pub use network::{Network, Rest};
 pub use setup::{NewPath, PathEnd, PathId, RailPlan};
 pub use span::Span;
+pub(crate) use span::Spans;
 pub use wire::{
     Link, LinkError, MAX_MARKS, Nic, Progress, Rail, Registration, Remote, Stretch, Wire, Wires,
     Work,

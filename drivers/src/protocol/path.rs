@@ -333,9 +333,10 @@ impl Path {
     }
 
     pub fn trim(&mut self) {
-        self.channels
-            .iter_mut()
-            .for_each(|channel| channel.inbox.trim());
+        for channel in &mut self.channels {
+            channel.inbox.trim();
+            channel.wire.trim();
+        }
         self.session.trim();
     }
 

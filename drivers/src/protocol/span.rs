@@ -92,3 +92,35 @@ impl Span {
         }
     }
 }
+
+/// Walks a list of spans in steps of the caller's choosing.
+pub(crate) struct Spans<'a> {
+    spans: &'a [Span],
+    passed: usize,
+}
+
+impl<'a> Spans<'a> {
+    pub fn new(spans: &'a [Span]) -> Self {
+        Self { spans, passed: 0 }
+    }
+
+    /// Whether no byte is left.
+    #[inline]
+    pub fn is_empty(&mut self) -> bool {
+        while (self.spans.first()).is_some_and(|span| span.len == self.passed) {
+            (self.spans, self.passed) = (&self.spans[1..], 0);
+        }
+        self.spans.is_empty()
+    }
+
+    /// The next bytes that lie together, at least one and no more than `most`.
+    #[inline]
+    pub fn next(&mut self, most: usize) -> Option<Span> {
+        if most == 0 || self.is_empty() {
+            return None;
+        }
+        let part = self.spans[0].part(self.passed, most.min(self.spans[0].len - self.passed));
+        self.passed += part.len;
+        Some(part)
+    }
+}

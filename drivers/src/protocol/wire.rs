@@ -2,7 +2,7 @@
 //! rails, which read and write a remote host's registered memory.
 //!
 //! Wires and rails are built and dropped off the polling cores, so both may be slow. Every other
-//! method is called by one core and must not block, allocate or lock.
+//! method is called by one core, must not block or lock, and allocates nothing in steady state.
 
 use std::error::Error;
 use std::fmt;
@@ -77,7 +77,8 @@ pub trait Wire: Link + Send {
     fn polls_memory(&self) -> bool;
 
     /// Copies as much of `from` as there is room for, starts sending it, and returns how many
-    /// bytes that was. When it took less than all, a wake-up follows once there is room.
+    /// bytes that was. When it took less than all, a wake-up follows once there is room, and
+    /// the next call must go on with the bytes that it left.
     ///
     /// # Safety
     /// Every span must be readable during the call. None is used after it.
@@ -90,6 +91,9 @@ pub trait Wire: Link + Send {
     /// # Safety
     /// Every span must be writable during the call. None is used after it.
     unsafe fn receive(&mut self, into: &[Span]) -> Result<usize, LinkError>;
+
+    /// Gives back the memory that only a busy wire needs.
+    fn trim(&mut self) {}
 }
 
 /// The most [`Work::Mark`]s that a peer posts before this end has seen them in [`Rail::poll`], and

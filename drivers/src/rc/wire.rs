@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use super::endpoint::WireEndpoint;
 use super::queues::{Port, Queues};
-use crate::protocol::{Link, LinkError, Span, Wire};
+use crate::protocol::{Link, LinkError, Span, Spans, Wire};
 use crate::rdma::{
     Backend, Buffer, CompletionQueue, Depths, Event, Fault, Lookups, Payload, QueuePair,
     RemoteAccess, Request, SetupError, Signal, Ticket,
@@ -261,7 +261,7 @@ impl<B: Backend> Wire for RcWire<B> {
     }
 
     unsafe fn transmit(&mut self, from: &[Span]) -> Result<usize, LinkError> {
-        let (mut source, mut taken, mut signal) = (Cursor::new(from), 0, Signal::Lazily);
+        let (mut source, mut taken, mut signal) = (Spans::new(from), 0, Signal::Lazily);
         while self.can_send() {
             let slot = self.shape.receives() + self.next_send;
             let bytes = self.span(slot);
@@ -303,7 +303,7 @@ impl<B: Backend> Wire for RcWire<B> {
 
     unsafe fn receive(&mut self, into: &[Span]) -> Result<usize, LinkError> {
         let news = self.take_completions();
-        let (mut target, mut got) = (Cursor::new(into), 0);
+        let (mut target, mut got) = (Spans::new(into), 0);
         while let Some(arrival) = self.arrived.front_mut()
             && let Some(part) = target.next(arrival.unread.len)
         {
@@ -331,28 +331,5 @@ impl<B: Backend> Wire for RcWire<B> {
             self.queues.health()?;
         }
         Ok(got)
-    }
-}
-
-/// Walks a list of spans in steps of the caller's choosing.
-struct Cursor<'a> {
-    spans: &'a [Span],
-    passed: usize,
-}
-
-impl<'a> Cursor<'a> {
-    fn new(spans: &'a [Span]) -> Self {
-        Self { spans, passed: 0 }
-    }
-
-    /// The next bytes that lie together, at least one and no more than `most`.
-    #[inline]
-    fn next(&mut self, most: usize) -> Option<Span> {
-        while self.spans.first()?.len == self.passed {
-            (self.spans, self.passed) = (&self.spans[1..], 0);
-        }
-        let part = self.spans[0].part(self.passed, most.min(self.spans[0].len - self.passed));
-        self.passed += part.len;
-        (part.len != 0).then_some(part)
     }
 }

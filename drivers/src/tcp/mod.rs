@@ -1,13 +1,18 @@
 //! The `tcp` transport: one non-blocking socket as a wire. The protocol gathers a turn's frames
 //! and pages into one call, so the socket itself neither delays nor buffers.
 
+mod cipher;
+
 use std::io;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
+use corelane::abi::fork::CloseOnFork;
 use rustix::net::sockopt;
 
+use self::cipher::Encrypted;
+pub use self::cipher::{Secret, Seed};
 use crate::protocol::{Link, LinkError, Span, Wire, Wires};
 
 /// How many connections a path needs.
@@ -19,25 +24,39 @@ const MAX_SPANS: usize = 1024;
 /// Makes a path's wires of connected streams, given in the same order at both ends. The kernel
 /// probes a wire that has been idle for `silence`, which also keeps firewalls from forgetting it,
 /// and fails one on which nothing sent has been taken for that long.
-pub fn wires(streams: [TcpStream; STREAMS], silence: Duration) -> io::Result<Wires> {
-    let [small, bulk] = streams;
+///
+/// With a `secret` the wires are encrypted, under the keys of the `path` with that number.
+pub fn wires(
+    streams: [impl Into<CloseOnFork<TcpStream>>; STREAMS],
+    silence: Duration,
+    secret: Option<&Secret>,
+    path: usize,
+) -> io::Result<Wires> {
+    let wire = |stream, number| -> io::Result<Box<dyn Wire>> {
+        let socket = Socket::new(stream, silence)?;
+        Ok(match secret {
+            Some(secret) => Box::new(Encrypted::new(socket, secret, path * STREAMS + number)),
+            None => Box::new(socket),
+        })
+    };
+    let [small, bulk] = streams.map(Into::into);
     Ok(Wires {
-        small: Box::new(Socket::new(small, silence)?),
-        bulk: Box::new(Socket::new(bulk, silence)?),
+        small: wire(small, 0)?,
+        bulk: wire(bulk, 1)?,
     })
 }
 
-struct Socket(TcpStream);
+struct Socket(CloseOnFork<TcpStream>);
 
 impl Socket {
-    fn new(stream: TcpStream, silence: Duration) -> io::Result<Socket> {
+    fn new(stream: CloseOnFork<TcpStream>, silence: Duration) -> io::Result<Socket> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
         let period = silence.clamp(Duration::from_secs(1), Duration::from_secs(600));
-        sockopt::set_tcp_keepidle(&stream, period)?;
-        sockopt::set_tcp_keepintvl(&stream, period)?;
-        sockopt::set_tcp_user_timeout(&stream, period.as_millis() as u32)?;
-        sockopt::set_socket_keepalive(&stream, true)?;
+        sockopt::set_tcp_keepidle(&*stream, period)?;
+        sockopt::set_tcp_keepintvl(&*stream, period)?;
+        sockopt::set_tcp_user_timeout(&*stream, period.as_millis() as u32)?;
+        sockopt::set_socket_keepalive(&*stream, true)?;
         Ok(Socket(stream))
     }
 }

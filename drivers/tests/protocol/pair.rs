@@ -30,6 +30,7 @@ pub type Outcome = Result<u64, Failure>;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Link {
     Tcp,
+    Encrypted,
     /// Wires in memory that hold so many bytes.
     Pipes(usize),
     /// Wires in memory, and two rails, on NUMA nodes 0 and 1.
@@ -42,7 +43,7 @@ pub enum Link {
 pub type Links = (Wires, Vec<RailPlan>);
 
 /// The odd capacity cuts frames and data at every kind of place.
-pub const LINKS: [Link; 3] = [Link::Tcp, Link::Pipes(1021), Link::Rails];
+pub const LINKS: [Link; 4] = [Link::Tcp, Link::Encrypted, Link::Pipes(1021), Link::Rails];
 
 /// Bytes that differ from place to place and from seed to seed, and are never zero.
 pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
@@ -306,7 +307,7 @@ pub struct Pair {
     next_token: u64,
 }
 
-fn tcp_wires() -> [Wires; 2] {
+fn tcp_wires(is_encrypted: bool) -> [Wires; 2] {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     let [(a0, b0), (a1, b1)] = [0, 1].map(|_| {
@@ -315,7 +316,10 @@ fn tcp_wires() -> [Wires; 2] {
             listener.accept().unwrap().0,
         )
     });
-    [[a0, a1], [b0, b1]].map(|streams| tcp::wires(streams, Duration::from_secs(5)).unwrap())
+    [([a0, a1], 0), ([b0, b1], 1)].map(|(streams, end)| {
+        let secret = is_encrypted.then(|| tcp::Secret::new([[1; 32], [2; 32]], end));
+        tcp::wires(streams, Duration::from_secs(60), secret.as_ref(), 0).unwrap()
+    })
 }
 
 fn connect(
@@ -323,7 +327,10 @@ fn connect(
     nics: &[[Arc<FakeNic>; 2]; 2],
 ) -> (Vec<Arc<Pipe>>, Vec<Arc<Track>>, [Links; 2]) {
     let (capacity, rails) = match link {
-        Link::Tcp => return (vec![], vec![], tcp_wires().map(|wires| (wires, vec![]))),
+        Link::Tcp | Link::Encrypted => {
+            let wires = tcp_wires(link == Link::Encrypted);
+            return (vec![], vec![], wires.map(|wires| (wires, vec![])));
+        }
         Link::Pipes(capacity) => (capacity, 0..0),
         Link::Rails => (64 * KIB, 0..2),
         Link::OneRail => (64 * KIB, 1..2),

@@ -13,7 +13,8 @@ use crate::pair::*;
 
 const LEN: usize = 6 * MIB;
 const STEPS: usize = 600;
-const KINDS: [Link; 5] = [
+const KINDS: [Link; 6] = [
+    Link::Encrypted,
     Link::Tcp,
     Link::Pipes(9001),
     Link::OneRail,

@@ -149,7 +149,7 @@ fn socket_that_was_too_busy_for_epoll_is_heard_again_once_cold_or_asleep() {
 
 #[test]
 fn idle_path_gives_back_its_buffers_and_lets_the_core_sleep() {
-    let mut pair = Pair::new(Link::Tcp);
+    let mut pair = Pair::new(Link::Encrypted);
     let local = pair.a.region_with(&pattern(1, 4 * MIB), true, |_| ());
     let remote = pair.b.region_with(&vec![0; 4 * MIB], true, |_| ());
     let before = HELD.get();
@@ -165,4 +165,30 @@ fn idle_path_gives_back_its_buffers_and_lets_the_core_sleep() {
     });
     let held = HELD.get() - before;
     assert!(held < 64 << 10, "two idle ends hold {held} bytes");
+}
+
+#[test]
+fn one_packet_does_not_keep_the_frames_that_follow_it() {
+    // The end that gets the packet never has anything else to say on the small wire.
+    for (work, is_from_a) in [(read as fn(&_, &_, _) -> _, true), (write, false)] {
+        let mut pair = Pair::new(Link::Pipes(MIB));
+        let (local, remote) = (pair.a.region(&[1; 8 * KIB]), pair.b.region(&[0; 8 * KIB]));
+        let packet = Packet {
+            to: ROUTE,
+            kind: 0,
+            word: 0,
+            payload: b"stray"[..].into(),
+        };
+        let sender = pair.end(usize::from(!is_from_a));
+        sender.network().send(PATH, packet).unwrap();
+        let [early, late] = [3000, 12_000].map(|count| {
+            for _ in 0..count {
+                assert_eq!(pair.run(work(&local, &remote, 8 * KIB)), Ok(0));
+                pair.a.clients.outcomes.clear();
+                pair.a.clients.order.clear();
+            }
+            HELD.get()
+        });
+        assert!(late - early < 64 << 10, "grew by {}", late - early);
+    }
 }

@@ -138,10 +138,11 @@ fn peers(stat: &Value) -> Table<6> {
     table
 }
 
-fn connections(stat: &Value) -> Table<6> {
+fn connections(stat: &Value) -> Table<7> {
     let mut table = Table::new([
         "ENGINE",
         "TRANSPORT",
+        "ENCRYPTED",
         "SENT",
         "RECEIVED",
         "TRANSFERS",
@@ -157,6 +158,12 @@ fn connections(stat: &Value) -> Table<6> {
         table.row([
             word(&connection["address"]),
             word(&connection["transport"]),
+            (if connection["encrypted"] == true {
+                "yes"
+            } else {
+                "no"
+            })
+            .into(),
             bytes(total("wire_bytes_sent")),
             bytes(total("wire_bytes_received")),
             total("transfers").to_string(),

@@ -53,6 +53,8 @@ pub struct ConnectionReport {
     pub transport: Transport,
     /// The pairs of ports in use, as `local -> remote`; none on `tcp`.
     pub rails: Vec<String>,
+    /// Whether payloads are encrypted and authenticated, as they can be only on `tcp`.
+    pub encrypted: bool,
     /// The paths between the two engines' cores.
     pub paths: Vec<PathReport>,
 }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod cables;
+mod encryption;
 mod failover;
 mod hosts;
 mod late_dma;

@@ -313,6 +313,10 @@ unsafe impl Reader for Reception<'_> {
         if header.epoch.get() != session.epoch {
             return Err(violation("a frame is from another epoch"));
         }
+        if !self.is_bulk && !header.is_numbered() {
+            let data = header.data_len().min(MAX_DATA);
+            (session.inbound).pass(size_of::<Header>() + body.len() + data);
+        }
         match header.kind()? {
             Kind::Resume => session.on_resume(header)?,
             _ if !session.is_running() => return Err(violation("a frame came before `Resume`")),

@@ -12,8 +12,8 @@ use crate::protocol::job::Job;
 use crate::protocol::outbox::SmallOutbox;
 use crate::transport::{Host, MAX_PAYLOAD, Packet, RouteId, Token};
 
-/// With nothing to ride on, an acknowledgement goes alone after this many bytes of packets, which
-/// is therefore the most that an idle sender keeps.
+/// With nothing to ride on, an acknowledgement goes alone after this many bytes on the small wire.
+/// The sender keeps all that follows an unacknowledged frame, so frames of every kind count.
 const ACK_AFTER: usize = 32 << 10;
 
 /// What has arrived.
@@ -38,6 +38,14 @@ impl Inbound {
         self.next_sequence = self.next_sequence.wrapping_add(1);
         self.unacknowledged_bytes += bytes;
         Ok(())
+    }
+
+    /// Counts a frame of the small wire that has no number.
+    #[inline]
+    pub fn pass(&mut self, bytes: usize) {
+        if self.unacknowledged_bytes > 0 {
+            self.unacknowledged_bytes = self.unacknowledged_bytes.saturating_add(bytes);
+        }
     }
 
     pub fn must_acknowledge(&self) -> bool {

@@ -75,12 +75,20 @@ impl Exchange {
         ours.iter().map(|_| self.receive()).collect()
     }
 
+    /// Waits in steps, so that a pause of this process uses up only one of them.
     fn wait<T>(&self, from: &Receiver<T>) -> Result<T, Failure> {
-        from.recv_timeout(self.patience).map_err(|error| {
-            Failure::passing(match error {
-                RecvTimeoutError::Timeout => "set-up stalled for network.handshake_timeout",
-                RecvTimeoutError::Disconnected => "the connection has ended",
-            })
-        })
+        const STEPS: u32 = 8;
+        for _ in 0..STEPS {
+            match from.recv_timeout(self.patience / STEPS) {
+                Ok(value) => return Ok(value),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(Failure::passing("the connection has ended"));
+                }
+            }
+        }
+        Err(Failure::passing(
+            "set-up stalled for network.handshake_timeout",
+        ))
     }
 }

@@ -19,11 +19,14 @@ use corelane_drivers::protocol::{RailPlan, Wires};
 use corelane_drivers::rc::Nics;
 use corelane_drivers::rdma;
 use corelane_drivers::select::{Cuda, Offer, Selection, choose, select};
+use corelane_drivers::tcp::{STREAMS, Seed};
 use corelane_drivers::topology::Location;
 use serde::{Deserialize, Serialize};
 
 use super::ConnectionId;
 use super::error::{Failure, one_line};
+use super::handshake::Ticket;
+use super::key::random;
 use super::pairing::core_pairs;
 use super::switchboard::{Command, Mailbox};
 use crate::plane::MAX_CORES;
@@ -116,6 +119,7 @@ pub(super) struct Built {
     pub transport: Transport,
     pub rank: Rank,
     pub rails: Vec<String>,
+    pub encrypted: bool,
     /// Each path's core and links. The first paths are those of cores 0, 1, 2 and so on.
     pub paths: Vec<(usize, (Wires, Vec<RailPlan>))>,
 }
@@ -126,12 +130,21 @@ struct Links {
     rails: Vec<String>,
     /// How many RDMA ports they use, at both ends together.
     ports: usize,
+    encrypted: bool,
 }
 
+/// What each end says first. It is enough for `tcp`, unless the dialler has more cores.
 #[derive(Serialize, Deserialize)]
 struct Profile {
     offer: Offer,
     cores: usize,
+    /// `network.encrypt`.
+    encrypt: bool,
+    /// The running kernel's id, where it can be read.
+    boot: Option<String>,
+    seed: Seed,
+    /// From the listener: one for each data socket of as many paths as it has cores.
+    tickets: Vec<Ticket>,
 }
 
 /// Starts a round, which ends by posting [`Command::Built`].
@@ -172,9 +185,14 @@ impl SetUp<'_> {
             Duration::ZERO
         };
         let selection = self.workshop.selection(age);
+        let cores = self.workshop.cores.len();
         let ours = Profile {
             offer: selection.offer(),
-            cores: self.workshop.cores.len(),
+            cores,
+            encrypt: self.workshop.config.network.encrypt,
+            boot: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok(),
+            seed: random()?,
+            tickets: self.issue_tickets(0..cores * STREAMS)?,
         };
         let theirs = self.exchange.swap(&ours)?;
         if !(1..=MAX_CORES).contains(&theirs.cores) {
@@ -200,7 +218,7 @@ impl SetUp<'_> {
                 true if is_wanted(usize::MAX) => {
                     self.rc_links(selection.verdict(choice.local), &cores, is_wanted)?
                 }
-                false if is_wanted(0) => Ok(self.tcp_links(cores.len())?),
+                false if is_wanted(0) => Ok(self.tcp_links(cores.len(), &ours, &theirs)?),
                 _ => continue,
             };
             match links {
@@ -214,6 +232,7 @@ impl SetUp<'_> {
                         transport: choice.local,
                         rank: rank(links.ports),
                         rails: links.rails,
+                        encrypted: links.encrypted,
                         paths: ours.zip(links.paths).collect(),
                     }));
                 }
@@ -242,4 +261,19 @@ impl SetUp<'_> {
             tracing::warn!("towards {}, {notice}{detail}", self.meeting.name);
         }
     }
+}
+
+/// Runs a step that blocks for each item, all at the same time.
+fn side_by_side<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
+    step: impl Fn(T) -> R + Sync,
+) -> Vec<io::Result<R>> {
+    thread::scope(|scope| {
+        let start = |item| thread::Builder::new().spawn_scoped(scope, || step(item));
+        let threads: Vec<_> = items.into_iter().map(start).collect();
+        let join = |thread: thread::ScopedJoinHandle<'_, R>| {
+            (thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        threads.into_iter().map(|thread| thread.map(join)).collect()
+    })
 }

@@ -1,6 +1,6 @@
 //! Sets up an RC connection: proves which ports reach which, then opens each path's queue pairs.
 
-use std::thread;
+use std::io;
 use std::time::Instant;
 
 use corelane_drivers::rc::{Probe, ProbeEndpoint};
@@ -10,7 +10,7 @@ use corelane_drivers::topology::{Distance, Location, sysfs_root};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Links, SetUp};
+use super::{Links, SetUp, side_by_side};
 use crate::net::error::{Failure, one_line};
 use crate::net::pairing::{self, Pair};
 
@@ -78,6 +78,7 @@ impl SetUp<'_> {
             paths,
             rails: rails.iter().map(|&rail| self.name(ports, rail)).collect(),
             ports: in_use,
+            encrypted: false,
         }))
     }
 
@@ -208,18 +209,11 @@ fn connect_all(
             .connect(&remote?, lookups)
             .map_err(|error| error.to_string())
     };
-    thread::scope(|scope| {
-        let threads: Vec<_> = (probes.iter_mut().zip(remotes))
-            .map(|(probe, remote)| {
-                thread::Builder::new().spawn_scoped(scope, move || connect(probe, remote))
-            })
-            .collect();
-        let outcomes = threads.into_iter().map(|thread| match thread {
-            Ok(thread) => thread
-                .join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            Err(error) => Err(format!("cannot start a thread: {error}")),
-        });
-        outcomes.collect()
-    })
+    let outcomes = side_by_side(probes.iter_mut().zip(remotes), |(probe, remote)| {
+        connect(probe, remote)
+    });
+    let flatten = |outcome: io::Result<_>| {
+        outcome.unwrap_or_else(|error| Err(format!("cannot start a thread: {error}")))
+    };
+    outcomes.into_iter().map(flatten).collect()
 }

@@ -1,15 +1,14 @@
 //! Sets up the data sockets of a `tcp` connection. The engine that dialled the control connection
-//! dials these too, since the other may not listen, and each presents a ticket from the listener,
-//! which answers with one byte.
+//! dials these too, since the other may not listen, and each presents a ticket from the listener.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::ops::Range;
 
-use corelane_drivers::tcp::{self, STREAMS};
+use corelane_drivers::tcp::{self, STREAMS, Secret};
 use zerocopy::IntoBytes;
 
-use super::exchange::Exchange;
-use super::{Links, SetUp};
+use super::{Links, Profile, SetUp, side_by_side};
 use crate::net::error::Failure;
 use crate::net::framed::frame;
 use crate::net::handshake::Ticket;
@@ -17,65 +16,103 @@ use crate::net::key::random;
 use crate::net::preamble::{Preamble, Purpose};
 use crate::net::switchboard::Command;
 
+/// No address shows that bytes stay on the host, since a loopback port may be a tunnel's. They are
+/// taken to stay only between engines that have no key and run under one kernel.
+fn must_encrypt(keyed: bool, ours: &Profile, theirs: &Profile) -> bool {
+    let is_one_host = !keyed && ours.boot.is_some() && ours.boot == theirs.boot;
+    (ours.encrypt || theirs.encrypt) && !is_one_host
+}
+
 impl SetUp<'_> {
-    pub(super) fn tcp_links(self, paths: usize) -> Result<Links, Failure> {
-        let (exchange, count) = (self.exchange, paths * STREAMS);
+    pub(super) fn tcp_links(
+        self,
+        paths: usize,
+        ours: &Profile,
+        theirs: &Profile,
+    ) -> Result<Links, Failure> {
+        let count = paths * STREAMS;
         let sockets = match self.meeting.dialled {
-            Some(listener) => dial(exchange, listener, self.meeting.keyed, count)?,
-            None => admit(exchange, count)?,
+            Some(listener) => self.dial(listener, &theirs.tickets, count)?,
+            None => self.admit(ours.tickets.len(), count)?,
         };
+        let seeds = self.meeting.order(ours.seed, theirs.seed);
+        let secret = must_encrypt(self.meeting.keyed, ours, theirs)
+            .then(|| Secret::new(seeds, self.meeting.end()));
         let mut sockets = sockets.into_iter();
         let silence = self.workshop.config.network.peer_timeout;
-        let path = |_| {
+        let path = |path| {
             let sockets = std::array::from_fn(|_| sockets.next().expect("there are enough"));
-            Ok((tcp::wires(sockets, silence)?, Vec::new()))
+            let wires = tcp::wires(sockets, silence, secret.as_ref(), path)?;
+            Ok((wires, Vec::new()))
         };
-        let paths = (0..paths).map(path).collect::<io::Result<_>>()?;
         Ok(Links {
-            paths,
+            paths: (0..paths).map(path).collect::<io::Result<_>>()?,
             rails: Vec::new(),
             ports: 0,
+            encrypted: secret.is_some(),
         })
     }
-}
 
-fn dial(
-    exchange: &Exchange,
-    listener: SocketAddr,
-    keyed: bool,
-    count: usize,
-) -> Result<Vec<TcpStream>, Failure> {
-    let preamble = Preamble::new(Purpose::Join, keyed);
-    let join = |_| {
-        let ticket: Ticket = exchange.receive()?;
-        let mut socket = TcpStream::connect_timeout(&listener, exchange.patience)?;
-        socket.write_all(&[preamble.as_bytes(), &frame(&ticket)].concat())?;
-        Ok(socket)
-    };
-    let sockets: Vec<_> = (0..count).map(join).collect::<Result<_, Failure>>()?;
-    for mut socket in &sockets {
-        socket.set_read_timeout(Some(exchange.patience))?;
-        socket
-            .read_exact(&mut [0])
-            .map_err(|error| match error.kind() {
-                io::ErrorKind::WouldBlock => Failure::passing("a data socket got no answer"),
-                _ => error.into(),
-            })?;
+    /// Has the listener expect the sockets with these numbers. A dialler expects none.
+    pub(super) fn issue_tickets(self, numbers: Range<usize>) -> io::Result<Vec<Ticket>> {
+        if self.meeting.dialled.is_some() || numbers.is_empty() {
+            return Ok(Vec::new());
+        }
+        let first = numbers.start;
+        let tickets: Vec<Ticket> = numbers.map(|_| random()).collect::<io::Result<_>>()?;
+        let admit = Command::Admit(self.exchange.round, first, tickets.clone());
+        self.exchange.mailbox.post(admit);
+        Ok(tickets)
     }
-    Ok(sockets)
-}
 
-fn admit(exchange: &Exchange, count: usize) -> Result<Vec<TcpStream>, Failure> {
-    let tickets: Vec<Ticket> = (0..count).map(|_| random()).collect::<io::Result<_>>()?;
-    let admit = Command::Admit(exchange.round, tickets.clone());
-    exchange.mailbox.post(admit);
-    tickets.iter().for_each(|ticket| exchange.send(ticket));
-    let arrivals = (0..count).map(|_| exchange.receive_socket());
-    let mut sockets = arrivals.collect::<Result<Vec<_>, _>>()?;
-    sockets.sort_by_key(|&(number, _)| number);
-    let welcome = |(_, mut socket): (_, TcpStream)| {
-        socket.write_all(&[1])?;
-        Ok(socket)
-    };
-    sockets.into_iter().map(welcome).collect()
+    /// Whether the listener answers each socket with a byte. A repair has to know that it worked,
+    /// whereas a first socket that is turned away just fails as a link, and saves the round trip.
+    fn has_welcome(self) -> bool {
+        self.meeting.round.number > 0
+    }
+
+    fn dial(
+        self,
+        listener: SocketAddr,
+        tickets: &[Ticket],
+        count: usize,
+    ) -> Result<Vec<TcpStream>, Failure> {
+        let preamble = Preamble::new(Purpose::Join, self.meeting.keyed);
+        let mut tickets = tickets[..count.min(tickets.len())].to_vec();
+        while tickets.len() < count {
+            tickets.push(self.exchange.receive()?);
+        }
+        let (patience, has_welcome) = (self.exchange.patience, self.has_welcome());
+        // Connecting takes a round trip.
+        let sockets = side_by_side(tickets, |ticket| -> io::Result<_> {
+            let mut socket = TcpStream::connect_timeout(&listener, patience)?;
+            socket.write_all(&[preamble.as_bytes(), &frame(&ticket)].concat())?;
+            if has_welcome {
+                socket.set_read_timeout(Some(patience))?;
+                socket
+                    .read_exact(&mut [0])
+                    .map_err(|error| match error.kind() {
+                        io::ErrorKind::WouldBlock => {
+                            io::Error::other("a data socket got no answer")
+                        }
+                        _ => error,
+                    })?;
+            }
+            Ok(socket)
+        });
+        sockets.into_iter().map(|socket| Ok(socket??)).collect()
+    }
+
+    fn admit(self, issued: usize, count: usize) -> Result<Vec<TcpStream>, Failure> {
+        for ticket in self.issue_tickets(issued..count)? {
+            self.exchange.send(&ticket);
+        }
+        let arrivals = (0..count).map(|_| self.exchange.receive_socket());
+        let mut sockets = arrivals.collect::<Result<Vec<_>, _>>()?;
+        sockets.sort_by_key(|&(number, _)| number);
+        for (_, socket) in sockets.iter_mut().filter(|_| self.has_welcome()) {
+            socket.write_all(&[1])?;
+        }
+        Ok(sockets.into_iter().map(|(_, socket)| socket).collect())
+    }
 }

@@ -154,9 +154,11 @@ impl Switchboard {
         }
     }
 
-    pub(super) fn expect_sockets(&mut self, round: Round, tickets: Vec<Ticket>) {
+    pub(super) fn expect_sockets(&mut self, round: Round, first: usize, tickets: Vec<Ticket>) {
         if self.feed(round).is_some() {
-            let numbered = tickets.into_iter().zip((0..).map(|number| (round, number)));
+            let numbered = tickets
+                .into_iter()
+                .zip((first..).map(|number| (round, number)));
             self.door.tickets.extend(numbered);
         }
     }

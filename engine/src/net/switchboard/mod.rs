@@ -45,7 +45,7 @@ pub(super) enum Command {
     /// From a set-up thread: a value for the other engine's.
     Swap(Round, Letter),
     /// From a set-up thread: data sockets will present these.
-    Admit(Round, Vec<Ticket>),
+    Admit(Round, usize, Vec<Ticket>),
     /// From a set-up thread: whichever end hangs up first, this is why.
     Doomed(ConnectionId, Failure),
     /// From a set-up thread that has finished.
@@ -224,7 +224,7 @@ impl Switchboard {
                 Command::Resolved(address, found) => self.resolved(address, found),
                 Command::Swap(..) if self.is_stopping => {}
                 Command::Swap(round, letter) => self.swap(round, &letter),
-                Command::Admit(round, tickets) => self.expect_sockets(round, tickets),
+                Command::Admit(round, first, tickets) => self.expect_sockets(round, first, tickets),
                 Command::Doomed(id, failure) => self.doom(id, failure),
                 Command::Built(round, outcome) => self.conclude(round, outcome),
                 Command::Unlinked(round, why) => self.unlinked(round, why),

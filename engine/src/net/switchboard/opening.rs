@@ -157,6 +157,7 @@ impl Switchboard {
             address: name,
             transport: built.transport,
             rails: built.rails,
+            encrypted: built.encrypted,
             paths: Vec::new(),
         };
         let mut pages = self.ledger.pages();

@@ -303,6 +303,7 @@ impl Switchboard {
         pages.counters.relinks += 1;
         if let Some((report, _)) = pages.open.get_mut(&id) {
             (report.transport, report.rails) = (transport, built.rails);
+            report.encrypted = built.encrypted;
         }
         drop(pages);
         self.report(Event::Moved {
