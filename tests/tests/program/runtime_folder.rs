@@ -61,7 +61,8 @@ fn an_engine_leaves_alone_the_socket_of_one_that_took_its_place() {
 
 #[test]
 fn a_daemon_records_that_it_is_alive_and_leaves_the_record_behind() {
-    let daemon = Site::new().start();
+    let site = Site::new();
+    let daemon = site.start();
     let (file, began) = (heartbeat_file(&daemon.socket()), SystemTime::now());
     let touched = || file.metadata().unwrap().modified().unwrap();
     eventually("a later heartbeat", || {
