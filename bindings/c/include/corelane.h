@@ -12,7 +12,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// As a time-out: none.
+// As a time-out: none. Other values above `INT64_MAX` are refused, as negative.
 #define CORELANE_FOREVER 18446744073709551615ull
 
 // One thread: the one that attached, or opened the lane.
@@ -25,7 +25,7 @@
 #define CORELANE_THREAD_MULTI 3
 
 // An embedded engine if there are settings for one. Else the daemon, if a socket is named or one
-// is running. Else an embedded engine.
+// is running or restarting. Else an embedded engine.
 #define CORELANE_ENGINE_AUTO 0
 
 // The daemon.
@@ -422,15 +422,16 @@ corelane_status corelane_alloc(const struct corelane_client *client,
                                const struct corelane_region_options *options,
                                struct corelane_region **region);
 
-// Registers the application's own host or CUDA device memory. It must stay valid until the
-// region's operations have completed and `corelane_region_free` has succeeded.
+// Registers the application's own host or CUDA device memory. It must stay valid until
+// `corelane_region_free` has succeeded.
 corelane_status corelane_register(const struct corelane_client *client,
                                   void *data,
                                   size_t len,
                                   const struct corelane_region_options *options,
                                   struct corelane_region **region);
 
-// Kills the key, waits until no peer, engine or NIC can touch the memory, and frees the handle.
+// Kills the key, stops the region's operations, waits until nothing can touch the memory, and
+// frees the handle.
 // Any thread may call it, also after `corelane_detach`. If a paused peer makes it time out, the
 // handle stays and the call can be repeated.
 corelane_status corelane_region_free(struct corelane_region *region);

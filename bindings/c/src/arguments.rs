@@ -8,7 +8,7 @@ use std::{ptr, slice};
 use corelane::View;
 use corelane_dynamic::Failure;
 
-/// As a time-out: none.
+/// As a time-out: none. Other values above `INT64_MAX` are refused, as negative.
 pub const CORELANE_FOREVER: u64 = 0xFFFF_FFFF_FFFF_FFFF;
 
 /// No release's struct is longer, so a greater `size` was never set.
@@ -37,11 +37,22 @@ pub(crate) fn hand_out<T>(
     Ok(())
 }
 
-pub(crate) fn duration(nanoseconds: u64) -> Duration {
+#[inline(always)]
+pub(crate) fn duration(nanoseconds: u64) -> Result<Duration, Failure> {
     match nanoseconds {
-        CORELANE_FOREVER => Duration::MAX,
-        _ => Duration::from_nanos(nanoseconds),
+        CORELANE_FOREVER => Ok(Duration::MAX),
+        _ if nanoseconds > i64::MAX as u64 => Err(negative(nanoseconds)),
+        _ => Ok(Duration::from_nanos(nanoseconds)),
     }
+}
+
+/// Such a time-out is what C makes of a deadline that has passed, or of a NaN.
+#[cold]
+fn negative(nanoseconds: u64) -> Failure {
+    Failure::invalid(format!(
+        "timeout_ns cannot be negative, as {} is; CORELANE_FOREVER means none",
+        nanoseconds as i64
+    ))
 }
 
 /// # Safety

@@ -20,7 +20,7 @@ pub const CORELANE_THREAD_SERIALIZED: c_int = 2;
 pub const CORELANE_THREAD_MULTI: c_int = 3;
 
 /// An embedded engine if there are settings for one. Else the daemon, if a socket is named or one
-/// is running. Else an embedded engine.
+/// is running or restarting. Else an embedded engine.
 pub const CORELANE_ENGINE_AUTO: u32 = 0;
 /// The daemon.
 pub const CORELANE_ENGINE_DAEMON: u32 = 1;
@@ -133,7 +133,7 @@ impl corelane_options {
             options = options.gpu(utf8(gpu, "options.gpu")?);
         }
         if self.timeout_ns != 0 {
-            options = options.timeout(duration(self.timeout_ns));
+            options = options.timeout(duration(self.timeout_ns)?);
         }
         if self.depth != 0 {
             options = options.depth(self.depth);

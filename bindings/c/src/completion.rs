@@ -135,7 +135,7 @@ pub unsafe extern "C" fn corelane_wait(
         // SAFETY: the header's contract.
         let places = unsafe { slice::from_raw_parts_mut(start, capacity) };
         on_lane!(enter(lane)?, |lane| {
-            let Some(first) = lane.wait(duration(timeout_ns)) else {
+            let Some(first) = lane.wait(duration(timeout_ns)?) else {
                 return Ok(());
             };
             let taken = iter::once(first).chain(iter::from_fn(|| lane.poll()));

@@ -169,7 +169,7 @@ impl Described {
         };
         Ok(match it.timeout_ns {
             0 => op.context(it.context),
-            timeout => op.context(it.context).timeout(duration(timeout)),
+            timeout => op.context(it.context).timeout(duration(timeout)?),
         })
     }
 }

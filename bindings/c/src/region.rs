@@ -100,8 +100,8 @@ pub unsafe extern "C" fn corelane_alloc(
     guarded(|| hand_out(region, alloc))
 }
 
-/// Registers the application's own host or CUDA device memory. It must stay valid until the
-/// region's operations have completed and `corelane_region_free` has succeeded.
+/// Registers the application's own host or CUDA device memory. It must stay valid until
+/// `corelane_region_free` has succeeded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn corelane_register(
     client: Option<&corelane_client>,
@@ -130,7 +130,8 @@ pub unsafe extern "C" fn corelane_register(
     guarded(|| hand_out(region, register))
 }
 
-/// Kills the key, waits until no peer, engine or NIC can touch the memory, and frees the handle.
+/// Kills the key, stops the region's operations, waits until nothing can touch the memory, and
+/// frees the handle.
 /// Any thread may call it, also after `corelane_detach`. If a paused peer makes it time out, the
 /// handle stays and the call can be repeated.
 #[unsafe(no_mangle)]

@@ -2,20 +2,26 @@
 
 #![forbid(unsafe_code)]
 
-use std::env;
 use std::path::PathBuf;
 use std::sync::Once;
+use std::time::{Duration, Instant};
+use std::{env, mem, thread};
 
-use corelane::{ErrorKind, Options, ThreadLevel, ThreadMode};
+use corelane::abi::folder::daemon_last_seen;
+use corelane::{Client, ErrorKind, Options, ThreadLevel, ThreadMode};
 
 use crate::embedded::Embedded;
 use crate::{AnyLane, Failure, Owner, Typed};
+
+/// How long after a daemon's end another is expected.
+const RESTART: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_millis(50);
 
 /// Which engine a client uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum EngineChoice {
     /// An embedded engine if there are settings for one. Else the daemon, if a socket is named or
-    /// one is running. Else an embedded engine.
+    /// one is running or restarting. Else an embedded engine.
     #[default]
     Auto,
     /// The daemon.
@@ -66,15 +72,53 @@ impl Request {
                 .iter()
                 .fold(self.options.clone(), Options::socket);
             let is_named = env::var_os("CORELANE_SOCKET").is_some_and(|path| !path.is_empty());
-            match options.attach() {
-                Err(error) if error.kind() == ErrorKind::NoEngine && !needs_daemon && !is_named => {
-                }
-                outcome => return Ok(AnyLane::new(typed(Owner::Client(outcome?)), None)),
+            let found = match needs_daemon || is_named {
+                true => Some(options.attach()?),
+                false => find_daemon(&options)?,
+            };
+            if let Some(client) = found {
+                return Ok(AnyLane::new(typed(Owner::Client(client)), None));
             }
         }
         let engine = Embedded::share(self.config_file.as_deref(), &self.settings)?;
         let client = engine.attach(&self.options)?;
         Ok(AnyLane::new(typed(Owner::Client(client)), Some(engine)))
+    }
+}
+
+/// Attaches to the daemon if there is one, or soon will be again. An embedded engine in its place
+/// would have neither its address nor its settings.
+fn find_daemon<M: ThreadMode>(options: &Options) -> corelane::Result<Option<Client<M>>> {
+    let (began, mut has_waited) = (Instant::now(), false);
+    loop {
+        let error = match options.attach() {
+            Ok(client) => return Ok(Some(client)),
+            Err(error) => error,
+        };
+        // A daemon that stops in the middle of an attach is as good as absent.
+        let is_absent = matches!(error.kind(), ErrorKind::NoEngine | ErrorKind::EngineLost);
+        let Some(ago) = daemon_last_seen().filter(|_| is_absent) else {
+            return (error.kind() == ErrorKind::NoEngine)
+                .then_some(None)
+                .ok_or(error);
+        };
+        if ago >= RESTART {
+            tracing::warn!(
+                "this host's daemon was last seen {} s ago, so this client embeds an engine, which \
+                 has none of the daemon's settings; choose the engine \"daemon\" or \"embedded\" to \
+                 say which you mean",
+                ago.as_secs()
+            );
+            return Ok(None);
+        }
+        // Still seen, and still not answering.
+        if began.elapsed() >= 3 * RESTART {
+            return Err(error);
+        }
+        if !mem::replace(&mut has_waited, true) {
+            tracing::warn!("this host's daemon has just stopped; waiting {RESTART:?} for the next");
+        }
+        thread::sleep(RETRY);
     }
 }
 

@@ -1,11 +1,11 @@
 //! This process's embedded engines. Clients with equal settings share one, which stops after the
-//! last of them.
+//! last of them, or when the process exits.
 
-#![forbid(unsafe_code)]
-
-use std::mem;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::{hint, process};
 
 use corelane::abi::fork::Birthplace;
 use corelane::{Client, Error, ErrorKind, Options, ThreadMode};
@@ -14,18 +14,46 @@ use corelane_engine::{Config, Engine};
 use crate::Failure;
 
 pub(crate) struct Embedded {
-    /// `None` only while it is dropped.
-    engine: Option<Engine>,
+    /// `None` once the process is exiting.
+    engine: Mutex<Option<Engine>>,
     config: Config,
     birthplace: Birthplace,
 }
 
+static RUNNING: Mutex<Vec<Weak<Embedded>>> = Mutex::new(Vec::new());
+/// The process that last used `RUNNING`. In any other, a fork may have left it locked.
+static USER: AtomicU32 = AtomicU32::new(0);
+
+/// Not `atexit`: this runs after the program's own handlers and destructors, which may still send.
+#[used]
+// SAFETY: the section holds pointers to functions that need no arguments.
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = stop_all;
+
+/// A completed send may still be with its engine, which would die with the process. Lanes are left
+/// alone, as other threads may be using them.
+extern "C" fn stop_all() {
+    if USER.load(Relaxed) != process::id() {
+        return;
+    }
+    let running: Vec<_> = lock(&RUNNING).iter().filter_map(Weak::upgrade).collect();
+    for embedded in running.iter().filter(|it| !it.birthplace.is_forked()) {
+        drop(lock(&embedded.engine).take());
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 impl Embedded {
     pub fn share(file: Option<&Path>, settings: &[(String, String)]) -> Result<Arc<Self>, Failure> {
-        static RUNNING: Mutex<Vec<Weak<Embedded>>> = Mutex::new(Vec::new());
+        // A static link keeps only what is referred to.
+        hint::black_box(&AT_EXIT);
         let (config, warnings) = Config::load_overridden(file, settings)
             .map_err(|error| Failure::Config(error.to_string()))?;
-        let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut running = lock(&RUNNING);
+        USER.store(process::id(), Relaxed);
         running.retain(|engine| engine.strong_count() > 0);
         let fits = |it: &Arc<Self>| it.config == config && !it.birthplace.is_forked();
         if let Some(engine) = running.iter().filter_map(Weak::upgrade).find(fits) {
@@ -39,7 +67,7 @@ impl Embedded {
             false => Error::new(ErrorKind::System, error.to_string()).into(),
         })?;
         let engine = Arc::new(Self {
-            engine: Some(engine),
+            engine: Mutex::new(Some(engine)),
             config,
             birthplace: Birthplace::here(),
         });
@@ -48,7 +76,10 @@ impl Embedded {
     }
 
     pub fn attach<M: ThreadMode>(&self, options: &Options) -> corelane::Result<Client<M>> {
-        self.engine.as_ref().expect("not dropped").attach(options)
+        match &*lock(&self.engine) {
+            Some(engine) => engine.attach(options),
+            None => Err(Error::new(ErrorKind::NoEngine, "the process is exiting")),
+        }
     }
 }
 
@@ -56,7 +87,8 @@ impl Drop for Embedded {
     fn drop(&mut self) {
         if self.birthplace.is_forked() {
             // Its threads do not exist here, and its sockets' names are the parent's.
-            mem::forget(self.engine.take());
+            let engine = self.engine.get_mut();
+            std::mem::forget(engine.unwrap_or_else(PoisonError::into_inner).take());
         }
     }
 }

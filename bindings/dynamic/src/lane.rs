@@ -1,10 +1,11 @@
 //! A lane of any thread mode, with the checks that Rust leaves to the compiler.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use corelane::abi::fork::Birthplace;
 use corelane::{Client, ErrorKind, Lane, Multi, Serialized, Single, ThreadLevel, ThreadMode};
@@ -68,7 +69,7 @@ macro_rules! on_lane {
 /// A lane that any thread may hold and drop, and that is used through a [`Turn`].
 pub struct AnyLane {
     typed: Typed,
-    thread: libc::pthread_t,
+    thread: u64,
     is_busy: AtomicBool,
     birthplace: Birthplace,
     /// After `typed`, so that the lane closes before its engine stops.
@@ -80,17 +81,30 @@ unsafe impl Send for AnyLane {}
 // SAFETY: the lane is reached only through a turn, which `enter` gives as its mode allows.
 unsafe impl Sync for AnyLane {}
 
+thread_local! {
+    /// Unlike a `pthread_t`, never given to a later thread. 0 until the thread opens a lane.
+    static THREAD: Cell<u64> = const { Cell::new(0) };
+}
+
 #[inline(always)]
-fn this_thread() -> libc::pthread_t {
-    // SAFETY: the call has no arguments and cannot fail.
-    unsafe { libc::pthread_self() }
+fn this_thread() -> u64 {
+    THREAD.get()
+}
+
+/// Gives the calling thread a number, unless it has one.
+fn number_this_thread() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    if this_thread() == 0 {
+        THREAD.set(NEXT.fetch_add(1, Relaxed));
+    }
+    this_thread()
 }
 
 impl AnyLane {
     pub(crate) fn new(typed: Typed, engine: Option<Arc<Embedded>>) -> Self {
         Self {
             typed,
-            thread: this_thread(),
+            thread: number_this_thread(),
             is_busy: false.into(),
             birthplace: Birthplace::here(),
             engine,

@@ -3,19 +3,38 @@
 import asyncio
 import os
 import threading
-from typing import TypeVar
+from contextlib import suppress
+from typing import Any
 
 from ._errors import Error, ThreadModeError
-from ._native import Flights, Operation
+from ._native import Flights
 
-T = TypeVar("T")
+
+class Waiter(asyncio.Future[None]):
+    """What a task sleeps on until an operation has ended."""
+
+    def __init__(self, watch: "_Watch", ticket: int, id: int) -> None:
+        super().__init__(loop=watch.loop)
+        self.watch, self.ticket, self.id = watch, ticket, id
+        # What Future.__await__ sets before it yields a future to its task.
+        self._asyncio_future_blocking = True
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not super().cancel(msg):
+            return False
+        self.watch.remove(self)
+        # Now, so that operations which are cancelled together stop side by side. The task waits
+        # for that when it next runs.
+        with suppress(Error):
+            self.watch.flights.stop(self.id)
+        return True
 
 
 class _Watch:
     def __init__(self, flights: Flights) -> None:
         self.flights = flights
         self.loop = asyncio.get_running_loop()
-        self.waiting: dict[int, list[asyncio.Future[None]]] = {}
+        self.waiting: dict[int, list[Waiter]] = {}
         self.next_look: asyncio.Handle | None = None
         # Copies, since closing the lane frees its descriptor's number while the loop still has it.
         self.descriptors = [os.dup(descriptor) for descriptor in flights.watch()]
@@ -34,14 +53,14 @@ class _Watch:
         except Error as error:
             settled, is_busy, failure = list(self.waiting), False, error
         for ticket in settled:
-            for future in self.waiting.get(ticket, ()):
-                if future.done():
-                    continue
+            for waiter in self.waiting.pop(ticket, ()):
                 if failure:
-                    future.set_exception(failure)
+                    waiter.set_exception(failure)
                 else:
-                    future.set_result(None)
-        if is_busy:
+                    waiter.set_result(None)
+        if not self.waiting:
+            self.end()
+        elif is_busy:
             self.look_soon()
 
     def cancel_look(self) -> None:
@@ -49,16 +68,16 @@ class _Watch:
             self.next_look.cancel()
             self.next_look = None
 
-    def add(self, ticket: int) -> asyncio.Future[None]:
-        future = self.loop.create_future()
-        self.waiting.setdefault(ticket, []).append(future)
+    def add(self, ticket: int, id: int) -> Waiter:
+        waiter = Waiter(self, ticket, id)
+        self.waiting.setdefault(ticket, []).append(waiter)
         self.look_soon()
-        return future
+        return waiter
 
-    def remove(self, ticket: int, future: asyncio.Future[None]) -> None:
-        self.waiting[ticket].remove(future)
-        if not self.waiting[ticket]:
-            del self.waiting[ticket]
+    def remove(self, waiter: Waiter) -> None:
+        self.waiting[waiter.ticket].remove(waiter)
+        if not self.waiting[waiter.ticket]:
+            del self.waiting[waiter.ticket]
         if not self.waiting:
             self.end()
 
@@ -77,29 +96,16 @@ _watches: dict[Flights, _Watch] = {}
 _starting = threading.Lock()
 
 
-def _watch(flights: Flights) -> _Watch:
+def waiter(flights: Flights, ticket: int, id: int) -> Waiter:
     with _starting:
         watch = _watches.get(flights)
-        if watch is None or watch.loop.is_closed():
+        if watch is not None and watch.loop.is_closed():
+            watch.end()
+            watch = None
+        if watch is None:
             watch = _watches[flights] = _Watch(flights)
     if watch.loop is not asyncio.get_running_loop():
         raise ThreadModeError(
             "another event loop awaits this lane; open a lane for each loop"
         )
-    return watch
-
-
-async def finish(operation: Operation[T], flights: Flights, ticket: int) -> T:
-    if not operation.done():
-        watch = _watch(flights)
-        future = watch.add(ticket)
-        try:
-            # Another thread may have settled it before the watch began.
-            if not operation.done():
-                await future
-        except asyncio.CancelledError:
-            operation.cancel()
-            raise
-        finally:
-            watch.remove(ticket, future)
-    return operation.wait()
+    return watch.add(ticket, id)

@@ -1,11 +1,10 @@
-from collections.abc import Generator
+from collections.abc import Coroutine, Generator
 from os import PathLike
-from types import GenericAlias
-from typing import Any, Generic, Literal, Protocol, Self, TypeAlias, TypeVar, final
+from types import GenericAlias, TracebackType
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar, final
 
-from numpy import int64, uint64
-from numpy.typing import NDArray
-from typing_extensions import Buffer, disjoint_base
+from numpy.typing import ArrayLike
+from typing_extensions import Buffer, Self, disjoint_base
 
 __all__ = [
     "Client",
@@ -26,8 +25,12 @@ _Result_co = TypeVar("_Result_co", covariant=True)
 class _Tensor(Protocol):
     def __dlpack__(self) -> object: ...
 
-_Memory: TypeAlias = Buffer | _Tensor
-_Pages: TypeAlias = NDArray[int64] | NDArray[uint64]
+class _CudaArray(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
+
+_Memory: TypeAlias = Buffer | _Tensor | _CudaArray
+_Pages: TypeAlias = ArrayLike | _Tensor
 _ThreadMode: TypeAlias = Literal["single", "serialized", "multi"]
 
 __version__: str
@@ -88,10 +91,21 @@ class Message:
     def data(self) -> bytes: ...
 
 @final
-class Operation(Generic[_Result_co]):
-    def wait(self) -> _Result_co: ...
+class Operation(Coroutine[Any, Any, _Result_co]):
+    def wait(self, timeout: float | None = None) -> _Result_co: ...
     def done(self) -> bool: ...
     def cancel(self) -> None: ...
+    def send(self, value: Any, /) -> Any: ...
+    def throw(
+        self,
+        exception: type[BaseException] | BaseException,
+        value: object = None,
+        traceback: TracebackType | None = None,
+        /,
+    ) -> Any: ...
+    def close(self) -> None: ...
+    @property
+    def _is_awaited(self) -> bool: ...
     def __await__(self) -> Generator[Any, None, _Result_co]: ...
     def __class_getitem__(cls, result: Any, /) -> GenericAlias: ...
 
@@ -178,6 +192,8 @@ class Client(Lane):
 
 @final
 class Flights:
+    def close(self) -> None: ...
+    def stop(self, id: int) -> None: ...
     def watch(self) -> list[int]: ...
     def unwatch(self) -> None: ...
     def look(self) -> tuple[list[int], bool]: ...

@@ -63,7 +63,7 @@ fn setting((key, value): (Bound<'_, PyAny>, Bound<'_, PyAny>)) -> PyResult<(Stri
     Ok((key.extract()?, text))
 }
 
-/// Attaches to the daemon if one is named or running, and else to an engine in this process.
+/// Attaches to the daemon if one is named, running or restarting, and else to an engine in this process.
 ///
 /// `settings` and `config_file` are an embedded engine's, and choose one. `thread_mode` is
 /// "single", "serialized", "multi", or a level from MPI. `timeout` is the deadline, in seconds, of
@@ -88,13 +88,15 @@ pub fn attach<'py>(
     direct: bool,
     idle: &str,
     timeout: f64,
-    depth: usize,
+    depth: i64,
 ) -> PyResult<Bound<'py, Client>> {
     let idles = [
         ("adaptive", Idle::default()),
         ("spin", Idle::Spin),
         ("sleep", Idle::Sleep),
     ];
+    let negative = |_| invalid(format!("depth cannot be {depth}"));
+    let depth = usize::try_from(depth).map_err(negative)?;
     let options = Options::new().direct(direct).depth(depth);
     let options = options
         .timeout(duration(timeout)?)
@@ -129,8 +131,7 @@ pub fn attach<'py>(
     let name = |turn: &Turn<'_>| Ok(on_lane!(turn, |lane| lane.client().name().into()));
     let name = lane.flights.get().with(py, name)?;
     let client = PyClassInitializer::from(lane).add_subclass(Client { name, embedded });
-    let client = Bound::new(py, client)?;
-    Lane::close_at_exit(&client).map(|()| client)
+    Bound::new(py, client)
 }
 
 /// An attached application, and its first lane.
@@ -166,7 +167,7 @@ impl Client {
         ask(this, alloc).map(Region::shared)
     }
 
-    /// Registers anything contiguous that has the buffer protocol or DLPack, without a copy, and
+    /// Registers anything contiguous that has the buffer protocol, DLPack or an array interface, without a copy, and
     /// keeps it alive. Peers get every right, or "r" if it is read-only.
     #[pyo3(signature = (memory, *, rights = None, atomic_nic = None))]
     fn register(
@@ -198,7 +199,6 @@ impl Client {
     #[pyo3(signature = (thread_mode = Mode::DEFAULT))]
     fn open_lane<'py>(this: &Bound<'py, Self>, thread_mode: Mode) -> PyResult<Bound<'py, Lane>> {
         let lane = ask(this, |turn| turn.open_lane(thread_mode.level()))?;
-        let lane = Bound::new(this.py(), Lane::new(this.py(), lane)?)?;
-        Lane::close_at_exit(&lane).map(|()| lane)
+        Bound::new(this.py(), Lane::new(this.py(), lane)?)
     }
 }

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
 
 use crate::errors::invalid;
-use crate::memory::{Memory, not_contiguous};
+use crate::memory::{Memory, unfit};
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -77,7 +77,7 @@ pub fn memory_of(object: &Bound<'_, PyAny>) -> PyResult<Memory> {
     }
     Ok(Memory {
         address: tensor.data as usize + tensor.byte_offset as usize,
-        len: contiguous_len(tensor).ok_or_else(not_contiguous)?,
+        len: contiguous_len(tensor).ok_or_else(|| unfit(py, "NOT_CONTIGUOUS"))?,
         is_writable: flags & READ_ONLY == 0,
         is_on_gpu: tensor.device_type == CUDA,
         _holder: capsule.into_any().unbind(),

@@ -37,3 +37,28 @@ pub fn invalid(why: impl Into<String>) -> PyErr {
 pub fn closed(what: &str) -> PyErr {
     exception("ClosedError", format!("the {what} is closed"), false)
 }
+
+/// Logs through Python's `logging`, as "corelane".
+pub fn warn(py: Python<'_>, text: String) {
+    let log = || {
+        let logger = py
+            .import("logging")?
+            .call_method1("getLogger", ("corelane",))?;
+        logger.call_method1("warning", ("%s", &text))
+    };
+    // Nothing can be imported while the interpreter shuts down.
+    if log().is_err() {
+        eprintln!("{text}");
+    }
+}
+
+/// Runs Python code from a destructor, which may have been called while an exception is under way.
+pub fn in_destructor(work: impl FnOnce(Python<'_>)) {
+    Python::try_attach(|py| {
+        let under_way = PyErr::take(py);
+        work(py);
+        if let Some(exception) = under_way {
+            exception.restore(py);
+        }
+    });
+}

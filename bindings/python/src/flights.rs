@@ -7,22 +7,25 @@
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use corelane::{Buffer, Completion, Error, Op, OpId, Peer};
+use corelane::{Completion, Error, Op, OpId};
 use corelane_dynamic::{AnyLane, Turn, on_lane};
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::errors::{closed, raise};
+use crate::errors::{closed, in_destructor, raise, warn};
 use crate::gil::without_gil;
 use crate::memory::Memory;
+use crate::outcome::{Kind, Outcome};
 
 /// How long a wait goes without a look at signals.
 const SLICE: Duration = Duration::from_millis(50);
+/// How long closing waits for other threads' calls, each of which has a limit of its own.
+const CLOSING: Duration = Duration::from_secs(30);
 /// A post that may copy more than this lets other threads run meanwhile.
 const LONG_COPY: u64 = 64 << 10;
 
@@ -30,27 +33,15 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// What is kept of a completion.
-pub struct Ended {
-    pub result: Result<(), Error>,
-    pub peer: Option<Peer>,
-    pub tag: u64,
-    pub len: usize,
-    pub value: u64,
-    pub data: Option<Vec<u8>>,
-}
-
-pub type Outcome = Arc<OnceLock<Ended>>;
-
 /// An operation that the lane has accepted.
 pub struct Posted {
     pub id: OpId,
     pub ticket: u64,
-    pub outcome: Outcome,
+    pub outcome: Arc<Outcome>,
 }
 
 struct Flight {
-    outcome: Outcome,
+    outcome: Arc<Outcome>,
     _memory: Option<Arc<Memory>>,
 }
 
@@ -67,8 +58,8 @@ struct Lead {
     settled: Option<Vec<u64>>,
 }
 
-/// A lane and its operations in flight. Its methods are for `corelane._loop`.
-#[pyclass(module = "corelane._native", frozen)]
+/// A lane and its operations in flight. Its methods are for the package's Python modules.
+#[pyclass(module = "corelane._native", frozen, weakref)]
 pub struct Flights {
     open: Mutex<Option<Arc<Open>>>,
     tickets: AtomicU64,
@@ -119,11 +110,13 @@ impl Flights {
     pub fn post<'a>(
         &self,
         py: Python<'_>,
+        kind: Kind,
         bytes: u64,
         memory: Option<&Arc<Memory>>,
         describe: impl Fn() -> Op<'a>,
     ) -> PyResult<Posted> {
-        let (ticket, outcome) = (self.tickets.fetch_add(1, Relaxed), Outcome::default());
+        let ticket = self.tickets.fetch_add(1, Relaxed);
+        let outcome = Arc::new(Outcome::new(kind));
         let attempt = || {
             let open = self.open()?;
             let turn = open.enter(py)?;
@@ -179,14 +172,7 @@ impl Flights {
             }
             let flight = flights.remove(&completion.context);
             let flight = flight.expect("a flight is entered before its post");
-            flight.outcome.get_or_init(|| Ended {
-                result: completion.result,
-                peer: completion.peer,
-                tag: completion.tag,
-                len: completion.len,
-                value: completion.value,
-                data: completion.buffer.and_then(Buffer::into_vec),
-            });
+            flight.outcome.settle(completion);
             landed.push(flight);
         }
         lead.is_taken = false;
@@ -212,24 +198,38 @@ impl Flights {
         self.lead(py, false, poll).map(drop)
     }
 
-    /// Waits without the GIL until something completes, or for a short while.
-    pub fn wait_a_while(&self, py: Python<'_>, outcome: &Outcome) -> PyResult<()> {
+    /// Waits without the GIL until something completes, or for a short while that is at most `limit`.
+    pub fn wait_a_while(&self, py: Python<'_>, outcome: &Outcome, limit: Duration) -> PyResult<()> {
+        let slice = limit.min(SLICE);
         let wait = |turn: &Turn<'_>, taken: &mut Vec<_>| {
             on_lane!(turn, |lane| if lane.poll_burst(taken) == 0 {
-                taken.extend(without_gil(py, || lane.wait(SLICE)));
+                taken.extend(without_gil(py, || lane.wait(slice)));
             })
         };
         if self.lead(py, false, wait)?.is_none() {
             py.detach(|| {
                 let is_led = |lead: &mut Lead| lead.is_taken && outcome.get().is_none();
                 let lead = lock(&self.lead);
-                drop(self.stepped_down.wait_timeout_while(lead, SLICE, is_led));
+                drop(self.stepped_down.wait_timeout_while(lead, slice, is_led));
             });
         }
         Ok(())
     }
+}
 
+impl Drop for Flights {
+    fn drop(&mut self) {
+        if !self.is_closed() {
+            in_destructor(|py| self.close(py));
+        }
+    }
+}
+
+#[pymethods]
+impl Flights {
     pub fn close(&self, py: Python<'_>) {
+        // Fails if the thread mode forbids it; what has ended and what has not is then unknown.
+        let is_up_to_date = !self.is_closed() && self.poll(py).is_ok();
         let Some(open) = lock(&self.open).take() else {
             return;
         };
@@ -237,18 +237,30 @@ impl Flights {
             return;
         }
         self.ring(&lock(&self.lead));
+        let is_missed = |it: &&Flight| {
+            is_up_to_date && Arc::strong_count(&it.outcome) == 1 && it.outcome.would_be_missed()
+        };
+        let missed = lock(&open.flights).values().filter(is_missed).count();
         py.detach(move || {
-            // Waiting threads let go within a slice. If one is slower, it closes the lane itself.
-            for _ in (0..1000).take_while(|_| Arc::strong_count(&open) > 1) {
+            // Waiting threads let go within a slice, and copying ones when they have finished.
+            let began = Instant::now();
+            while Arc::strong_count(&open) > 1 && began.elapsed() < CLOSING {
                 thread::sleep(Duration::from_millis(1));
             }
             drop(open);
         });
+        if missed > 0 {
+            let text = "operations that nobody waited for were abandoned when their lane closed";
+            warn(py, format!("{text}: {missed}"));
+        }
     }
-}
 
-#[pymethods]
-impl Flights {
+    /// Asks the operation with this id to stop.
+    pub fn stop(&self, py: Python<'_>, id: u64) -> PyResult<()> {
+        let cancel = |turn: &Turn<'_>| Ok(on_lane!(turn, |lane| lane.cancel(id.into())));
+        self.with(py, cancel).map(drop)
+    }
+
     /// Starts an event loop's watch, and gives the descriptors on which it must call `look`.
     fn watch(&self, py: Python<'_>) -> PyResult<[RawFd; 2]> {
         let lane = self.with(py, |turn| Ok(on_lane!(turn, |it| it.as_fd().as_raw_fd())))?;

@@ -1,10 +1,9 @@
 //! `Lane`: the operations, from Python's arguments to their posts.
 
 use std::cell::Cell;
-use std::sync::Arc;
 use std::time::Duration;
 
-use corelane::{Buffer, Filter, MAX_IN_PLACE, Op, Piece};
+use corelane::{Filter, MAX_IN_PLACE, Op, Piece};
 use corelane_dynamic::{AnyLane, on_lane};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -12,8 +11,11 @@ use pyo3::types::PyTuple;
 use crate::errors::{invalid, raise};
 use crate::flights::Flights;
 use crate::memory::{Memory, copy_pages};
-use crate::operation::{Gives, Operation};
+use crate::operation::Operation;
+use crate::outcome::Kind;
+use crate::package::EXIT;
 use crate::peer::Peer;
+use crate::place::Place;
 use crate::region::{Key, Region};
 
 /// Seconds, as Python gives them. Infinity means no deadline.
@@ -23,45 +25,6 @@ pub fn duration(seconds: f64) -> PyResult<Duration> {
     }
     Err(invalid(format!("a timeout cannot be {seconds} seconds")))
 }
-
-/// What a message is sent from or received into.
-enum Place {
-    Region(corelane::Region),
-    Memory(Arc<Memory>),
-}
-
-impl Place {
-    fn of(object: &Bound<'_, PyAny>, will_be_written: bool) -> PyResult<Self> {
-        if let Ok(region) = object.cast::<Region>() {
-            return Ok(Self::Region(region.get().for_operation(will_be_written)?));
-        }
-        let memory = Memory::on_host(object)?;
-        if will_be_written && !memory.is_writable {
-            return Err(invalid("cannot receive into read-only memory"));
-        }
-        Ok(Self::Memory(Arc::new(memory)))
-    }
-
-    fn memory(&self) -> Option<&Arc<Memory>> {
-        match self {
-            Self::Region(_) => None,
-            Self::Memory(memory) => Some(memory),
-        }
-    }
-
-    /// # Safety
-    /// The operation that gets the buffer must hold [`Place::memory`].
-    unsafe fn buffer(&self) -> Buffer {
-        match self {
-            Self::Region(region) => region.into(),
-            // SAFETY: the caller's promise, and `of` checked that the memory can be written.
-            Self::Memory(memory) => unsafe { Buffer::from_raw(memory.start(), memory.len) },
-        }
-    }
-}
-
-type CopyOp =
-    for<'a> fn(&'a corelane::Peer, &'a corelane::Region, &'a corelane::Key, &'a [Piece]) -> Op<'a>;
 
 /// The arguments that reads and writes have in common.
 struct Transfer<'a, 'py> {
@@ -84,36 +47,37 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(py: Python<'_>, lane: AnyLane) -> PyResult<Self> {
+        let thread_mode = lane.level().to_string();
+        let flights = Py::new(py, Flights::new(lane)?)?;
+        EXIT.get(py)?.call_method1("close_at_exit", (&flights,))?;
         Ok(Self {
-            thread_mode: lane.level().to_string(),
-            flights: Py::new(py, Flights::new(lane)?)?,
+            flights,
+            thread_mode,
         })
     }
 
-    /// Has a lane closed when the interpreter exits, so that an embedded engine sends what it holds.
-    pub fn close_at_exit(lane: &Bound<'_, PyAny>) -> PyResult<()> {
-        let open = lane.py().import("corelane._exit")?.getattr("OPEN")?;
-        open.call_method1("add", (lane,)).map(drop)
-    }
-
+    /// Posts what `describe` makes, which may copy `bytes`, and holds `place` until it has ended.
     fn post<'a>(
         &self,
         py: Python<'_>,
-        gives: Gives,
+        kind: Kind,
         timeout: Option<f64>,
-        (bytes, memory): (u64, Option<&Arc<Memory>>),
+        (bytes, place): (u64, Option<&Place>),
         describe: impl Fn() -> Op<'a>,
-    ) -> PyResult<Operation> {
+    ) -> PyResult<Py<Operation>> {
         let timeout = timeout.map(duration).transpose()?;
         let describe = || timeout.into_iter().fold(describe(), Op::timeout);
-        Ok(Operation {
-            posted: self.flights.get().post(py, bytes, memory, describe)?,
-            flights: self.flights.clone_ref(py),
-            gives,
-        })
+        let memory = place.and_then(Place::memory);
+        let posted = self.flights.get().post(py, kind, bytes, memory, describe)?;
+        Operation::new(self.flights.bind(py), posted)
     }
 
-    fn transfer(&self, py: Python<'_>, copy: CopyOp, it: Transfer<'_, '_>) -> PyResult<Operation> {
+    fn transfer(
+        &self,
+        py: Python<'_>,
+        kind: Kind,
+        it: Transfer<'_, '_>,
+    ) -> PyResult<Py<Operation>> {
         thread_local!(static PIECES: Cell<Vec<Piece>> = const { Cell::new(Vec::new()) });
         let mut pieces = PIECES.take();
         let (here, there) = (it.local.len() as u64, it.key.0.region_len());
@@ -139,8 +103,11 @@ impl Lane {
         let bytes = pieces
             .iter()
             .fold(0, |sum: u64, it| sum.wrapping_add(it.len));
-        let operation = self.post(py, Gives::Nothing, it.timeout, (bytes, None), || {
-            let op = copy(&it.peer.0, &it.local, &it.key.0, &pieces);
+        let operation = self.post(py, kind, it.timeout, (bytes, None), || {
+            let op = match kind {
+                Kind::Read => Op::read_pages(&it.peer.0, &it.local, &it.key.0, &pieces),
+                _ => Op::write_pages(&it.peer.0, &it.local, &it.key.0, &pieces),
+            };
             match &notice {
                 Some((tag, data)) => op.notify(*tag, data.view()),
                 None => op,
@@ -179,13 +146,13 @@ impl Lane {
         data: &Bound<'_, PyAny>,
         tag: u64,
         timeout: Option<f64>,
-    ) -> PyResult<Operation> {
+    ) -> PyResult<Py<Operation>> {
         let (py, place) = (data.py(), Place::of(data, false)?);
         if let Some(small) = place.memory().filter(|it| it.len <= MAX_IN_PLACE) {
             let copied = || Op::send(&peer.0, tag, small.view());
-            return self.post(py, Gives::Nothing, timeout, (0, None), copied);
+            return self.post(py, Kind::Send, timeout, (0, None), copied);
         }
-        self.post(py, Gives::Nothing, timeout, (0, place.memory()), || {
+        self.post(py, Kind::Send, timeout, (0, Some(&place)), || {
             // SAFETY: the operation holds the memory.
             Op::send_buffer(&peer.0, tag, unsafe { place.buffer() })
         })
@@ -202,14 +169,14 @@ impl Lane {
         mask: Option<u64>,
         into: Option<&Bound<'_, PyAny>>,
         timeout: Option<f64>,
-    ) -> PyResult<Operation> {
+    ) -> PyResult<Py<Operation>> {
         let filter = tag.map_or(Filter::any(), |tag| Filter::masked(tag, mask.unwrap_or(!0)));
         let filter = peer.map_or(filter, |peer| filter.from(&peer.0));
         let Some(place) = into.map(|into| Place::of(into, true)).transpose()? else {
             let growing = || Op::recv(filter, Vec::new());
-            return self.post(py, Gives::Message, timeout, (0, None), growing);
+            return self.post(py, Kind::Recv, timeout, (0, None), growing);
         };
-        self.post(py, Gives::Message, timeout, (0, place.memory()), || {
+        self.post(py, Kind::Recv, timeout, (0, Some(&place)), || {
             // SAFETY: the operation holds the memory.
             Op::recv(filter, unsafe { place.buffer() })
         })
@@ -227,7 +194,7 @@ impl Lane {
         pages: Option<&Bound<'py, PyAny>>,
         notify: Option<(u64, Bound<'py, PyAny>)>,
         timeout: Option<f64>,
-    ) -> PyResult<Operation> {
+    ) -> PyResult<Py<Operation>> {
         let local = local.for_operation(true)?;
         let transfer = Transfer {
             peer,
@@ -237,7 +204,7 @@ impl Lane {
             notify,
             timeout,
         };
-        self.transfer(py, |a, b, c, d| Op::read_pages(a, b, c, d), transfer)
+        self.transfer(py, Kind::Read, transfer)
     }
 
     /// As `read`, from `local` into the peer's region.
@@ -251,7 +218,7 @@ impl Lane {
         pages: Option<&Bound<'py, PyAny>>,
         notify: Option<(u64, Bound<'py, PyAny>)>,
         timeout: Option<f64>,
-    ) -> PyResult<Operation> {
+    ) -> PyResult<Py<Operation>> {
         let local = local.for_operation(false)?;
         let transfer = Transfer {
             peer,
@@ -261,7 +228,7 @@ impl Lane {
             notify,
             timeout,
         };
-        self.transfer(py, |a, b, c, d| Op::write_pages(a, b, c, d), transfer)
+        self.transfer(py, Kind::Write, transfer)
     }
 
     /// Adds to the unsigned 64-bit word at `offset` in the peer's region, and gives its old value.
@@ -274,10 +241,13 @@ impl Lane {
         offset: u64,
         addend: i128,
         timeout: Option<f64>,
-    ) -> PyResult<Operation> {
+    ) -> PyResult<Py<Operation>> {
+        if !(i64::MIN.into()..=u64::MAX.into()).contains(&addend) {
+            return Err(invalid(format!("the addend {addend} does not fit 64 bits")));
+        }
         // The sum wraps, so a negative addend subtracts.
         let add = || Op::fetch_add(&peer.0, &key.0, offset, addend as u64);
-        self.post(py, Gives::Word, timeout, (0, None), add)
+        self.post(py, Kind::Atomic, timeout, (0, None), add)
     }
 
     /// Stores `new` in that word if it equals `expected`, and gives its old value.
@@ -291,17 +261,15 @@ impl Lane {
         expected: u64,
         new: u64,
         timeout: Option<f64>,
-    ) -> PyResult<Operation> {
+    ) -> PyResult<Py<Operation>> {
         let swap = || Op::compare_swap(&peer.0, &key.0, offset, expected, new);
-        self.post(py, Gives::Word, timeout, (0, None), swap)
+        self.post(py, Kind::Atomic, timeout, (0, None), swap)
     }
 
     /// Ends after the earlier reads, writes and atomics on `peer`, and holds back later ones.
     #[pyo3(signature = (peer, *, timeout = None))]
-    fn flush(&self, py: Python<'_>, peer: &Peer, timeout: Option<f64>) -> PyResult<Operation> {
-        self.post(py, Gives::Nothing, timeout, (0, None), || {
-            Op::flush(&peer.0)
-        })
+    fn flush(&self, py: Python<'_>, peer: &Peer, timeout: Option<f64>) -> PyResult<Py<Operation>> {
+        self.post(py, Kind::Flush, timeout, (0, None), || Op::flush(&peer.0))
     }
 
     /// Closes the lane, from any thread, and abandons its operations. A client detaches when all its

@@ -9,7 +9,10 @@ mod gil;
 mod lane;
 mod memory;
 mod operation;
+mod outcome;
+mod package;
 mod peer;
+mod place;
 mod region;
 
 use std::ffi::OsString;

@@ -1,5 +1,7 @@
 //! The bytes of Python objects, held in place without a copy.
 
+use std::ffi::CStr;
+
 use corelane::{Piece, View};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyTypeError;
@@ -9,6 +11,7 @@ use pyo3::{ffi, intern};
 
 use crate::dlpack;
 use crate::errors::invalid;
+use crate::package::{ARRAYS, PAGES};
 
 /// Contiguous bytes that stay where they are for as long as this lives.
 ///
@@ -22,41 +25,84 @@ pub struct Memory {
     pub _holder: Py<PyAny>,
 }
 
-pub fn not_contiguous() -> PyErr {
-    invalid(
-        "the memory is not contiguous; use numpy.ascontiguousarray or Tensor.contiguous, or \
-         register the whole array and give a page list",
-    )
+/// Refuses memory for one of the reasons that `corelane._arrays` words.
+pub fn unfit(py: Python<'_>, reason: &str) -> PyErr {
+    let text = ARRAYS
+        .get(py)
+        .and_then(|it| it.getattr(reason)?.extract::<String>());
+    text.map_or_else(|error| error, invalid)
+}
+
+/// Whether a format of the buffer protocol has Python objects, or pointers that ctypes follows.
+fn holds_objects(format: &[u8]) -> bool {
+    // Fields' names stand between colons. A `Z` before a float's letter means "complex".
+    let mut codes = format.split(|&byte| byte == b':').step_by(2);
+    codes.any(|codes| {
+        codes.iter().enumerate().any(|(index, code)| match code {
+            b'Z' => !matches!(codes.get(index + 1), Some(b'e' | b'f' | b'd' | b'g')),
+            code => b"Oz&".contains(code),
+        })
+    })
 }
 
 impl Memory {
-    /// Takes anything with the buffer protocol or DLPack.
+    /// Takes anything with the buffer protocol, an array interface or DLPack.
     pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let py = object.py();
         // SAFETY: the pointer is to a live object, and this thread has the GIL.
-        if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
-            if object.hasattr(intern!(object.py(), "__dlpack__"))? {
-                return dlpack::memory_of(object);
-            }
-            let kind = object.get_type().name()?;
-            let why = format!("a {kind} has neither the buffer protocol nor DLPack");
-            return Err(PyTypeError::new_err(why));
+        let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
+        // CuPy and JAX refuse a buffer for GPU memory, and NumPy for dtypes such as datetime64.
+        let refusal = match has_buffer.then(|| PyMemoryView::from(object)) {
+            Some(Ok(view)) => return Self::of_view(view),
+            refusal => refusal.and_then(Result::err),
+        };
+        let extent = ARRAYS
+            .get(py)?
+            .call_method1(intern!(py, "locate"), (object,))?;
+        if let Some((address, len, is_writable, is_on_gpu, _holder)) = extent.extract()? {
+            return Ok(Self {
+                address,
+                len,
+                is_writable,
+                is_on_gpu,
+                _holder,
+            });
         }
-        let view = PyMemoryView::from(object)?;
-        let mut buffer = ffi::Py_buffer::new();
-        // SAFETY: as above, and a buffer that was got is released once.
-        let (address, len, is_writable) = unsafe {
-            if ffi::PyObject_GetBuffer(view.as_ptr(), &raw mut buffer, ffi::PyBUF_SIMPLE) != 0 {
-                drop(PyErr::take(object.py()));
-                return Err(not_contiguous());
+        if object.hasattr(intern!(py, "__dlpack__"))? {
+            let mut memory = dlpack::memory_of(object)?;
+            let is_immutable = ARRAYS
+                .get(py)?
+                .call_method1(intern!(py, "is_immutable"), (object,))?;
+            memory.is_writable &= !is_immutable.is_truthy()?;
+            return Ok(memory);
+        }
+        let kind = object.get_type().name()?;
+        let why = format!("a {kind} has no buffer protocol, DLPack or array interface");
+        Err(refusal.unwrap_or_else(|| PyTypeError::new_err(why)))
+    }
+
+    fn of_view(view: Bound<'_, PyMemoryView>) -> PyResult<Self> {
+        let (py, mut buffer) = (view.py(), ffi::Py_buffer::new());
+        let wanted = ffi::PyBUF_C_CONTIGUOUS | ffi::PyBUF_FORMAT;
+        // SAFETY: the view is alive, and this thread has the GIL. A view always has a format, which
+        // is read before the buffer is released, once.
+        let (address, len, is_writable, holds_objects) = unsafe {
+            if ffi::PyObject_GetBuffer(view.as_ptr(), &raw mut buffer, wanted) != 0 {
+                drop(PyErr::take(py));
+                return Err(unfit(py, "NOT_CONTIGUOUS"));
             }
             let facts = (
                 buffer.buf as usize,
                 buffer.len as usize,
                 buffer.readonly == 0,
+                holds_objects(CStr::from_ptr(buffer.format).to_bytes()),
             );
             ffi::PyBuffer_Release(&raw mut buffer);
             facts
         };
+        if holds_objects {
+            return Err(unfit(py, "HOLDS_OBJECTS"));
+        }
         Ok(Self {
             address,
             len,
@@ -96,16 +142,19 @@ pub fn copy_pages(pages: &Bound<'_, PyAny>, into: &mut Vec<Piece>) -> PyResult<(
             [b'q' | b'Q' | b'l' | b'L'] | [b'@' | b'=' | b'<', b'q' | b'Q']
         )
     };
-    let buffer = PyUntypedBuffer::get(pages).ok().filter(|it| {
-        let is_table = matches!(it.shape(), [_, 3]) && it.is_c_contiguous();
-        is_table && it.item_size() == 8 && is_word(it.format().to_bytes())
-    });
-    let buffer = buffer.ok_or_else(|| {
-        invalid(
-            "pages must be a contiguous int64 or uint64 array of shape (n, 3): local offset, \
-             remote offset, length; corelane.page_list makes one",
-        )
-    })?;
+    let is_table = |it: &PyUntypedBuffer| {
+        let is_packed = matches!(it.shape(), [_, 3]) && it.is_c_contiguous();
+        is_packed && it.item_size() == 8 && is_word(it.format().to_bytes())
+    };
+    let buffer = match PyUntypedBuffer::get(pages).ok().filter(is_table) {
+        Some(buffer) => buffer,
+        None => {
+            let module = PAGES.get(pages.py())?;
+            let table = PyUntypedBuffer::get(&module.call_method1("as_table", (pages,))?)?;
+            assert!(is_table(&table), "as_table makes a table");
+            table
+        }
+    };
     let count = buffer.shape()[0];
     into.clear();
     into.reserve(count);

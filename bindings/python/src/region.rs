@@ -117,7 +117,7 @@ impl Region {
         self.key.region_len()
     }
 
-    /// Kills the key, and waits until no peer, engine or NIC can touch the memory.
+    /// Kills the key, stops the region's operations, and waits until nothing can touch the memory.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let Some(region) = lock(&self.open).clone() else {
             return Ok(());

@@ -168,6 +168,7 @@ static void bad_arguments(void) {
     FAILS(corelane_attach(OPTIONS(.name = "\xff"), &client), INVALID_INPUT, "UTF-8");
     FAILS(corelane_attach(OPTIONS(.idle = 9), &client), INVALID_INPUT, "idle");
     FAILS(corelane_attach(OPTIONS(.engine = CORELANE_ENGINE_DAEMON, .socket = "absent"), &client), NO_ENGINE, "absent");
+    FAILS(corelane_attach(OPTIONS(.timeout_ns = -5), &client), INVALID_INPUT, "negative");
     const char *settings[] = {"select.transport=tcp", NULL};
     FAILS(corelane_attach(OPTIONS(.settings = settings), &client), BAD_CONFIG, "select.transports");
     FAILS(corelane_attach(OPTIONS(.settings = settings, .socket = "absent"), &client), INVALID_INPUT, "both");
@@ -183,6 +184,8 @@ static void bad_arguments(void) {
     FAILS(corelane_post(at_a, OP(.kind = 99), NULL), INVALID_INPUT, "kind");
     FAILS(corelane_post(at_a, OP(.kind = CORELANE_OP_FETCH_ADD, .peer = to_b), NULL), INVALID_INPUT, "op.key");
     FAILS(corelane_post(at_a, OP(.key = &(corelane_key){.len = 255}), NULL), INVALID_INPUT, "not a key");
+    FAILS(corelane_post(at_a, OP(.kind = CORELANE_OP_RECV, .timeout_ns = INT64_MIN), NULL), INVALID_INPUT, "negative");
+    FAILS(corelane_wait(at_a, -1000, &(corelane_completion){0}, 1, &(size_t){0}), INVALID_INPUT, "negative");
     HOLDS(strcmp(corelane_status_name(-1), "unknown status") == 0);
     corelane_detach(NULL);
     corelane_peer_free(NULL);
@@ -238,6 +241,22 @@ static void single(void) {
     OK(corelane_send(at_a, to_b, 0, NULL, 0));
 }
 
+static void *attach_pair(void *unused) {
+    pair(CORELANE_THREAD_SINGLE);
+    return unused;
+}
+
+static void single_after_its_thread(void) {
+    pthread_t owner, successor;
+    void *status;
+    pthread_create(&owner, NULL, attach_pair, NULL);
+    pthread_join(owner, NULL);
+    pthread_create(&successor, NULL, send_many, (void *)1);
+    pthread_join(successor, &status);
+    HOLDS(pthread_equal(owner, successor));
+    HOLDS((intptr_t)status == CORELANE_WRONG_THREAD);
+}
+
 static void *send_large(void *unused) {
     static char large[1 << 20];
     OK(corelane_send(at_a, to_b, 5, large, sizeof large));
@@ -286,6 +305,60 @@ static void forked(void) {
     HOLDS(wait(&status) > 0 && status == 0);
 }
 
+static void *free_region(void *region) {
+    OK(corelane_region_free(region));
+    return NULL;
+}
+
+static void freed_region(void) {
+    pair(CORELANE_THREAD_SINGLE);
+    static char memory[8], text[8];
+    corelane_region *region;
+    corelane_peer *to_a;
+    OK(corelane_register(a, memory, sizeof memory, NULL, &region));
+    OK(corelane_post(at_a, OP(.kind = CORELANE_OP_RECV, .region = region, .len = sizeof memory), NULL));
+    pthread_t other;
+    pthread_create(&other, NULL, free_region, region);
+    pthread_join(other, NULL);
+    OK(corelane_peer_at(at_b, "a", &to_a));
+    OK(corelane_send(at_b, to_a, 0, "late", 5));
+    HOLDS(next(at_a).status != CORELANE_OK && memory[0] == 0);
+    OK(corelane_recv(at_a, NULL, 0, 0, text, sizeof text, NULL));
+}
+
+enum { LAST_MESSAGES = 200 };
+
+static void send_last_messages(void) {
+    static char data[CORELANE_MAX_IN_PLACE];
+    for (int tag = 0; tag < LAST_MESSAGES; tag++) OK(corelane_send(at_a, to_b, tag, data, sizeof data));
+}
+
+// Three children end without detaching: by returning from main, by exit, and after a handler that sends.
+static void exits(void) {
+    const char *tcp[] = {"network.listen=127.0.0.1:0", "select.transports=tcp", NULL};
+    OK(corelane_attach(OPTIONS(.settings = tcp), &b));
+    at_b = corelane_first_lane(b);
+    for (int way = 0; way < 3; way++) {
+        if (fork() == 0) {
+            if (way == 2) atexit(send_last_messages);
+            OK(corelane_attach(OPTIONS(.settings = tcp), &a));
+            at_a = corelane_first_lane(a);
+            OK(corelane_peer_at(at_a, corelane_address(at_b), &to_b));
+            if (way < 2) send_last_messages();
+            if (way == 0) return;
+            exit(0);
+        }
+        static char data[CORELANE_MAX_IN_PLACE];
+        corelane_completion done = {0};
+        for (uint64_t tag = 0; tag < LAST_MESSAGES; tag++) {
+            OK(corelane_recv(at_b, done.peer, 0, CORELANE_ANY_TAG, data, sizeof data, &done));
+            HOLDS(done.tag == tag);
+        }
+        int status;
+        HOLDS(wait(&status) > 0 && status == 0);
+    }
+}
+
 int main(int argc, char **argv) {
 #define CASE(name) \
     if (argc == 2 && strcmp(argv[1], #name) == 0) return name(), 0
@@ -296,8 +369,11 @@ int main(int argc, char **argv) {
     CASE(panic);
     CASE(other_releases);
     CASE(single);
+    CASE(single_after_its_thread);
     CASE(serialized);
     CASE(multi);
     CASE(forked);
+    CASE(freed_region);
+    CASE(exits);
     return 2;
 }

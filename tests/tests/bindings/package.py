@@ -16,8 +16,7 @@ from typing import Any
 import corelane
 import numpy as np
 from cuda_tensor import CudaTensor
-
-LARGE = 1 << 20
+from pairs import LARGE, Pair
 
 
 class OnlyDLPack:
@@ -34,21 +33,6 @@ class OldDLPack:
 
     def __dlpack__(self) -> object:
         return self.array.__dlpack__()
-
-
-class Pair(unittest.TestCase):
-    def attach(self, **options: Any) -> corelane.Client:
-        return self.enterContext(corelane.attach(**{"timeout": 60, **options}))
-
-    def setUp(self) -> None:
-        self.a, self.b = self.attach(), self.attach()
-        self.to_b = self.a.peer(self.b.address)
-
-    def eventually(self, holds: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + 60
-        while not holds():
-            self.assertLess(time.monotonic(), deadline)
-            time.sleep(0.001)
 
 
 class Messages(Pair):
@@ -140,15 +124,21 @@ class Memory(Pair):
         self.a.read(self.to_b, local, key, pages, notify=(4, b"read")).wait()
         self.assertEqual(self.b.recv(tag=4).wait().data, b"read")
         view = np.frombuffer(memoryview(local), np.uint8).reshape(500, 512)
-        for wrong in (
-            pages[:, :2],
-            pages.astype(float),
-            pages.astype(">i8"),
-            [[0, 0, 1]],
-        ):
+        for wrong in (pages[:, :2], pages.astype(float), [[0, 0, 1], [0]], [0, 0, 1]):
             self.assertRaisesRegex(
-                ValueError, "shape", self.a.read, self.to_b, local, key, wrong
+                ValueError, "shape|integers", self.a.read, self.to_b, local, key, wrong
             )
+        kinds: list[Any] = [
+            pages.tolist(),
+            [tuple(row) for row in pages],
+            pages.astype(">i4"),
+            np.asfortranarray(pages),
+            OnlyDLPack(pages),
+        ]
+        for kind in kinds:
+            view[:] = 0
+            self.a.read(self.to_b, local, key, kind).wait()
+            np.testing.assert_array_equal(view, theirs[order])
         self.assertRaises(IndexError, self.a.read(self.to_b, local, key, -pages).wait)
         self.assertRaises(ValueError, corelane.page_list, [1 << 60], [0], 512)
         local.close()
@@ -221,6 +211,23 @@ class Threads(Pair):
             self.assertRaises(corelane.ThreadModeError, pool.submit(lane.recv).result)
         self.assertFalse(lane.recv().done())
 
+    def test_single_refuses_a_thread_that_has_an_ended_threads_id(self) -> None:
+        def on_a_new_thread(call: Callable[[], Any]) -> Any:
+            with ThreadPoolExecutor() as pool:
+                task, *outcome = pool.submit(
+                    lambda: (threading.get_native_id(), threading.get_ident(), call())
+                ).result()
+            # Its id is free only once the kernel has let go of it.
+            self.eventually(lambda: not os.path.exists(f"/proc/self/task/{task}"))
+            return outcome
+
+        owner, lane = on_a_new_thread(lambda: self.a.open_lane("single"))
+
+        def is_refused() -> None:
+            self.assertRaises(corelane.ThreadModeError, lane.recv)
+
+        self.eventually(lambda: on_a_new_thread(is_refused)[0] == owner)
+
     def test_serialized_refuses_a_call_during_a_wait(self) -> None:
         lane = self.a.open_lane("serialized")
         peer, receiving = self.b.peer(lane.address), lane.recv()
@@ -285,7 +292,7 @@ class Asyncio(Pair, unittest.IsolatedAsyncioTestCase):
         self.assertLess(time.thread_time() - began, 0.1)
 
     async def test_cancelling_a_task_cancels_its_receive(self) -> None:
-        with self.assertRaises(TimeoutError):
+        with self.assertRaises(asyncio.TimeoutError):
             await asyncio.wait_for(self.b.recv(), 0.01)
         await self.a.send(self.to_b, b"kept")
         self.assertEqual((await self.b.recv()).data, b"kept")

@@ -52,22 +52,29 @@ macro_rules! site_or_skip {
 }
 
 macro_rules! cases {
-    ($($test:ident: $class:literal,)*) => {$(
+    ($($test:ident: $script:literal $($argument:literal)*,)*) => {$(
         #[test]
         fn $test() {
             let site = site_or_skip!();
-            let script = source("tests/tests/bindings/package.py");
-            run(command(&site, "python").arg("-Werror").arg(script).arg($class)).success();
+            let script = source("tests/tests/bindings").join($script);
+            run(command(&site, "python").arg("-Werror").arg(script)$(.arg($argument))*).success();
         }
     )*};
 }
 
 cases! {
-    messages_arrive: "Messages",
-    memory_is_shared_without_a_copy_and_kept_alive: "Memory",
-    waits_release_the_gil_and_modes_are_checked: "Threads",
-    operations_can_be_awaited: "Asyncio",
-    engines_are_chosen_and_outlive_forks: "Engines",
+    messages_arrive: "package.py" "Messages",
+    memory_is_shared_without_a_copy_and_kept_alive: "package.py" "Memory",
+    waits_release_the_gil_and_modes_are_checked: "package.py" "Threads",
+    operations_can_be_awaited: "package.py" "Asyncio",
+    engines_are_chosen_and_outlive_forks: "package.py" "Engines",
+    arrays_arrive_equal_or_are_refused: "arrays.py" "Kinds",
+    bad_arguments_are_refused: "arrays.py" "Arguments",
+    cancelling_loses_nothing_on_a_direct_link: "cancelling.py" "direct",
+    cancelling_loses_nothing_through_a_core: "cancelling.py" "engine",
+    cancelling_loses_nothing_over_tcp: "cancelling.py" "tcp",
+    sends_survive_the_end_of_a_multiprocessing_child: "endings.py" "Children",
+    sends_survive_a_child_that_attached_at_import: "endings.py" "Early",
 }
 
 #[test]
@@ -98,6 +105,25 @@ except KeyboardInterrupt:
     python.await_sleep();
     python.signal(Signal::INT);
     python.finish().failure(1, "CancelledError");
+}
+
+#[test]
+fn auto_waits_for_a_daemon_that_restarts_and_embeds_none_quietly() {
+    let site = site_or_skip!();
+    let script = "import corelane; print(corelane.attach().embedded)";
+    let attach = || Process::capturing(command(&site, "python").args(["-c", script]));
+    site.start().stop().success();
+    let python = attach();
+    python.await_log("daemon has just stopped");
+    let daemon = site.start();
+    assert_eq!(python.finish().success(), "False\n");
+
+    daemon.stop().success();
+    let trace = fs::File::open(site.socket().with_extension("sock.alive")).unwrap();
+    trace.set_modified(std::time::UNIX_EPOCH).unwrap();
+    let python = attach();
+    python.await_log("embeds an engine");
+    assert_eq!(python.finish().success(), "True\n");
 }
 
 #[test]
