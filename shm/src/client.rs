@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::abi::inline::InlineCore;
-use crate::abi::record::MAX_DEPTH;
+
 use crate::backing::Backing;
 use crate::session::{Origin, Session};
 use crate::{Idle, Lane, Region, RegionOptions, Result, Single, ThreadMode};
@@ -108,9 +108,9 @@ impl Options {
     }
 
     /// How many operations each lane may have posted and not yet seen complete; 1,024 by default.
-    /// It is kept between 1 and 65,536.
+    /// Attaching fails unless it is from 1 to 65,536.
     pub fn depth(mut self, depth: usize) -> Self {
-        self.depth = depth.clamp(1, MAX_DEPTH);
+        self.depth = depth;
         self
     }
 
@@ -201,7 +201,7 @@ impl<M: ThreadMode> Client<M> {
     /// # Safety
     /// `len` initialised bytes at `start` must stay readable and writable, with no Rust reference
     /// to them in use, until `owner` is dropped; or else until [`Region::deregister`] has
-    /// succeeded, every operation on the region has completed, and its bytes are used no more.
+    /// succeeded, and its bytes are used no more.
     pub unsafe fn register_raw(
         &self,
         start: *mut u8,
@@ -213,6 +213,9 @@ impl<M: ThreadMode> Client<M> {
         let owner = Box::new((owner,));
         // SAFETY: the caller's promise.
         let backing = unsafe { Backing::anywhere(start, len, owner) }?;
+        if let Some(memory) = backing.memory.device() {
+            self.session().context.gpus.add(memory);
+        }
         Region::new(&self.session().context, backing, options)
     }
 }

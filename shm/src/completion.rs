@@ -37,6 +37,9 @@ pub struct Completion {
     pub tag: u64,
     /// For a receive that met a message, its length, even if it did not fit.
     pub len: usize,
+    /// For a receive that met a message, its place among its sender's; for [`Lane::unreceive`](crate::Lane::unreceive).
+    #[doc(hidden)]
+    pub arrival: u64,
     /// For an atomic, the word's previous value.
     pub value: u64,
     /// The buffer that a send or a receive was given.
@@ -53,6 +56,7 @@ impl Completion {
             peer: None,
             tag: 0,
             len: 0,
+            arrival: 0,
             value: 0,
             buffer: None,
         }

@@ -37,7 +37,7 @@ pub enum ErrorKind {
     Denied,
     /// An atomic's word is not aligned to 8 bytes.
     Misaligned,
-    /// The message does not fit. It stays, to be received into a larger buffer.
+    /// The message does not fit. It stays for a receive with room, and passes over others.
     Truncated,
     /// Messages that nobody receives hold back a peer that this receive waits for.
     StoreFull,

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use crate::abi::memory::{Atomic, Direction};
-use crate::{Buffer, Filter, Key, Peer, Piece, Region, View};
+use crate::{Buffer, Filter, Key, Peer, Piece, Region, Stream, View};
 
 /// An operation for [`Lane::post`](crate::Lane::post) or [`Lane::run`](crate::Lane::run).
 ///
@@ -19,6 +19,7 @@ pub struct Op<'a> {
     pub(crate) notice: Option<(u64, View<'a>)>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) context: u64,
+    pub(crate) stream: Stream,
 }
 
 #[derive(Debug)]
@@ -80,11 +81,12 @@ impl<'a> Op<'a> {
             notice: None,
             timeout: None,
             context: 0,
+            stream: Stream::Default,
         }
     }
 
     /// Sends a copy of `data`. A small message completes once it is on its way, and one longer than
-    /// [`MAX_IN_PLACE`](crate::MAX_IN_PLACE) once the peer has asked for it and it has been sent.
+    /// [`MAX_IN_PLACE`](crate::MAX_IN_PLACE) once a receive has all of it.
     #[inline]
     pub fn send(peer: &'a Peer, tag: u64, data: impl Into<View<'a>>) -> Self {
         Self::new(What::Send {
@@ -195,9 +197,9 @@ impl<'a> Op<'a> {
         })
     }
 
-    /// Completes when the earlier reads, writes and atomics on `peer` have, and the earlier
-    /// messages (of large ones, the headers) are on its host. Later reads, writes and atomics on
-    /// that peer start after it.
+    /// Completes when the earlier reads, writes, atomics and large sends to `peer` have, and the earlier
+    /// messages are in its own memory, where they outlive this client and both engines. It fails if
+    /// a send that it waits for does. Later reads, writes and atomics on that peer start after it.
     #[inline]
     pub fn flush(peer: &'a Peer) -> Self {
         Self::new(What::Flush { peer })
@@ -210,7 +212,8 @@ impl<'a> Op<'a> {
     }
 
     /// Has a read or a write, if it succeeds, send the peer this message after all its data has
-    /// moved. The peer receives it like any other, in no set order with other messages.
+    /// moved. The peer receives it like any other, in no set order with other messages. The
+    /// operation completes once the message is in the peer's own memory.
     #[inline]
     pub fn notify(mut self, tag: u64, data: impl Into<View<'a>>) -> Self {
         self.notice = Some((tag, data.into()));
@@ -230,6 +233,27 @@ impl<'a> Op<'a> {
     pub fn context(mut self, context: u64) -> Self {
         self.context = context;
         self
+    }
+
+    /// Has the operation start once what `stream` holds now has ended; the post does not wait. Without
+    /// this, an operation on GPU memory follows that GPU's default streams. A named stream also holds
+    /// back an operation on the host's memory, if the client has registered a GPU's.
+    #[inline]
+    pub fn stream(mut self, stream: Stream) -> Self {
+        self.stream = stream;
+        self
+    }
+
+    /// The region on this side, if there is one.
+    #[inline(always)]
+    pub(crate) fn local_region(&self) -> Option<&Region> {
+        match &self.what {
+            What::Copy { local, .. } => Some(local),
+            What::SendBuffer { buffer, .. } | What::Recv { buffer, .. } => {
+                buffer.region().map(|it| it.0)
+            }
+            _ => None,
+        }
     }
 
     /// The peer whose queue of sends this operation would join.

@@ -4,7 +4,7 @@
 
 use std::fmt;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use crate::Error;
@@ -28,7 +28,7 @@ struct Shared {
     gate: AtomicU64,
     way: OnceLock<SendPath>,
     /// The index of the link in its lane.
-    link: usize,
+    link: AtomicUsize,
     address: String,
     transport: OnceLock<String>,
     /// The handle that this one turned out to be another name for.
@@ -43,7 +43,7 @@ impl Peer {
         Self(Arc::new(Shared {
             gate: (BAR | u64::from(lane)).into(),
             way: OnceLock::new(),
-            link,
+            link: link.into(),
             address,
             transport: OnceLock::new(),
             same_as: OnceLock::new(),
@@ -95,7 +95,18 @@ impl Peer {
 
     #[inline]
     pub(crate) fn link(&self) -> usize {
-        self.0.link
+        self.0.link.load(Relaxed)
+    }
+
+    pub(crate) fn move_to(&self, link: usize) {
+        self.0.link.store(link, Relaxed);
+    }
+
+    /// Lets go of a lost peer's ring and socket, unless another handle might be sending.
+    pub(crate) fn close_way(&mut self) {
+        if let Some(shared) = Arc::get_mut(&mut self.0) {
+            shared.way.take();
+        }
     }
 
     /// About how many sends wait.

@@ -217,8 +217,8 @@ impl Region {
         })
     }
 
-    /// Kills the key, and waits until no peer, engine or NIC can touch the memory. Operations of
-    /// this client that are already in flight still may, until they complete.
+    /// Kills the key, cancels the operations that have the region as their local memory, and waits
+    /// until nothing can touch that: no operation, peer, engine or NIC.
     ///
     /// A paused peer can make this time out. The key is dead all the same, and the call may be
     /// repeated.
@@ -229,7 +229,10 @@ impl Region {
             is_live,
         } = &self.0.registered;
         is_live.store(false, Relaxed);
+        // The operations go first: one whose region the engine has forgotten would fail as if by a bad key.
+        let stopped = context.stop_work_on(*id);
         context.retire(*id);
+        stopped?;
         context.await_release(*id)
     }
 
@@ -248,6 +251,14 @@ impl Region {
 
     pub(crate) fn offer_id(&self) -> u128 {
         self.0.offer_id
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.0.registered.context
+    }
+
+    pub(crate) fn is_live(&self) -> bool {
+        self.0.registered.is_live.load(Relaxed)
     }
 
     /// Whether the region is registered, and with this client.

@@ -113,11 +113,12 @@ fn a_message_that_does_not_fit_stays(rig: &Rig) {
         let short = || Op::recv(Filter::any(), target.slice(0, len - 1));
         let early = pair.b.start(short());
         let send = pair.a.start(Op::send(&pair.to_b, 4, pattern(4, len)));
-        let early = pair.finish(&pair.b, early);
-        for refused in [early, pair.finish(&pair.b, pair.b.start(short()))] {
-            assert_eq!((refused.tag, refused.len), (4, len));
-            expect_error(refused.result, ErrorKind::Truncated);
-        }
+        let refused = pair.finish(&pair.b, early);
+        assert_eq!((refused.tag, refused.len), (4, len));
+        expect_error(refused.result, ErrorKind::Truncated);
+        let brief = short().timeout(std::time::Duration::ZERO);
+        let error = pair.fail(&pair.b, pair.b.start(brief), ErrorKind::TimedOut);
+        assert!(error.to_string().contains("larger buffer"), "{error}");
         assert_bytes(&target.all(), &vec![0; len], "a buffer that was too short");
         pair.expect_message(Filter::any(), 4, pattern(4, len));
         pair.succeed(&pair.a, send);

@@ -13,6 +13,7 @@ macro_rules! cases {
 
 mod access;
 mod flow;
+mod keeping;
 mod kernels;
 mod lives;
 mod matching;
@@ -32,13 +33,14 @@ pub use rig::{Host, Rig};
 
 type Case = (&'static str, fn(&Rig));
 
-const GROUPS: [(&str, &[Case]); 8] = [
+const GROUPS: [(&str, &[Case]); 9] = [
     ("messages", messages::CASES),
     ("matching", matching::CASES),
     ("flow", flow::CASES),
     ("transfers", transfers::CASES),
     ("access", access::CASES),
     ("stopping", stopping::CASES),
+    ("keeping", keeping::CASES),
     ("lives", lives::CASES),
     ("threads", threads::CASES),
 ];

@@ -14,7 +14,7 @@ cases![
     a_cancelled_receive_takes_no_message,
     a_cancelled_large_send_is_never_delivered,
     a_cancelled_send_that_waits_for_room_leaves_no_gap,
-    cancelling_a_large_message_in_flight_ends_both_sides,
+    either_end_may_give_a_large_message_up_at_no_cost_to_the_other,
     a_stopped_reads_buffer_never_changes_afterwards,
     a_cancelled_write_notifies_only_if_it_succeeded,
     deadlines_end_what_waits,
@@ -74,7 +74,7 @@ fn a_cancelled_send_that_waits_for_room_leaves_no_gap(rig: &Rig) {
     assert_eq!(pair.a.try_send(&pair.to_b, 1, b"x"), Ok(()));
 }
 
-fn cancelling_a_large_message_in_flight_ends_both_sides(rig: &Rig) {
+fn either_end_may_give_a_large_message_up_at_no_cost_to_the_other(rig: &Rig) {
     const LEN: usize = 1 << 20;
     let pair = Pair::new(rig);
     for kind in &rig.regions {
@@ -91,30 +91,36 @@ fn cancelling_a_large_message_in_flight_ends_both_sides(rig: &Rig) {
                 pair.b.turn();
                 pair.a.turn();
             }
-            match round % 2 {
-                0 => pair.a.cancel(send),
-                _ => pair.b.cancel(receive),
-            };
             // Each side uses its memory again as soon as it may.
-            let (mut sent, mut received) = (None, None);
-            pair.until("both sides to end", || {
-                if let Some(completion) = pair.a.take(send) {
-                    source.set(0, pattern(50, LEN));
-                    sent = Some(completion.result);
+            if round % 2 == 0 {
+                pair.a.cancel(send);
+                let sent = pair.finish(&pair.a, send).result;
+                source.set(0, pattern(50, LEN));
+                pair.run(Op::send(&pair.to_b, 2, b"next"));
+                let received = pair.succeed(&pair.b, receive);
+                if received.tag == 1 {
+                    assert!(
+                        sent.as_ref().err().is_none_or(|it| it.outcome_is_unknown()),
+                        "{sent:?}"
+                    );
+                    assert_bytes(&target.all(), pattern(round, LEN), kind);
+                    pair.expect_message(Filter::any(), 2, b"next");
+                } else {
+                    expect_error(sent, ErrorKind::Cancelled);
                 }
-                if let Some(completion) = pair.b.take(receive) {
-                    if completion.result.is_ok() {
-                        assert_bytes(&target.all(), pattern(round, LEN), kind);
-                    }
-                    target.set(0, pattern(60, LEN));
-                    received = Some(completion.result);
+                target.set(0, pattern(60, LEN));
+            } else {
+                pair.b.cancel(receive);
+                let (received, held) = (pair.finish(&pair.b, receive).result, target.all());
+                target.set(0, pattern(60, LEN));
+                if received.is_ok() {
+                    assert_bytes(&held, pattern(round, LEN), kind);
+                } else {
+                    expect_error(received, ErrorKind::Cancelled);
+                    pair.expect_message(Filter::any(), 1, pattern(round, LEN));
                 }
-                sent.as_ref().and(received.as_ref()).map(drop)
-            });
-            let failure = |result: Option<corelane::Result<()>>| Some(result?.err()?.kind());
-            let ends = (failure(sent), failure(received));
-            let is_sound = matches!(ends, (None, None) | (_, Some(ErrorKind::Cancelled)));
-            assert!(is_sound, "the send and the receive ended as {ends:?}");
+                pair.succeed(&pair.a, send);
+            }
             pair.expect_silence();
             assert_bytes(
                 &target.all(),

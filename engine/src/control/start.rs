@@ -143,6 +143,7 @@ fn start_cores(
     let shared = Arc::new(Shared {
         cores,
         directory: Directory::default(),
+        budget: Arc::default(),
         slice: config.engine.slice as u64,
         in_flight: config.limits.in_flight as usize,
         report: Box::new(move |report| postbox.post(News::Core(report))),

@@ -94,7 +94,8 @@ impl Core {
                 weight,
                 traffic,
             }) => {
-                let index = switch.add_lane(Lane::new(key, completions, weight, traffic));
+                let lane = Lane::new(key, completions, weight, traffic, &switch.shared.budget);
+                let index = switch.add_lane(lane);
                 if self.submissions.insert(index, submissions).is_err() {
                     self.expel(index, "could not be watched, for want of kernel memory");
                 }
@@ -127,7 +128,10 @@ impl Core {
                 }
                 switch.stop_jobs_on(ids[0], fault);
             }
-            Command::Drain(drain) => self.draining = drain,
+            Command::Drain(drain) => {
+                self.draining = drain;
+                switch.begin_drain();
+            }
             Command::Stop => self.is_stopped = true,
         }
     }

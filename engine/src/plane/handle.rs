@@ -14,7 +14,7 @@ use crossbeam_queue::SegQueue;
 
 use super::inbox::{Inbox, Slot};
 use super::latency::Latencies;
-use super::{ClientId, Command, Directory, Report};
+use super::{Budget, ClientId, Command, Directory, Report};
 
 /// Names a lane within an engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,6 +26,7 @@ pub(crate) struct LaneKey {
 pub(crate) struct Shared {
     pub cores: Vec<Arc<Handle>>,
     pub directory: Directory,
+    pub budget: Arc<Budget>,
     /// The most bytes of one transfer that a turn copies.
     pub slice: u64,
     /// The most operations that one lane may have with its core.

@@ -14,7 +14,7 @@ use corelane_drivers::transport::{
     Atomic, CopyWork, Direction, Fault, Piece, Region, RegionId, RouteId, Work,
 };
 
-use super::lane::Lane;
+use super::lane::{Ending, Lane};
 use super::switch::Switch;
 use super::{Core, Far, LaneKey, Report};
 
@@ -68,7 +68,11 @@ const _: () = assert!(CommandRing::MOST_STEPS <= MAX_DEPTH);
 impl Core {
     pub(super) fn open_kernel_queue(&mut self, id: QueueId, mut service: Service) {
         if let Service::Commands(commands) = &mut service {
-            let lane = Lane::for_commands(commands.to.lane, commands.weight);
+            let lane = Lane::for_commands(
+                commands.to.lane,
+                commands.weight,
+                &self.switch.shared.budget,
+            );
             commands.index = self.switch.place_lane(lane);
         }
         self.kernel_queues.push((id, service));
@@ -176,6 +180,7 @@ impl Dispatch<'_> {
             self.to.route,
             self.to.far,
             work,
+            Ending::Plain,
         );
     }
 }
@@ -191,7 +196,7 @@ impl Carrier for Dispatch<'_> {
         let work = local
             .zip(self.to.targets.get(usize::from(remote)))
             .map(|(local, &remote)| {
-                let mut list = self.switch.spare_pieces.pop().unwrap_or_default();
+                let mut list = self.switch.spare_pieces.take();
                 list.extend_from_slice(pieces);
                 Work::Copy(CopyWork {
                     direction: Direction::Write,

@@ -8,14 +8,17 @@ use std::time::Instant;
 
 use corelane::View;
 use corelane::abi::duplex::Outlet;
-use corelane::abi::record::{MAX_DEPTH, WINDOW};
+use corelane::abi::offers::OfferWords;
+use corelane::abi::record::{self, MAX_DEPTH, WINDOW};
 use corelane::abi::ring::{Burst, Class, Label, UNIT};
 use corelane_drivers::protocol::PathId;
-use corelane_drivers::transport::{Fault, Notice, Piece, RouteId, Token};
+use corelane_drivers::transport::{Failure, Fault, Notice, Piece, RouteId, Token};
 
 use super::backlog::Backlog;
 use super::copying::Job;
-use super::{LaneKey, Traffic};
+use super::offers::Tickets;
+use super::window::Share;
+use super::{Budget, LaneKey, Traffic};
 
 /// An operation that the core has taken and not completed.
 #[derive(Clone, Copy)]
@@ -28,6 +31,23 @@ pub(super) struct Flight {
     pub path: Option<PathId>,
     /// When the core took it, if it is one of those that are timed.
     pub began: Option<Instant>,
+    pub ending: Ending,
+    /// How many things it still waits for: its transfer, and a receipt.
+    pub parts: u8,
+    /// The first failure among those that have ended.
+    pub failure: Option<Failure>,
+    pub is_cancelled: bool,
+    pub has_notified: bool,
+}
+
+/// What follows the end of an operation's transfer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    Plain,
+    /// It is a flush, whose receipt is asked for at its start.
+    Flush,
+    /// It reads the offer with this token.
+    Pull(u64),
 }
 
 pub(super) struct Lane {
@@ -44,6 +64,11 @@ pub(super) struct Lane {
     /// Whether the lane is in the switch's list of those to publish.
     pub is_touched: bool,
     pub routes: Vec<RouteId>,
+    /// The growth that the routes have granted to their senders.
+    pub granted: u64,
+    /// Covers that, and whatever was granted since the backlog was last empty.
+    pub share: Share,
+    pub tickets: Tickets,
     /// At the place that the client's token names.
     flights: Vec<Option<Flight>>,
     pub in_flight: usize,
@@ -59,16 +84,22 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    pub fn new(key: LaneKey, completions: Outlet, weight: u32, traffic: Arc<Traffic>) -> Self {
+    pub fn new(
+        key: LaneKey,
+        completions: Outlet,
+        weight: u32,
+        traffic: Arc<Traffic>,
+        budget: &Arc<Budget>,
+    ) -> Self {
         Self {
             completions: Some(completions),
             outcomes: None,
             traffic,
-            ..Self::for_commands(key, weight)
+            ..Self::for_commands(key, weight, budget)
         }
     }
 
-    pub fn for_commands(key: LaneKey, weight: u32) -> Self {
+    pub fn for_commands(key: LaneKey, weight: u32, budget: &Arc<Budget>) -> Self {
         Self {
             key,
             weight,
@@ -80,6 +111,9 @@ impl Lane {
             senders: 0,
             is_touched: false,
             routes: Vec::new(),
+            granted: 0,
+            share: Share::new(budget),
+            tickets: Tickets::default(),
             flights: Vec::new(),
             in_flight: 0,
             pieces: Vec::new(),
@@ -95,7 +129,7 @@ impl Lane {
     }
 
     pub fn close(&mut self) {
-        self.publish();
+        self.publish(&mut Vec::new());
         (self.completions, self.backlog) = (None, Backlog::default());
     }
 
@@ -123,22 +157,41 @@ impl Lane {
         }
     }
 
-    /// Ends a turn in which the lane was given records, and says whether its backlog shrank.
+    /// Shows the client all that has been written to its ring.
     #[inline]
-    pub fn publish(&mut self) -> bool {
+    pub fn end_burst(&mut self) {
+        if let Some(outlet) = &self.completions {
+            outlet.ring().end(&mut self.burst);
+        }
+    }
+
+    /// Ends a turn in which the lane was given records, and says whether its backlog shrank. The
+    /// requests for receipts that it got past are added to `due`.
+    #[inline]
+    pub fn publish(&mut self, due: &mut Vec<Label>) -> bool {
+        self.end_burst();
         let Some(outlet) = &self.completions else {
             return false;
         };
-        outlet.ring().end(&mut self.burst);
         let moved = !self.backlog.is_empty()
-            && self.backlog.drain(|label, payload| {
-                outlet.ring().push::<false>(Class::Control, label, payload)
+            && self.backlog.drain(|label, payload| match label.kind {
+                record::SIGNAL => {
+                    due.push(label);
+                    true
+                }
+                _ => outlet.ring().push::<false>(Class::Control, label, payload),
             });
         if self.backlog.is_empty() {
             self.senders = self.routes.len();
+            self.share.shrink_to(self.granted);
         }
         outlet.wake();
         moved
+    }
+
+    /// The words of the offers that the client is given.
+    pub fn offer_words(&self) -> Option<&OfferWords> {
+        self.completions.as_ref().map(Outlet::offers_sent)
     }
 
     pub fn has_backlog(&self) -> bool {
@@ -148,15 +201,17 @@ impl Lane {
     /// Whether more waits than the windows and the depth allow, which takes a client that gives
     /// credit for, or posts beyond, what it has not read.
     pub fn is_overrun(&self) -> bool {
-        self.backlog.bytes() > self.senders * 2 * WINDOW as usize * UNIT + MAX_DEPTH * 256
+        // Each packet may be followed by a request for a receipt.
+        let windows = 2 * (self.senders as u64 * 2 * WINDOW + self.share.units());
+        self.backlog.bytes() > windows as usize * UNIT + MAX_DEPTH * 256
+    }
+
+    pub fn flights(&self) -> impl Iterator<Item = &Flight> {
+        self.flights.iter().flatten()
     }
 
     pub fn words_in_flight(&self) -> Vec<u64> {
-        self.flights
-            .iter()
-            .flatten()
-            .map(|flight| flight.word)
-            .collect()
+        self.flights().map(|flight| flight.word).collect()
     }
 
     /// The place of the operation that the client calls `word`.

@@ -2,21 +2,27 @@
 //!
 //! A core is a packet switch with a copy engine. It reads its lanes' submission rings, forwards
 //! their packets along *routes* to lanes on this core, on another or on another host, and carries
-//! out one-sided work. What the packets mean is the client library's business.
+//! out one-sided work. Matching is the client library's business.
 
 mod backlog;
 mod commands;
 mod copying;
 mod directory;
+mod draining;
 mod handle;
 mod inbox;
 mod kernel_queues;
 mod lane;
 mod latency;
+mod offers;
+mod pool;
+mod receipts;
 mod routes;
 mod runner;
+mod signals;
 mod submissions;
 mod switch;
+mod window;
 
 use std::io;
 use std::sync::Arc;
@@ -34,6 +40,7 @@ pub(crate) use routes::{MAX_CORES, route_id};
 pub(crate) use runner::{AbortOnPanic, Runner};
 
 use switch::Switch;
+pub(crate) use window::Budget;
 
 /// The poller's token for the network; a lane's is its index.
 const NETWORK: u64 = u64::MAX - 1;
@@ -86,6 +93,9 @@ impl Core {
             self.obey_commands();
         }
         worked |= self.take_submissions();
+        if self.switch.draining.owes_answers() {
+            self.switch.answer_drains();
+        }
         worked |= !self.kernel_queues.is_empty() && self.serve_kernel_queues();
         worked |= self.network.flush(&mut self.switch);
         worked |= self.network.poll(&mut self.switch);

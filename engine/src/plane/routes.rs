@@ -1,15 +1,19 @@
-//! Routes: opening and closing them, their windows, and the forwarding of packets.
+//! Routes: opening and closing them, and the forwarding of packets.
 
 #![forbid(unsafe_code)]
 
 use corelane::View;
 use corelane::abi::record::{self, Credit, WINDOW};
-use corelane::abi::ring::{Label, units_for};
+use corelane::abi::ring::Label;
 use corelane_drivers::protocol::Network;
 use corelane_drivers::transport::{Fault, Packet, RouteId};
 
 use super::backlog::Backlog;
+use super::offers::Offers;
+use super::receipts::Receipts;
+use super::signals::Deferred;
 use super::switch::Switch;
+use super::window::Window;
 use super::{Far, LaneKey, Report};
 
 const NUMBER_BITS: u32 = 24;
@@ -25,32 +29,28 @@ pub(crate) fn route_id(core: usize, number: u32) -> RouteId {
 pub(super) struct Route {
     pub lane: usize,
     pub far: Far,
-    /// Ring units that the lane has sent, and how many of them the other lane has consumed.
-    sent: u64,
-    consumed: u64,
+    pub window: Window,
     /// Credits draw on no window, so each packet received allows only a few.
-    credits_allowed: u64,
-}
-
-impl Route {
-    /// Draws on the window, and says whether it was open that far.
-    #[inline(always)]
-    pub fn charge(&mut self, kind: u8, len: usize) -> bool {
-        if kind == record::CREDIT {
-            let is_allowed = self.credits_allowed > 0;
-            self.credits_allowed -= u64::from(is_allowed);
-            return is_allowed;
-        }
-        self.sent += units_for(len);
-        self.sent <= self.consumed + WINDOW
-    }
-
-    pub fn refund(&mut self, len: usize) {
-        self.sent -= units_for(len);
-    }
+    pub credits_allowed: u64,
+    /// Likewise, each offer sent allows one withdrawal.
+    pub withdrawals_allowed: u64,
+    pub offers: Offers,
+    pub receipts: Receipts,
 }
 
 impl Switch {
+    /// An open route.
+    #[inline]
+    pub fn route(&mut self, id: RouteId) -> &mut Route {
+        self.routes.get_mut(&id).expect("the route is open")
+    }
+
+    /// Gives an open route's lane a record with no payload.
+    pub fn tell_lane(&mut self, id: RouteId, kind: u8, word: u64) {
+        let (lane, route) = (self.route(id).lane, id.0);
+        self.emit(lane, Label { kind, route, word }, (&[]).into());
+    }
+
     pub fn admit_new_routes(&mut self) {
         while let Some(route) = self.shared.cores[self.index].new_routes.pop() {
             self.expected.insert(route, Backlog::default());
@@ -79,9 +79,11 @@ impl Switch {
                 Route {
                     lane: index,
                     far,
-                    sent: 0,
-                    consumed: 0,
+                    window: Window::new(&self.shared.budget),
                     credits_allowed: 0,
+                    withdrawals_allowed: 0,
+                    offers: Offers::default(),
+                    receipts: Receipts::default(),
                 },
             );
             self.lane(index).add_route(id);
@@ -143,20 +145,27 @@ impl Switch {
         let Some(route) = self.routes.get_mut(&id) else {
             return self.keep_for_expected(label, payload);
         };
+        let lane = route.lane;
         match kind {
             record::CLOSE => return self.close_route(id, payload),
+            record::SIGNAL => return self.take_signal(id, word, payload),
             record::CREDIT => {
                 let Some(credit) = payload.load::<Credit>() else {
                     return;
                 };
-                route.consumed = route.consumed.max(credit.head.get().min(route.sent));
+                route.window.credit(credit);
                 // The lane must get the very credit that was counted, whatever its writer does now.
-                let lane = route.lane;
                 return self.emit(lane, label, zerocopy::IntoBytes::as_bytes(&credit).into());
             }
-            _ => route.credits_allowed += 2,
+            _ => {}
         }
-        let lane = route.lane;
+        route.credits_allowed += 2;
+        route.receipts.has_news = true;
+        match kind {
+            record::OFFER => return self.take_offer(id, label, payload),
+            record::WITHDRAW => self.take_withdrawal(id, word),
+            _ => {}
+        }
         self.emit(lane, label, payload);
     }
 
@@ -174,8 +183,22 @@ impl Switch {
     #[cold]
     pub fn close_route(&mut self, id: RouteId, cause: View<'_>) {
         self.expected.remove(&id);
-        if let Some(Route { lane, far, .. }) = self.routes.remove(&id) {
-            self.lane(lane).routes.retain(|&other| other != id);
+        self.draining.forget(id);
+        if let Some(Route {
+            lane,
+            far,
+            window,
+            offers,
+            receipts,
+            ..
+        }) = self.routes.remove(&id)
+        {
+            let its_lane = self.lane(lane);
+            its_lane.routes.retain(|&other| other != id);
+            its_lane.granted -= window.granted;
+            offers
+                .values()
+                .for_each(|offered| its_lane.tickets.give(offered));
             let cause = cause.get(0, cause.len().min(1024)).unwrap_or(cause);
             self.emit(
                 lane,
@@ -190,14 +213,16 @@ impl Switch {
                 Far::Local { to, .. } => {
                     self.stop_jobs(lane, Fault::PeerLost, |job| job.transfer.to == to)
                 }
-                Far::Remote { to, path } => self.closed_remote.push((path, to)),
+                Far::Remote { to, path } => self.deferred.push_back(Deferred::CloseRoute(path, to)),
             }
+            self.fail_receipts(lane, receipts);
         }
         (self.shared.report)(Report::RouteClosed(id));
     }
 
     /// Closes both ends, the other behind all that was sent to it.
     pub fn hang_up(&mut self, network: &mut Network, id: RouteId, cause: &str) {
+        self.run_deferred(network);
         if let Some(far) = self.routes.get(&id).map(|route| route.far) {
             self.close_route(
                 id,

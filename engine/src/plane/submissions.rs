@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use corelane::abi::piece::MAX_PIECES;
-use corelane::abi::record::{self, AtomicRequest, CopyHead, MAX_EAGER, WINDOW};
+use corelane::abi::record::{self, AtomicRequest, CopyHead, MAX_EAGER, Pull, WINDOW};
 use corelane::abi::ring::{Label, Record, units_for};
 use corelane::{View, ViewMut};
 use corelane_drivers::protocol::Network;
@@ -18,9 +18,10 @@ use corelane_drivers::transport::{
 };
 use zerocopy::IntoBytes;
 
-use super::lane::Flight;
+use super::lane::{Ending, Flight};
 use super::latency::SAMPLING;
-use super::switch::{MOST_SPARE, Switch, token_for};
+use super::pool::Pool;
+use super::switch::{Switch, token_for};
 use super::{Core, Far, Traffic};
 
 /// The ring units that one lane gets in a turn, so that none keeps the others waiting.
@@ -34,6 +35,7 @@ const TURNS_A_GLANCE: u32 = 32;
 
 /// What a lane did that no correct library does.
 type Violation = &'static str;
+const OVERRUN: Violation = "sent more than its peer has room for";
 
 impl Core {
     #[inline]
@@ -85,7 +87,7 @@ impl Core {
                     self.switch
                         .send_packet(&mut self.network, index, label, payload)?;
                 }
-                record::NOP => self.switch.emit(index, label, (&[]).into()),
+                record::NOP => self.switch.report(index, label.word, Ok(0)),
                 _ => {
                     spent += WORK;
                     self.switch
@@ -126,10 +128,24 @@ impl Switch {
         else {
             return Ok(());
         };
-        if payload.len() > MAX_EAGER || !route.charge(label.kind, payload.len()) {
-            return Err("sent more than its peer has room for");
+        let (id, far) = (RouteId(label.route), route.far);
+        let has_room = if label.kind == record::CREDIT {
+            let is_allowed = route.credits_allowed > 0;
+            route.credits_allowed -= u64::from(is_allowed);
+            self.grant_window(id);
+            is_allowed
+        } else {
+            route.window.charge(payload.len()) || self.press_window(id)
+        };
+        if payload.len() > MAX_EAGER || !has_room {
+            return Err(OVERRUN);
         }
-        let far = route.far;
+        if matches!(
+            label.kind,
+            record::OFFER | record::ASK | record::TAKEN | record::PUT_BACK | record::DECLINE
+        ) {
+            self.note_packet(id, label.kind, label.word);
+        }
         self.forward(network, far, label.kind, label.word, payload);
         Ok(())
     }
@@ -143,11 +159,43 @@ impl Switch {
     ) -> Result<(), Violation> {
         const SHORT: Violation = "wrote a descriptor that is too short";
         let (route, word) = (RouteId(label.route), label.word);
+        let mut ending = Ending::Plain;
         let work = match label.kind {
+            record::NARROW => {
+                if self.far_end(index, route).is_some() {
+                    self.return_window(route, word);
+                }
+                return Ok(());
+            }
+            record::PULL => {
+                let Pull {
+                    offer,
+                    local,
+                    offset,
+                } = payload.load().ok_or(SHORT)?;
+                ending = Ending::Pull(offer.get());
+                if !self.lane(index).pieces.is_empty() || self.lane(index).notice.is_some() {
+                    return Err("asked for a message in the middle of a page list");
+                }
+                match self.find_offer(route, offer.get(), offset.get()) {
+                    Some((remote, piece)) => {
+                        self.gather_pieces(index, 0, piece.as_bytes().into())?;
+                        let head = CopyHead {
+                            local,
+                            remote: remote.0.into(),
+                        };
+                        self.copy_work(index, route, Direction::Read, head)?
+                    }
+                    None => Err(Fault::BadKey),
+                }
+            }
             record::PIECES => return self.gather_pieces(index, word, payload),
             record::NOTICE => return self.gather_notice(index, word, payload),
             record::CANCEL => {
-                self.cancel(network, index, word);
+                match self.far_end(index, route) {
+                    Some(_) => self.withdraw_offer(route, word),
+                    None => self.cancel(network, index, word),
+                }
                 return Ok(());
             }
             record::CLOSE => {
@@ -187,11 +235,17 @@ impl Switch {
                     atomic,
                 })
             }
-            record::FLUSH => Ok(Work::Flush),
+            record::FLUSH => {
+                ending = Ending::Flush;
+                Ok(Work::Flush)
+            }
             _ => return Err("wrote a record of an unknown kind"),
         };
         match (work, self.far_end(index, route)) {
-            (Ok(work), Some(far)) => return self.start(network, index, word, route, far, work),
+            (Ok(work), Some(far)) => {
+                self.check_room(index, word)?;
+                self.launch(network, index, word, route, far, work, ending);
+            }
             (Err(fault), Some(_)) => self.report(index, word, Err(fault.not_started())),
             (_, None) => self.report(index, word, Err(Fault::PeerLost.not_started())),
         }
@@ -214,7 +268,7 @@ impl Switch {
     ) -> Result<(), Violation> {
         let count = payload.len() / size_of::<Piece>();
         if self.lane(index).pieces.capacity() == 0 {
-            self.lane(index).pieces = self.spare_pieces.pop().unwrap_or_default();
+            self.lane(index).pieces = self.spare_pieces.take();
         }
         let lane = self.lane(index);
         let gathered = lane.pieces.len();
@@ -233,8 +287,7 @@ impl Switch {
     }
 
     fn gather_notice(&mut self, index: usize, word: u64, data: View<'_>) -> Result<(), Violation> {
-        let mut payload = self.spare_bytes.pop().unwrap_or_default();
-        payload.clear();
+        let mut payload = self.spare_bytes.take();
         data.append_to(&mut payload);
         let earlier = self.lane(index).notice.replace(Notice {
             kind: record::MESSAGE,
@@ -257,8 +310,11 @@ impl Switch {
     ) -> Result<Result<Work, Fault>, Violation> {
         let lane = self.lane(index);
         // Room that was announced and not used counts against no limit.
-        lane.pieces
-            .shrink_to(lane.pieces.len().max(MOST_SPARE / size_of::<Piece>()));
+        lane.pieces.shrink_to(
+            lane.pieces
+                .len()
+                .max(Pool::<Piece>::MOST_BYTES / size_of::<Piece>()),
+        );
         let (client, pieces, notice) = (
             lane.key.client,
             mem::take(&mut lane.pieces),
@@ -280,13 +336,13 @@ impl Switch {
                 Err(fault) => return Ok(Err(fault)),
             };
         if let Some(notice) = &notice
-            && let Some(route) = self
+            && let Some(open) = self
                 .routes
                 .get_mut(&route)
                 .filter(|route| route.lane == index)
-            && !route.charge(notice.kind, notice.payload.len())
+            && !(open.window.charge(notice.payload.len()) || self.press_window(route))
         {
-            return Err("sent more than its peer has room for");
+            return Err(OVERRUN);
         }
         Ok(Ok(Work::Copy(CopyWork {
             direction,
@@ -297,27 +353,19 @@ impl Switch {
         })))
     }
 
-    fn start(
-        &mut self,
-        network: &mut Network,
-        index: usize,
-        word: u64,
-        route: RouteId,
-        far: Far,
-        work: Work,
-    ) -> Result<(), Violation> {
+    fn check_room(&mut self, index: usize, word: u64) -> Result<(), Violation> {
         if self.lane(index).in_flight >= self.shared.in_flight {
             return Err("has more work in flight than limits.in_flight allows");
         }
         if self.lane(index).flight(word).is_some() {
             return Err("gave two operations one token");
         }
-        self.launch(network, index, word, route, far, work);
         Ok(())
     }
 
     /// Starts checked work, at a place among the lane's flights that is free.
     #[inline]
+    #[expect(clippy::too_many_arguments)]
     pub fn launch(
         &mut self,
         network: &mut Network,
@@ -326,6 +374,7 @@ impl Switch {
         route: RouteId,
         far: Far,
         work: Work,
+        ending: Ending,
     ) {
         let bytes = match &work {
             Work::Copy(copy) => copy
@@ -353,6 +402,11 @@ impl Switch {
             route,
             path,
             began,
+            ending,
+            parts: 1 + u8::from(ending == Ending::Flush),
+            failure: None,
+            is_cancelled: false,
+            has_notified: false,
         });
         lane.in_flight += 1;
         if let Work::Copy(copy) = &work {
@@ -365,27 +419,39 @@ impl Switch {
             to,
             work,
         };
+        if let Ending::Pull(offer) = ending {
+            self.begin_pull(route, offer, word);
+        }
         match far {
             Far::Local { client, .. } => self.start_local(index, client, transfer),
             Far::Remote { path, .. } => network.start(path, transfer),
         }
+        if ending == Ending::Flush {
+            // Its extra part kept it in flight until now.
+            self.ask_receipt(route, word);
+            self.end_part(index, word, Ok(0));
+        }
     }
 
     pub fn cancel(&mut self, network: &mut Network, index: usize, word: u64) {
-        match self
+        let flight = self
             .lane(index)
             .flight(word)
-            .filter(|flight| flight.word == word)
-        {
-            Some(Flight {
-                token,
-                path: Some(path),
-                ..
-            }) => network.cancel(path, token),
-            Some(Flight { token, .. }) => {
-                self.stop_jobs(index, Fault::Cancelled, |job| job.transfer.token == token)
-            }
-            None => {}
+            .filter(|flight| flight.word == word);
+        let Some(Flight {
+            token, path, route, ..
+        }) = flight
+        else {
+            return;
+        };
+        match path {
+            Some(path) => network.cancel(path, token),
+            None => self.stop_jobs(index, Fault::Cancelled, |job| job.transfer.token == token),
         }
+        // A transfer that ends well all the same must not start to wait for a paused receiver.
+        if let Some(flight) = self.lane(index).flight(word) {
+            flight.is_cancelled = true;
+        }
+        self.forgo_receipt(route, word);
     }
 }

@@ -3,13 +3,14 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
 use corelane::View;
 use corelane::abi::record::{self, Outcome};
 use corelane::abi::ring::Label;
-use corelane_drivers::protocol::{Network, PathId};
+use corelane_drivers::protocol::Network;
 use corelane_drivers::transport::{
     Failure, Fault, Host, MAX_PAYLOAD, Packet, Piece, Region, RegionId, Rights, RouteId, Transfer,
     Work,
@@ -20,12 +21,12 @@ use zerocopy::IntoBytes;
 use super::backlog::Backlog;
 use super::copying::{RUNS, Runs};
 use super::directory::Cache;
-use super::lane::Lane;
+use super::draining::Draining;
+use super::lane::{Ending, Flight, Lane};
+use super::pool::Pool;
 use super::routes::Route;
+use super::signals::Deferred;
 use super::{LaneKey, Report, Shared};
-
-/// A vector with more bytes than this is freed, not kept for the next transfer.
-pub(super) const MOST_SPARE: usize = 4 << 20;
 
 pub(super) struct Switch {
     pub index: usize,
@@ -41,12 +42,14 @@ pub(super) struct Switch {
     /// What waits for room in each other core's inbox, and the cores to wake or try again.
     for_cores: Vec<Backlog>,
     touched_cores: Vec<usize>,
-    /// The far ends of closed routes, of which the network has yet to hear.
-    pub closed_remote: Vec<(PathId, RouteId)>,
+    pub deferred: VecDeque<Deferred>,
+    /// Requests for receipts that have got through a backlog in this turn.
+    receipts_due: Vec<Label>,
+    pub draining: Draining,
     /// The lanes with copies to do, in the order of their turns.
-    pub copying: std::collections::VecDeque<usize>,
-    pub spare_pieces: Vec<Vec<Piece>>,
-    pub spare_bytes: Vec<Vec<u8>>,
+    pub copying: VecDeque<usize>,
+    pub spare_pieces: Pool<Piece>,
+    pub spare_bytes: Pool<u8>,
     pub spare_bounces: Vec<Vec<u8>>,
     /// Holds the pieces of the slice in hand.
     pub runs: Box<Runs>,
@@ -65,10 +68,12 @@ impl Switch {
             touched: Vec::new(),
             for_cores: shared.cores.iter().map(|_| Backlog::default()).collect(),
             touched_cores: Vec::with_capacity(shared.cores.len()),
-            closed_remote: Vec::new(),
+            deferred: VecDeque::new(),
+            receipts_due: Vec::new(),
+            draining: Draining::default(),
             copying: Default::default(),
-            spare_pieces: Vec::new(),
-            spare_bytes: Vec::new(),
+            spare_pieces: Pool::default(),
+            spare_bytes: Pool::default(),
             spare_bounces: Vec::new(),
             runs: Box::new([[Piece::default(); RUNS]; 2]),
             tokens_used: 0,
@@ -124,7 +129,7 @@ impl Switch {
     }
 
     #[inline(always)]
-    fn touch(&mut self, index: usize) {
+    pub fn touch(&mut self, index: usize) {
         if !mem::replace(&mut self.lane(index).is_touched, true) {
             self.touched.push(index);
         }
@@ -136,42 +141,84 @@ impl Switch {
         self.touch(index);
     }
 
+    /// Notes the end of one thing that an operation waits for, and completes it after the last.
+    pub fn end_part(&mut self, index: usize, word: u64, outcome: Result<u64, Failure>) {
+        let lane = self.lane(index);
+        let place = lane.flight(word);
+        let flight = place.as_mut().expect("an operation outlives its parts");
+        flight.parts -= 1;
+        if flight.parts > 0 {
+            flight.failure = flight.failure.or(outcome.err());
+            return;
+        }
+        let Flight {
+            failure,
+            began,
+            has_notified,
+            ..
+        } = *flight;
+        *place = None;
+        lane.in_flight -= 1;
+        if let Some(began) = began {
+            self.shared.cores[self.index]
+                .counters
+                .latencies
+                .record(began.elapsed());
+        }
+        match failure.map_or(outcome, Err) {
+            Err(failure) => self.report_failure(index, word, failure, has_notified),
+            success => self.report(index, word, success),
+        }
+    }
+
     /// Tells a lane how an operation has ended.
+    #[inline]
     pub fn report(&mut self, index: usize, word: u64, outcome: Result<u64, Failure>) {
-        if let Some(outcomes) = &mut self.lane(index).outcomes {
-            return outcomes.push((word, outcome.map(drop).map_err(|failure| failure.fault)));
-        }
-        let label = Label {
-            kind: record::DONE,
-            route: 0,
-            word,
+        let value = match outcome {
+            Ok(value) => value.into(),
+            Err(failure) => return self.report_failure(index, word, failure, false),
         };
-        match outcome {
-            Ok(value) => {
-                let outcome = Outcome {
-                    value: value.into(),
-                    fault: 0,
-                    started: 0,
-                };
-                self.emit(index, label, outcome.as_bytes().into());
-            }
-            Err(Failure {
-                fault,
-                started,
-                detail,
-            }) => {
-                let outcome = Outcome {
-                    value: 0.into(),
-                    fault: fault as u8,
-                    started: started.into(),
-                };
-                self.emit(
-                    index,
-                    label,
-                    (&[outcome.as_bytes(), detail.as_bytes()].concat()).into(),
-                );
-            }
+        if let Some(outcomes) = &mut self.lane(index).outcomes {
+            return outcomes.push((word, Ok(())));
         }
+        let outcome = Outcome {
+            value,
+            fault: 0,
+            started: 0,
+            notified: 0,
+        };
+        self.emit(
+            index,
+            Label {
+                kind: record::DONE,
+                route: 0,
+                word,
+            },
+            outcome.as_bytes().into(),
+        );
+    }
+
+    #[cold]
+    fn report_failure(&mut self, index: usize, word: u64, failure: Failure, has_notified: bool) {
+        if let Some(outcomes) = &mut self.lane(index).outcomes {
+            return outcomes.push((word, Err(failure.fault)));
+        }
+        let outcome = Outcome {
+            value: 0.into(),
+            fault: failure.fault as u8,
+            started: failure.started.into(),
+            notified: has_notified.into(),
+        };
+        let payload = [outcome.as_bytes(), failure.detail.as_bytes()].concat();
+        self.emit(
+            index,
+            Label {
+                kind: record::DONE,
+                route: 0,
+                word,
+            },
+            (&payload).into(),
+        );
     }
 
     pub fn pass_on(&mut self, core: usize, label: Label, payload: View<'_>) {
@@ -190,12 +237,10 @@ impl Switch {
     /// was work of its own.
     #[inline]
     pub fn publish(&mut self, network: &mut Network) -> bool {
-        let mut moved = !self.closed_remote.is_empty();
-        while let Some((path, to)) = self.closed_remote.pop() {
-            network.close_route(path, to);
-        }
-        if !self.touched.is_empty() {
-            moved |= self.publish_to_lanes();
+        let mut moved = !self.touched.is_empty() && self.publish_to_lanes();
+        if !self.deferred.is_empty() {
+            self.run_deferred(network);
+            moved = true;
         }
         if !self.touched_cores.is_empty() {
             moved |= self.publish_to_cores();
@@ -220,7 +265,7 @@ impl Switch {
         self.touched.retain(|&index| {
             let slot = &mut self.lanes[index];
             let lane = slot.as_mut().expect("a touched lane exists");
-            moved |= lane.publish();
+            moved |= lane.publish(&mut self.receipts_due);
             if lane.has_backlog() && lane.is_overrun() {
                 lane.close();
                 let what = "does not read its completion ring, and asks for more";
@@ -236,15 +281,20 @@ impl Switch {
             *slot = None;
             false
         });
+        for position in 0..self.receipts_due.len() {
+            self.give_receipt(self.receipts_due[position]);
+        }
+        self.receipts_due.clear();
         moved
     }
 
     /// Whether the core waits for something that will not wake it.
     pub fn awaits_other_threads(&self) -> bool {
-        !self.copying.is_empty() || !self.touched_cores.is_empty()
+        !self.copying.is_empty() || !self.touched_cores.is_empty() || self.draining.owes_answers()
     }
 
-    pub fn is_quiet(&self) -> bool {
+    /// Whether the lanes have nothing in flight, and nothing waits for room.
+    pub fn has_sent_all(&self) -> bool {
         let is_idle = |lane: &Lane| lane.in_flight == 0 && !lane.has_backlog();
         self.touched_cores.is_empty() && self.lanes.iter().flatten().all(is_idle)
     }
@@ -283,32 +333,34 @@ impl Host for Switch {
         let lane = self.lane(index);
         let flight = lane
             .flight(transfer.token.0)
-            .take()
+            .as_mut()
             .expect("a transfer completes once");
-        lane.in_flight -= 1;
-        if let Work::Copy(mut copy) = transfer.work {
+        flight.has_notified = outcome.is_ok();
+        let flight = *flight;
+        let mut outcome = outcome;
+        if let Work::Copy(copy) = transfer.work {
             lane.pieces_in_flight -= copy.pieces.len();
-            if copy.pieces.capacity() * size_of::<Piece>() <= MOST_SPARE {
-                copy.pieces.clear();
-                self.spare_pieces.push(copy.pieces);
-            }
+            self.spare_pieces.give(copy.pieces);
             if let Some(notice) = copy.notice {
-                if let Some(route) = self
-                    .routes
-                    .get_mut(&flight.route)
-                    .filter(|_| outcome.is_err())
-                {
-                    route.refund(notice.payload.len());
+                match (self.routes.get_mut(&flight.route), outcome) {
+                    (Some(_), Ok(_)) if flight.is_cancelled => {
+                        outcome = Err(Fault::Cancelled.outcome_unknown())
+                    }
+                    (Some(_), Ok(_)) => self.ask_receipt(flight.route, flight.word),
+                    (Some(route), Err(_)) => route.window.refund(notice.payload.len()),
+                    (None, Ok(_)) => outcome = Err(Fault::PeerLost.outcome_unknown()),
+                    (None, Err(_)) => {}
                 }
-                self.spare_bytes.push(notice.payload);
+                self.spare_bytes.give(notice.payload);
             }
         }
-        if let Some(began) = flight.began {
-            self.shared.cores[self.index]
-                .counters
-                .latencies
-                .record(began.elapsed());
+        if let Ending::Pull(offer) = flight.ending {
+            // The sender took its memory back when the route closed, perhaps in the middle of the read.
+            if outcome.is_ok() && !self.routes.contains_key(&flight.route) {
+                outcome = Err(Fault::PeerLost.outcome_unknown());
+            }
+            self.end_pull(flight.route, offer, outcome.is_ok());
         }
-        self.report(index, flight.word, outcome);
+        self.end_part(index, flight.word, outcome);
     }
 }

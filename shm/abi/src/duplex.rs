@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::futex;
+use super::offers::OfferWords;
 use super::ring::{Consumer, Cursors, Producer, Ring, UNIT, Unit};
 use super::segment::Segment;
 use super::socket::Socket;
@@ -22,9 +23,10 @@ struct Layout {
     cursors: [Cursors; 2],
     flags: [WakeFlag; 2],
     rings: [[Unit; RING_BYTES / UNIT]; 2],
+    offers: [OfferWords; 2],
 }
 
-const _: () = assert!(size_of::<Layout>() == 512 + 2 * RING_BYTES);
+const _: () = assert!(size_of::<Layout>() == 512 + 2 * RING_BYTES + (64 << 10));
 
 /// Which end of a pair one holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -135,6 +137,18 @@ impl Outlet {
     #[inline(always)]
     pub fn ring(&self) -> &Producer {
         &self.ring
+    }
+
+    /// The words of the offers in the outgoing ring.
+    pub fn offers_sent(&self) -> &OfferWords {
+        let end = &self.waker.end;
+        &end.layout().offers[1 - end.mine]
+    }
+
+    /// The words of the offers in the incoming ring.
+    pub fn offers_received(&self) -> &OfferWords {
+        let end = &self.waker.end;
+        &end.layout().offers[end.mine]
     }
 
     /// Wakes the other end if it sleeps.

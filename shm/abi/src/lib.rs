@@ -18,6 +18,7 @@ pub mod inline;
 pub mod level;
 mod mapping;
 pub mod memory;
+pub mod offers;
 pub mod piece;
 pub mod poll_set;
 pub mod poller;

@@ -50,6 +50,16 @@ impl Poller {
         )?)
     }
 
+    /// As [`Poller::add`], but `fd` is reported once for each arrival, not for as long as it is ready.
+    pub fn add_edge(&self, fd: impl AsFd, token: u64) -> io::Result<()> {
+        Ok(epoll::add(
+            &self.epoll,
+            fd,
+            EventData::new_u64(token),
+            EventFlags::IN | EventFlags::ET,
+        )?)
+    }
+
     /// Starts or stops watching a member for room to write as well.
     pub fn watch_output(&self, fd: impl AsFd, token: u64, watch: bool) {
         let flags = if watch {

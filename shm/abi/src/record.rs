@@ -20,10 +20,11 @@ pub const OFFER: u8 = 2;
 pub const ASK: u8 = 3;
 /// The next bytes of a large message. The word is the receiver's token.
 pub const FRAGMENT: u8 = 4;
-/// The receiver has read the message out of the sender's region. Laid out as [`ASK`].
+/// The receiver has the whole of a large message. The word is the sender's token.
 pub const TAKEN: u8 = 5;
-/// The offer still stood at [`TAKEN`], so what was read is whole. The word is the receiver's token.
-pub const CONFIRM: u8 = 6;
+/// The receive that asked for fragments has ended, and the offer stands again. The word is the
+/// sender's token.
+pub const PUT_BACK: u8 = 6;
 /// The sender gives a large message up. The word is its token.
 pub const WITHDRAW: u8 = 7;
 /// The receiver gives a large message up. The word is the sender's token.
@@ -32,10 +33,12 @@ pub const DECLINE: u8 = 8;
 pub const CREDIT: u8 = 9;
 /// Several messages of one tag and one length, as a [`Run`] lays them out. The word is the tag.
 pub const RUN: u8 = 10;
+/// Passes between the cores at a route's two ends. No lane sends or gets one.
+pub const SIGNAL: u8 = 14;
 /// The route's last packet. The payload is the cause, as text.
 pub const CLOSE: u8 = 15;
 
-/// The core sends it straight back.
+/// The core completes it at once. The word is the operation's token.
 pub const NOP: u8 = 16;
 /// [`Piece`]s for the next [`READ`] or [`WRITE`]. The word is how many that will have in all.
 pub const PIECES: u8 = 17;
@@ -49,22 +52,37 @@ pub const WRITE: u8 = 20;
 pub const FETCH_ADD: u8 = 21;
 /// An [`AtomicRequest`] with the expected and the new value.
 pub const COMPARE_SWAP: u8 = 22;
-/// Completes when the route's earlier packets are with the peer's engine.
+/// Completes when the route's earlier packets are in the peer's completion ring.
 pub const FLUSH: u8 = 23;
-/// Stops an operation, if it has not completed.
+/// Stops an operation, if it has not completed. With a route, it withdraws an offer instead.
 pub const CANCEL: u8 = 24;
 
+/// Reads an offered message, as a [`Pull`] says.
+pub const PULL: u8 = 25;
+/// Gives back growth of the route's window. The word is in ring units.
+pub const NARROW: u8 = 26;
+
 /// From a core: an [`Outcome`], then any detail as text.
-pub const DONE: u8 = 25;
+pub const DONE: u8 = 27;
 /// From a core: the route's [`Introduction`](super::control::Introduction), as JSON.
-pub const OPENED: u8 = 26;
+pub const OPENED: u8 = 28;
+/// From a core: the route's window has grown. The word is in ring units.
+pub const WIDEN: u8 = 29;
+/// From a core: the receiver's core has read the whole of an offer. The word is the sender's token.
+pub const OFFER_TAKEN: u8 = 30;
+/// From a core: nothing reads a withdrawn offer any more. The word is the sender's token.
+pub const OFFER_WITHDRAWN: u8 = 31;
 
 /// The longest message that travels whole in one record.
 pub const MAX_EAGER: usize = 16 << 10;
 /// The most pieces in one record.
 pub const PIECES_A_RECORD: usize = MAX_EAGER / size_of::<Piece>();
-/// The ring units of packets that may be on their way along a route.
+/// The ring units of packets that may be on their way along a route that has not grown.
 pub const WINDOW: u64 = 8192;
+/// The most that a window grows to: 16 MiB.
+pub const WIDEST_WINDOW: u64 = 64 * WINDOW;
+/// The most of a window's growth that messages may use, as they may have to be stored: 4 MiB.
+pub const MESSAGE_GROWTH: u64 = 16 * WINDOW;
 /// The most operations that a lane may have in flight.
 pub const MAX_DEPTH: usize = 1 << 16;
 
@@ -121,9 +139,23 @@ pub struct Offer {
     pub token: U64,
     /// The message's length.
     pub len: U64,
-    /// An id by which the receiver may read the region that holds the message, or 0.
+    /// The region that holds the message, or 0. On a route, the receiver is told only which of the two.
     pub region: U128,
     /// Where in that region the message starts.
+    pub offset: U64,
+    /// Its ticket among the [`OfferWords`](super::offers::OfferWords) of the receiver's ring, or 0.
+    pub ticket: U64,
+}
+
+/// Asks a core to read an offered message.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Pull {
+    /// The sender's token.
+    pub offer: U64,
+    /// The client's own region.
+    pub local: U128,
+    /// Where in that region the message is to start.
     pub offset: U64,
 }
 
@@ -169,4 +201,6 @@ pub struct Outcome {
     pub fault: u8,
     /// Not 0 if failed work may have had an effect.
     pub started: u8,
+    /// Not 0 if failed work had sent its notification, which has then drawn on the window.
+    pub notified: u8,
 }

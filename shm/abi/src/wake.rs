@@ -33,24 +33,47 @@ impl Barrier {
     pub fn of_this_process() -> Self {
         static BARRIER: OnceLock<Barrier> = OnceLock::new();
         *BARRIER.get_or_init(|| {
-            let allowed = membarrier(MembarrierCommand::RegisterGlobalExpedited)
-                .and_then(|()| membarrier(MembarrierCommand::GlobalExpedited));
-            if allowed.is_ok() {
-                Self::Asymmetric
-            } else {
-                Self::Fence
-            }
+            Self::try_out(
+                MembarrierCommand::RegisterGlobalExpedited,
+                MembarrierCommand::GlobalExpedited,
+            )
         })
+    }
+
+    /// The same, between the threads of this process alone.
+    pub fn within_process() -> Self {
+        static BARRIER: OnceLock<Barrier> = OnceLock::new();
+        *BARRIER.get_or_init(|| {
+            Self::try_out(
+                MembarrierCommand::RegisterPrivateExpedited,
+                MembarrierCommand::PrivateExpedited,
+            )
+        })
+    }
+
+    fn try_out(register: MembarrierCommand, command: MembarrierCommand) -> Self {
+        match membarrier(register).and_then(|()| membarrier(command)) {
+            Ok(()) => Self::Asymmetric,
+            Err(_) => Self::Fence,
+        }
     }
 
     /// Goes between arming flags and the last look at the rings.
     pub fn before_sleep(self) {
+        self.issue(MembarrierCommand::GlobalExpedited);
+    }
+
+    /// For [`Barrier::within_process`]: goes between a store and a load whose counterparts in other
+    /// threads have no fence between them.
+    pub fn against_own_threads(self) {
+        self.issue(MembarrierCommand::PrivateExpedited);
+    }
+
+    fn issue(self, command: MembarrierCommand) {
         fence(SeqCst);
-        if self == Self::Asymmetric {
-            // It worked once, and can fail now only for want of kernel memory.
-            while membarrier(MembarrierCommand::GlobalExpedited) == Err(rustix::io::Errno::NOMEM) {
-                std::thread::yield_now();
-            }
+        // It worked once, and can fail now only for want of kernel memory.
+        while self == Self::Asymmetric && membarrier(command) == Err(rustix::io::Errno::NOMEM) {
+            std::thread::yield_now();
         }
     }
 }

@@ -5,9 +5,11 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use rustc_hash::FxHashMap;
+
 use super::direct::Direct;
 use super::pending::Token;
-use super::store::Store;
+use super::store::{Arrival, Store};
 use crate::Peer;
 use crate::abi::address::Address;
 use crate::abi::clock::Moment;
@@ -19,7 +21,7 @@ pub(super) struct Link {
     pub addresses: Vec<Address>,
     /// The other lane's id, once it has been found.
     pub id: u64,
-    pub is_trusted: bool,
+
     /// Whether the link is in the worker's list of those with work.
     pub is_busy: bool,
 
@@ -27,23 +29,34 @@ pub(super) struct Link {
     pub replies: VecDeque<(u8, u64, Token)>,
     /// Sends and notifications that wait for room, in order.
     pub sends: VecDeque<Token>,
-    /// Large sends that the peer has asked for.
+    /// Large sends that have been offered and have not ended, in order.
+    pub offered: VecDeque<Token>,
+    /// Those of them that the peer has asked for.
     pub streams: VecDeque<Token>,
     /// Reads, writes, atomics and flushes that have not been started, in order.
     pub transfers: VecDeque<Token>,
     /// Receives that will read their message out of the peer's region.
     pub pulls: VecDeque<Token>,
+    /// The receives that have met a large message, by its sender's token.
+    pub fetching: FxHashMap<Token, Token>,
+    /// How many messages have come that were not read in place, and how many have met a receive.
+    pub arrivals: u64,
+    pub matches: u64,
     /// How many of the `transfers` the core holds.
     pub with_core: usize,
 
     /// The bytes that have been read of a run that is still at the head of its ring.
     pub run_taken: usize,
     pub store: Store,
-    /// When a full store will be reported, if nothing is taken from it meanwhile.
+    /// Whether the worker counts the store as full.
+    pub is_full: bool,
+    /// When a full store that blocks a receive will be reported, if nothing is taken from it meanwhile.
     pub stalls_at: Moment,
     /// Whether the sender has been told to hold its messages back.
     pub is_holding: bool,
     pub inflow: Inflow,
+    /// When a window that has grown is next looked at, and what had been sent at the last look.
+    pub narrowing: (Moment, u64),
 }
 
 pub(super) enum Life {
@@ -80,7 +93,7 @@ impl Link {
             }),
             addresses: Vec::new(),
             id: 0,
-            is_trusted: false,
+
             is_busy: false,
             replies: VecDeque::new(),
             sends: VecDeque::new(),
@@ -93,6 +106,12 @@ impl Link {
             stalls_at: Moment::NEVER,
             is_holding: false,
             inflow: Inflow::default(),
+            narrowing: (Moment::NEVER, 0),
+            offered: VecDeque::new(),
+            fetching: FxHashMap::default(),
+            arrivals: 0,
+            matches: 0,
+            is_full: false,
         }
     }
 
@@ -102,6 +121,22 @@ impl Link {
 
     pub fn is_live(&self) -> bool {
         matches!(self.life, Life::Direct(_) | Life::Routed)
+    }
+
+    /// Whether a message is an offer that its sender has taken back.
+    #[inline]
+    pub fn is_withdrawn(&self, arrival: Arrival<'_>) -> bool {
+        let Arrival::Offer(offer) = arrival else {
+            return false;
+        };
+        let way = self.peer.way().filter(|_| self.is_live());
+        way.is_some_and(|way| way.offers_received().is_withdrawn(offer.ticket.get()))
+    }
+
+    /// Whether a message needs more than `room`. A lost peer's offer cannot be had with any.
+    #[inline]
+    pub fn is_too_long(&self, arrival: Arrival<'_>, room: usize) -> bool {
+        arrival.len() > room && (self.is_live() || matches!(arrival, Arrival::Whole(_)))
     }
 
     pub fn queues(&mut self) -> [&mut VecDeque<Token>; 4] {

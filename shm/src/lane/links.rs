@@ -14,11 +14,14 @@ use crate::abi::address::Address;
 use crate::abi::clock::Moment;
 use crate::abi::control::Introduction;
 use crate::abi::duplex::Outlet;
+use crate::abi::record;
 use crate::session::Membership;
 use crate::{Error, ErrorKind, Peer};
 
 /// The longest pause between two dials of a peer that has not appeared.
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// How long a window that has grown may lie idle.
+const IDLE_WINDOW: Duration = Duration::from_secs(2);
 
 impl Worker {
     pub fn peer_at(&mut self, address: Address) -> Peer {
@@ -30,22 +33,35 @@ impl Worker {
     }
 
     fn add_link(&mut self, address: &Address) -> usize {
-        let is_unused = |link: &Link| link.is_dialling() && link.peer.is_forgotten();
-        let vacant = |slot: &Option<Box<Link>>| slot.as_deref().is_none_or(is_unused);
-        let index = self
-            .links
-            .iter()
-            .skip(1)
-            .position(vacant)
-            .map_or(self.links.len(), |at| at + 1);
-        match index < self.links.len() {
-            true => drop(self.remove_link(index)),
-            false => self.links.push(None),
-        }
+        let index = self.vacancy();
         let peer = Peer::new(self.lane_id, index, address.to_string());
         self.links[index] = Some(Box::new(Link::new(peer)));
         self.bind(address, index);
         index
+    }
+
+    fn vacancy(&mut self) -> usize {
+        let is_unused = |link: &Link| link.is_dialling() && link.peer.is_forgotten();
+        let vacant = |slot: &Option<Box<Link>>| slot.as_deref().is_none_or(is_unused);
+        let Some(before) = self.links.iter().skip(1).position(vacant) else {
+            self.links.push(None);
+            return self.links.len() - 1;
+        };
+        self.remove_link(before + 1);
+        before + 1
+    }
+
+    /// The index of a peer's link. A lost peer whose link has gone gets one, to hold messages.
+    pub fn link_for_store(&mut self, peer: &Peer) -> usize {
+        self.index_of(peer).unwrap_or_else(|| {
+            let (index, peer) = (self.vacancy(), peer.resolved());
+            peer.move_to(index);
+            self.links[index] = Some(Box::new(Link {
+                life: Life::Lost,
+                ..Link::new(peer.clone())
+            }));
+            index
+        })
     }
 
     fn bind(&mut self, address: &Address, index: usize) {
@@ -61,7 +77,9 @@ impl Worker {
                 self.by_address.remove(address);
             }
         }
-        self.busy.retain(|&other| other != index);
+        if link.is_busy {
+            self.busy.retain(|&other| other != index);
+        }
         Some(link)
     }
 
@@ -154,7 +172,7 @@ impl Worker {
         };
         if known.is_none() {
             let link = self.link(index);
-            (link.id, link.is_trusted) = (peer.id, peer.is_trusted);
+            link.id = peer.id;
             link.peer.connect(way, peer.transport.clone());
             // Not dialling any more, so that it is not merged into itself below.
             link.life = Life::Routed;
@@ -192,7 +210,7 @@ impl Worker {
         for (queue, waiting) in self.link(into).queues().into_iter().zip(alias.queues()) {
             queue.append(waiting);
         }
-        self.match_stored_again();
+        self.match_again(&real);
     }
 
     /// Fails all that waits for a peer. Its stored messages can still be received.
@@ -209,16 +227,60 @@ impl Worker {
         for token in self.table.tokens(|pending| pending.is_for(&peer)) {
             let pending = self.table.get(token);
             if pending.stage != Stage::WithCore {
-                if pending.kind == Kind::Recv {
-                    self.receives.retain(|&other| other != token);
+                let started =
+                    pending.has_effect || !matches!(pending.stage, Stage::Waiting | Stage::Gated);
+                // A receive that waits for the GPU may yet take a stored message.
+                if (pending.kind, pending.stage) != (Kind::Recv, Stage::Gated) {
+                    self.complete(token, Err(cause.clone().started(started)));
                 }
-                let started = pending.stage != Stage::Waiting;
-                self.complete(token, Err(cause.clone().started(started)));
             }
         }
         self.needs_wakeup = true;
-        if self.link(index).store.is_empty() {
-            self.remove_link(index);
+        drop(peer);
+        let link = self.link(index);
+        match link.store.is_empty() {
+            true => drop(self.remove_link(index)),
+            false => link.peer.close_way(),
+        }
+    }
+
+    /// Notes that a route's window has grown by `units`.
+    pub fn widen(&mut self, index: usize, units: u64) {
+        let link = self.link(index);
+        if let Some(SendPath::Routed { window, .. }) = link.peer.way() {
+            window.widen(units);
+            let due = Moment::after(IDLE_WINDOW);
+            link.narrowing = (due, window.sent());
+            self.set_alarm(due);
+        }
+    }
+
+    /// Gives the engine back the growth of the windows that have carried next to nothing lately.
+    pub fn narrow_idle_windows(&mut self) {
+        for index in self.by_route.values().copied().collect::<Vec<_>>() {
+            let link = self.link(index);
+            let ((due, sent), peer) = (link.narrowing, link.peer.clone());
+            if let Some(SendPath::Routed { window, route, .. }) = peer.way()
+                && due <= Moment::now()
+            {
+                let growth = if window.is_idle_since(sent) {
+                    window.narrow()
+                } else {
+                    0
+                };
+                self.link(index).narrowing =
+                    if growth > 0 && self.submit(record::NARROW, *route, growth, (&[]).into()) {
+                        (Moment::NEVER, 0)
+                    } else {
+                        window.widen(growth);
+                        (Moment::after(IDLE_WINDOW), window.sent())
+                    };
+            }
+            self.alarm = self.alarm.min(
+                self.links[index]
+                    .as_ref()
+                    .map_or(Moment::NEVER, |it| it.narrowing.0),
+            );
         }
     }
 
@@ -227,8 +289,9 @@ impl Worker {
         self.core = Err(cause.clone());
         self.cancels.clear();
         self.nops.clear();
-        self.end_nops(usize::MAX, || Err(cause.clone()));
+
         (self.submitting, self.pieces_with_core) = (None, 0);
+        self.with_core = 0;
         let indices: Vec<_> = self.by_route.values().copied().collect();
         indices
             .into_iter()

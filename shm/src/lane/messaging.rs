@@ -21,7 +21,7 @@ impl<M: ThreadMode> Lane<M> {
         let data = data.into();
         if data.len() <= MAX_EAGER
             && let Some(way) = self.clear_way(peer)
-            && push::<M>(way, tag, data)
+            && self.push(way, tag, data)
         {
             return Ok(());
         }
@@ -32,7 +32,7 @@ impl<M: ThreadMode> Lane<M> {
     #[inline(never)]
     fn try_send_slowly(&self, peer: &Peer, tag: u64, data: View<'_>) -> Result<()> {
         let way = self.find_way(peer, data.len())?;
-        if push::<M>(way, tag, data) {
+        if self.push(way, tag, data) {
             Ok(())
         } else {
             Err(ErrorKind::WouldBlock.into())
@@ -49,8 +49,8 @@ impl<M: ThreadMode> Lane<M> {
         len: usize,
         fill: impl FnOnce(ViewMut<'_>),
     ) -> Result<()> {
-        let room_on = |way| Some((way, reserve::<M>(way, len)?));
-        let (way, slot) = match self
+        let room_on = |way| Some((self.begin_sending(), way, reserve::<M>(way, len)?));
+        let (_sending, way, slot) = match self
             .clear_way(peer)
             .filter(|_| len <= MAX_EAGER)
             .and_then(room_on)
@@ -89,9 +89,12 @@ impl<M: ThreadMode> Lane<M> {
         let mut sent = 0;
         while let Some((tag, data)) = messages.get(sent) {
             let rest = &messages[sent..];
-            let count = self.clear_way(peer).map_or(0, |way| match run_at(rest) {
-                Some(run) => push_run::<M, T>(way, run),
-                None => push_many::<M, T>(way, rest),
+            let count = self.clear_way(peer).map_or(0, |way| {
+                let _sending = self.begin_sending();
+                match run_at(rest) {
+                    Some(run) => push_run::<M, T>(way, run),
+                    None => push_many::<M, T>(way, rest),
+                }
             });
             sent += count;
             if count == 0 {
@@ -113,7 +116,7 @@ impl<M: ThreadMode> Lane<M> {
         let is_sent = data.len() <= MAX_EAGER
             && self
                 .clear_way(peer)
-                .is_some_and(|way| push::<M>(way, tag, data));
+                .is_some_and(|way| self.push(way, tag, data));
         if !is_sent {
             self.send_slowly(peer, tag, data)?;
         }
@@ -138,6 +141,15 @@ impl<M: ThreadMode> Lane<M> {
         let outcome = self.run(op);
         std::mem::forget(abort);
         outcome
+    }
+
+    #[inline(always)]
+    fn push(&self, way: &SendPath, tag: u64, data: View<'_>) -> bool {
+        let _sending = self.begin_sending();
+        match M::SHARED {
+            true => way.push::<true>(Class::Message, record::MESSAGE, tag, data),
+            false => way.push::<false>(Class::Message, record::MESSAGE, tag, data),
+        }
     }
 
     #[inline(always)]
@@ -167,14 +179,6 @@ impl<M: ThreadMode> Lane<M> {
         let real = Some(peer.resolved()).filter(|real| peer.is(real) || peer.backlog() <= 1);
         real.and_then(|real| real.open_way(self.id))
             .ok_or_else(blocked)
-    }
-}
-
-#[inline(always)]
-fn push<M: ThreadMode>(way: &SendPath, tag: u64, data: View<'_>) -> bool {
-    match M::SHARED {
-        true => way.push::<true>(Class::Message, record::MESSAGE, tag, data),
-        false => way.push::<false>(Class::Message, record::MESSAGE, tag, data),
     }
 }
 

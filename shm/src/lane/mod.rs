@@ -1,24 +1,30 @@
 //! A lane: one pair of rings to a core, the direct links to local peers, and the operations in
 //! flight on them.
 //!
-//! `posting`, `messaging`, `reading` and `waiting` are the public calls. Behind `guard`'s lock is the `State`,
-//! which `turn` drives: it reads the rings, and keeps the `worker` of `links` and operations through
-//! `sending`, `receiving` and `transfers`.
+//! `posting`, `messaging`, `reading` and `waiting` are the public calls. Behind `guard`'s lock is the
+//! `State`, which `turn` drives, for the application or for `progress`: it reads the rings, and keeps
+//! the `worker`'s `links` and its `table` of operations through `sending`, `matching`, `receiving` and
+//! `transfers`.
 
 mod crossing;
 mod direct;
+mod gate;
 mod guard;
 mod link;
 mod links;
+mod matching;
 mod messaging;
 mod pending;
 mod posting;
+mod progress;
 mod reading;
+mod receives;
 mod receiving;
 mod send_path;
 mod sending;
 mod stopping;
 mod store;
+mod table;
 mod transfers;
 mod turn;
 mod waiting;
@@ -41,14 +47,16 @@ use crate::{Error, ErrorKind, Op, Peer, Result, Single, ThreadMode};
 use guard::Guarded;
 use pending::Payloads;
 use posting::Admission;
+use progress::{Activity, LaneHandle};
+pub(crate) use progress::{Progress, Rounds};
 use turn::State;
 use waiting::Sleepers;
 
 /// Where operations are posted and messages arrive. A [`Client`](crate::Client) is one, and can
 /// open more.
 ///
-/// A lane makes progress during its calls, on the caller's thread. Small messages that were
-/// accepted, and peers' access to this client's regions, need no further call.
+/// Posted work goes on while the application computes: the client's service thread turns a lane that
+/// has had no call for a millisecond.
 ///
 /// Dropping a lane abandons its operations; small messages that were accepted are still delivered.
 pub struct Lane<M: ThreadMode = Single> {
@@ -56,7 +64,8 @@ pub struct Lane<M: ThreadMode = Single> {
     id: u32,
     birthplace: Birthplace,
     events: Arc<EventQueue>,
-    state: Guarded,
+    state: Arc<Guarded>,
+    activity: Arc<Activity>,
     admission: Admission,
     payloads: Arc<Payloads>,
     sleepers: Sleepers,
@@ -77,18 +86,30 @@ impl<M: ThreadMode> Lane<M> {
         let number = session.context.open_lane(Arc::clone(&events))?;
         state.worker.number = number;
         state.turn(None);
-        Ok(Self {
+        let lane = Self {
             id,
             birthplace: session.context.birthplace,
             events,
-            state: Guarded::new(state, if M::SHARED { depth } else { 1 }),
+            activity: Arc::clone(&state.worker.activity),
+            state: Arc::new(Guarded::new(state, M::SHARED, depth)),
             admission: Admission::new(depth),
             payloads,
             sleepers: Sleepers::default(),
             number,
             session,
             mode: PhantomData,
-        })
+        };
+        lane.session.context.progress.add_lane(&lane.handle());
+        Ok(lane)
+    }
+
+    fn handle(&self) -> LaneHandle {
+        LaneHandle {
+            id: self.id,
+            state: Arc::clone(&self.state),
+            events: Arc::clone(&self.events),
+            activity: Arc::clone(&self.activity),
+        }
     }
 
     pub(crate) fn session(&self) -> &Arc<Session> {
@@ -160,8 +181,10 @@ impl<M: ThreadMode> Lane<M> {
 impl<M: ThreadMode> Drop for Lane<M> {
     fn drop(&mut self) {
         if self.birthplace.is_forked() {
-            return self.state.leak();
+            return;
         }
+        self.close();
+        self.session.context.progress.sweep();
         self.session.context.close_lane(self.number);
         // Links that were never opened must be closed too.
         while self.events.take().is_some() {}

@@ -1,17 +1,27 @@
-//! Operations in flight, and the table that holds them.
+//! Operations in flight.
 
 #![forbid(unsafe_code)]
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_queue::ArrayQueue;
 
 use super::crossing::Crossing;
+use super::gate::Marks;
+use super::receiving::Fetch;
 use crate::abi::clock::Moment;
 use crate::abi::memory::{Atomic, Direction, Ticket};
 use crate::abi::record::MAX_DEPTH;
-use crate::{Buffer, Error, ErrorKind, OpId, Peer, Piece, Result, View};
+use crate::{Buffer, Error, OpId, Peer, Piece, Result, View};
 
 /// Names an operation in records: its place in the table, under the low bits of its id.
 pub(super) type Token = u64;
+
+#[inline(always)]
+pub(super) fn place_of(token: Token) -> usize {
+    token as usize % MAX_DEPTH
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -27,18 +37,20 @@ pub(super) enum Kind {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
+    /// Behind GPU work, or behind an operation that is.
+    Gated,
     /// In some queue, with no effect yet.
     Waiting,
     /// A large send, announced.
     Offered,
     /// A large send, going out in fragments to this receive.
     Streaming(Token),
-    /// A large send that this receive has read, and must be told is whole.
-    Confirming(Token),
+    /// A large send whose fragments have all gone.
+    Streamed,
+    /// A large send that has been stopped, and that the receiver's core may still be reading.
+    Withdrawing,
     /// A receive that takes fragments.
     Filling,
-    /// A receive that has read the message, and waits to hear that it is whole.
-    Taken,
     /// Partly done on staged memory.
     Staging,
     /// Done, but for its notification.
@@ -61,33 +73,66 @@ pub(super) struct Payload {
     pub ticket: Ticket,
     pub crossing: Option<Box<Crossing>>,
     pub refusal: Option<Error>,
+    pub fetch: Option<Fetch>,
 }
 
 /// Spare payloads. Any thread may take one.
-pub(super) struct Payloads(ArrayQueue<Box<Payload>>);
+pub(super) struct Payloads {
+    small: ArrayQueue<Box<Payload>>,
+    large: ArrayQueue<Box<Payload>>,
+    /// The bytes that the large ones hold.
+    large_bytes: AtomicUsize,
+}
 
 impl Payloads {
-    /// More than this is freed, so that one huge operation does not keep its memory for good.
-    const MOST_BYTES: usize = 4 << 20;
+    /// A small one holds at most this many bytes.
+    const SMALL: usize = 128;
+    /// The large ones together hold at most this many. Any more are freed.
+    const MOST_BYTES: usize = 16 << 20;
 
     pub fn new(depth: usize) -> Self {
-        Self(ArrayQueue::new(depth))
-    }
-
-    pub fn take(&self) -> Box<Payload> {
-        self.0.pop().unwrap_or_default()
-    }
-
-    pub fn give(&self, mut payload: Box<Payload>) {
-        if payload.bytes.capacity() + payload.pieces.capacity() * size_of::<Piece>()
-            <= Self::MOST_BYTES
-        {
-            payload.bytes.clear();
-            payload.pieces.clear();
-            (payload.has_notice, payload.notice_is_sent) = (false, false);
-            (payload.ticket, payload.crossing) = (Ticket::default(), None);
-            drop(self.0.push(payload));
+        Self {
+            small: ArrayQueue::new(depth),
+            large: ArrayQueue::new(depth),
+            large_bytes: 0.into(),
         }
+    }
+
+    /// An empty payload that is about to hold `bytes`.
+    #[inline]
+    pub fn take(&self, bytes: usize) -> Box<Payload> {
+        let spare = (bytes <= Self::SMALL)
+            .then(|| self.small.pop())
+            .flatten()
+            .or_else(|| {
+                self.large.pop().inspect(|it| {
+                    self.large_bytes.fetch_sub(it.capacity(), Relaxed);
+                })
+            });
+        spare.unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn give(&self, payload: Option<Box<Payload>>) {
+        let Some(mut payload) = payload else { return };
+        payload.bytes.clear();
+        payload.pieces.clear();
+        (payload.has_notice, payload.notice_is_sent) = (false, false);
+        (payload.ticket, payload.crossing, payload.fetch) = (Ticket::default(), None, None);
+        let bytes = payload.capacity();
+        if bytes <= Self::SMALL {
+            return drop(self.small.push(payload));
+        }
+        let fits = self.large_bytes.fetch_add(bytes, Relaxed) + bytes <= Self::MOST_BYTES;
+        if !fits || self.large.push(payload).is_err() {
+            self.large_bytes.fetch_sub(bytes, Relaxed);
+        }
+    }
+}
+
+impl Payload {
+    fn capacity(&self) -> usize {
+        self.bytes.capacity() + self.pieces.capacity() * size_of::<Piece>()
     }
 }
 
@@ -105,20 +150,29 @@ pub(super) struct Pending {
     pub kind: Kind,
     pub stage: Stage,
     /// Why the core was asked to stop it.
-    pub stopped: Option<ErrorKind>,
+    pub stopped: Option<Error>,
+    /// Whether a receive's buffer holds a part of a message that was then withdrawn.
+    pub has_effect: bool,
+    /// Whether a large send has a word that says whether it stands.
+    pub has_ticket: bool,
+    /// Whether a core may read a large send out of its region.
+    pub is_lent: bool,
     /// Whether a receive has met its message, whose sender and tag are then in `peer` and `tag`.
     pub is_matched: bool,
     pub deadline: Moment,
     pub peer: Option<Peer>,
     pub tag: u64,
-    /// Before a receive matches, its mask. Afterwards, the token of a large message's sender.
-    pub word: u64,
+    /// A receive's mask.
+    pub mask: u64,
+    /// The number of a receive's message among those of its link.
+    pub arrival: u64,
     /// A received message's length.
     pub len: usize,
     /// The bytes streamed, or the pieces given to the core.
     pub done: usize,
     pub buffer: Option<Buffer>,
     pub payload: Option<Box<Payload>>,
+    pub marks: Marks,
 }
 
 impl Pending {
@@ -133,7 +187,12 @@ impl Pending {
             deadline,
             peer: peer.cloned(),
             tag: 0,
-            word: 0,
+            mask: 0,
+            arrival: 0,
+            has_effect: false,
+            has_ticket: false,
+            is_lent: false,
+            marks: Marks::new(),
             len: 0,
             done: 0,
             buffer: None,
@@ -163,81 +222,28 @@ impl Pending {
         }
     }
 
+    /// The longest message that a receive has room for.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.buffer
+            .as_ref()
+            .map_or(0, |it| if it.grows() { usize::MAX } else { it.len() })
+    }
+
+    /// Notes why work that a core holds is to end, and says whether it had not been stopped before.
+    pub fn defer_stop(&mut self, why: Error) -> bool {
+        self.deadline = Moment::NEVER;
+        let is_first = self.stopped.is_none();
+        self.stopped.get_or_insert(why);
+        is_first
+    }
+
     pub fn is_for(&self, peer: &Peer) -> bool {
         self.peer.as_ref() == Some(peer)
     }
 
     /// Whether it waits in its peer's queue of sends, and so bars later ones.
     pub fn bars_sends(&self) -> bool {
-        self.kind == Kind::Send && self.stage == Stage::Waiting
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Table {
-    slots: Vec<Option<Pending>>,
-    free: Vec<usize>,
-}
-
-impl Table {
-    #[inline]
-    fn token(index: usize, pending: &Pending) -> Token {
-        pending.receipt.id.0.wrapping_mul(MAX_DEPTH as u64) | index as u64
-    }
-
-    #[inline]
-    pub fn insert(&mut self, pending: Pending) -> Token {
-        let index = self.free.pop().unwrap_or_else(|| {
-            self.slots.push(None);
-            self.free.reserve(self.slots.len());
-            self.slots.len() - 1
-        });
-        Self::token(index, self.slots[index].insert(pending))
-    }
-
-    /// The operation that a token from another process names, if it is still in flight.
-    #[inline]
-    pub fn find(&mut self, token: Token) -> Option<&mut Pending> {
-        let index = token as usize % MAX_DEPTH;
-        self.slots
-            .get_mut(index)?
-            .as_mut()
-            .filter(|pending| Self::token(index, pending) == token)
-    }
-
-    /// The operation that one of the lane's own queues names.
-    #[inline]
-    pub fn get(&mut self, token: Token) -> &mut Pending {
-        self.slots[token as usize % MAX_DEPTH]
-            .as_mut()
-            .expect("queues hold only live operations")
-    }
-
-    #[inline]
-    pub fn remove(&mut self, token: Token) -> Pending {
-        let index = token as usize % MAX_DEPTH;
-        self.free.push(index);
-        self.slots[index]
-            .take()
-            .expect("an operation completes once")
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (Token, &Pending)> {
-        let slots = self.slots.iter().enumerate();
-        slots.filter_map(|(index, slot)| {
-            slot.as_ref()
-                .map(|pending| (Self::token(index, pending), pending))
-        })
-    }
-
-    /// The operations that pass `test`, oldest first.
-    pub fn tokens(&self, test: impl Fn(&Pending) -> bool) -> Vec<Token> {
-        let mut tokens: Vec<_> = self
-            .iter()
-            .filter(|(_, it)| test(it))
-            .map(|(token, _)| token)
-            .collect();
-        tokens.sort_unstable();
-        tokens
+        self.kind == Kind::Send && matches!(self.stage, Stage::Waiting | Stage::Gated)
     }
 }

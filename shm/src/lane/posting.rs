@@ -7,14 +7,18 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
+use super::gate::Marks;
 use super::pending::{Kind, Pending, Receipt};
+use super::worker::deregistered;
 use super::{Lane, State};
 use crate::abi::clock::Moment;
 use crate::abi::piece::MAX_PIECES;
 use crate::abi::record::{self, MAX_EAGER};
 use crate::abi::ring::Class;
 use crate::op::What;
-use crate::{Completion, Error, ErrorKind, Op, OpId, Peer, Result, Rights, ThreadMode, WouldBlock};
+use crate::{
+    Completion, Error, ErrorKind, Op, OpId, Peer, Region, Result, Rights, ThreadMode, WouldBlock,
+};
 
 /// The most sends that may wait for one peer, so that a slow one cannot use up the lane's depth.
 const MOST_WAITING: u64 = 256;
@@ -179,7 +183,14 @@ impl<M: ThreadMode> Lane<M> {
     /// [`ErrorKind::Cancelled`], or as it would have if that was too late. What a NIC already
     /// holds is waited for.
     pub fn cancel(&self, id: OpId) -> bool {
-        self.check_process().is_ok() && self.lock().worker.cancel(id)
+        if self.birthplace.is_forked() {
+            return false;
+        }
+        let mut state = self.lock();
+        state.read_events();
+        let was_in_flight = state.worker.cancel(id);
+        state.worker.leave_work();
+        was_in_flight
     }
 
     #[inline(always)]
@@ -229,41 +240,28 @@ impl<M: ThreadMode> Lane<M> {
                     context: op.context,
                     is_private,
                 };
-                let refusal = self.check(op).err();
-                self.leave(self.own(op, receipt, refusal));
+                self.leave(self.own(op, receipt, self.prepare(op)));
             }
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn launch_in(&self, state: &mut State, op: &mut Op<'_>, id: OpId, is_private: bool) {
         let receipt = Receipt {
             id,
             context: op.context,
             is_private,
         };
-        if let Op {
-            what: What::Nop,
-            notice: None,
-            ..
-        } = op
-            && state.worker.submit_nop(receipt)
-        {
-            return;
-        }
-        self.carry_in(state, op, receipt);
-    }
-
-    #[inline(never)]
-    fn carry_in(&self, state: &mut State, op: &mut Op<'_>, receipt: Receipt) {
-        let id = receipt.id;
-        let Some(outcome) = self
-            .check(op)
-            .err()
-            .map(Err)
-            .or_else(|| self.finish_at_once(state, op))
-        else {
-            return state.worker.begin(self.own(op, receipt, None));
+        let marks = self.prepare(op);
+        let outcome = match &marks {
+            Err(refusal) => Some(Err(refusal.clone())),
+            Ok(marks) if marks.is_empty() && state.worker.gated.is_empty() => {
+                self.finish_at_once(state, op)
+            }
+            Ok(_) => None,
+        };
+        let Some(outcome) = outcome else {
+            return state.worker.begin(self.own(op, receipt, marks));
         };
         let value = *outcome.as_ref().unwrap_or(&0);
         let completion = Completion::new(id, op.context, outcome.map(drop));
@@ -275,6 +273,29 @@ impl<M: ThreadMode> Lane<M> {
                 ..completion
             },
         );
+    }
+
+    /// Checks an operation, and marks the GPU work that it must follow.
+    #[inline(always)]
+    fn prepare(&self, op: &Op<'_>) -> Result<Marks> {
+        self.check(op)?;
+        if op.follows_stream() {
+            self.mark_streams(op)
+        } else {
+            Ok(Marks::new())
+        }
+    }
+
+    /// Checks the region of a buffer that is not this client's live one. Another client's will do.
+    #[cold]
+    fn check_borrowed(&self, region: &Region) -> Result<()> {
+        // First, so that a deregistration either finds this lane or is seen here.
+        region.context().progress.add_user(&self.handle());
+        if region.is_live() {
+            Ok(())
+        } else {
+            Err(deregistered())
+        }
     }
 
     /// Finds what is wrong with an operation as far as this end can tell.
@@ -290,6 +311,12 @@ impl<M: ThreadMode> Lane<M> {
             }
             (What::Copy { .. }, _) | (_, None) => {}
             _ => return invalid("only a read or a write can have a notification"),
+        }
+        if let What::SendBuffer { buffer, .. } | What::Recv { buffer, .. } = &op.what
+            && let Some((region, _)) = buffer.region()
+            && !region.is_live_in(&self.session.context)
+        {
+            self.check_borrowed(region)?;
         }
         match &op.what {
             What::Send { peer, .. } | What::SendBuffer { peer, .. } | What::Flush { peer } => {
@@ -356,23 +383,29 @@ impl<M: ThreadMode> Lane<M> {
     }
 
     /// Copies or holds all that an operation borrows.
-    fn own(&self, op: &mut Op<'_>, receipt: Receipt, refusal: Option<Error>) -> Pending {
+    fn own(&self, op: &mut Op<'_>, receipt: Receipt, marks: Result<Marks>) -> Pending {
         let deadline = Moment::after(op.timeout.unwrap_or(self.timeout()));
-        let new = |kind, peer| Pending::new(receipt, kind, deadline, peer);
-        if let Some(refusal) = refusal {
-            let mut payload = self.payloads.take();
-            payload.refusal = Some(refusal);
-            return Pending {
-                payload: Some(payload),
-                buffer: op.take_buffer(),
-                ..new(Kind::Refused, None)
-            };
-        }
+        let marks = match marks {
+            Ok(marks) => marks,
+            Err(refusal) => {
+                let mut payload = self.payloads.take(0);
+                payload.refusal = Some(refusal);
+                return Pending {
+                    payload: Some(payload),
+                    buffer: op.take_buffer(),
+                    ..Pending::new(receipt, Kind::Refused, deadline, None)
+                };
+            }
+        };
+        let new = |kind, peer| Pending {
+            marks,
+            ..Pending::new(receipt, kind, deadline, peer)
+        };
         let recipient = op.recipient().map(|peer| peer.resolved());
         recipient.inspect(|peer| peer.bar());
         match std::mem::replace(&mut op.what, What::Nop) {
             What::Send { tag, data, .. } => {
-                let mut payload = self.payloads.take();
+                let mut payload = self.payloads.take(data.len());
                 data.append_to(&mut payload.bytes);
                 Pending {
                     tag,
@@ -387,7 +420,7 @@ impl<M: ThreadMode> Lane<M> {
             },
             What::Recv { filter, buffer } => Pending {
                 tag: filter.tag,
-                word: filter.mask,
+                mask: filter.mask,
                 buffer: Some(buffer),
                 ..new(Kind::Recv, filter.peer)
             },
@@ -398,7 +431,10 @@ impl<M: ThreadMode> Lane<M> {
                 key,
                 pieces,
             } => {
-                let mut payload = self.payloads.take();
+                let notice_len = op.notice.map_or(0, |(_, data)| data.len());
+                let mut payload = self
+                    .payloads
+                    .take(size_of_val(pieces.as_slice()) + notice_len);
                 payload.pieces.extend_from_slice(pieces.as_slice());
                 (payload.remote, payload.has_notice) = (key.id, op.notice.is_some());
                 let tag = op.notice.map_or(0, |(tag, data)| {
@@ -418,7 +454,7 @@ impl<M: ThreadMode> Lane<M> {
                 offset,
                 atomic,
             } => {
-                let mut payload = self.payloads.take();
+                let mut payload = self.payloads.take(0);
                 (payload.remote, payload.atomic) = (key.id, Some((offset, atomic)));
                 Pending {
                     payload: Some(payload),

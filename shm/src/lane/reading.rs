@@ -1,9 +1,9 @@
 //! Receiving without completions: messages read in place, or by calls that block.
 
-use super::store::Arrival;
+use super::store::{Arrival, Body, Header, Stored};
 use super::worker::CORE;
 use super::{Lane, State};
-use crate::abi::record::{self, Run};
+use crate::abi::record::{self, MAX_EAGER, Run};
 use crate::abi::ring::Record;
 use crate::{Buffer, Error, ErrorKind, Filter, Message, Op, Peer, Received, Result, ThreadMode};
 
@@ -11,8 +11,8 @@ impl<M: ThreadMode> Lane<M> {
     /// Has `read` read the first message that passes `filter` where it lies, if one has come and no
     /// posted receive takes it. It is the fastest way to receive.
     ///
-    /// A message longer than [`MAX_IN_PLACE`](crate::MAX_IN_PLACE) gives [`ErrorKind::Truncated`],
-    /// and stays for a receive with a buffer.
+    /// A message longer than [`MAX_IN_PLACE`](crate::MAX_IN_PLACE) gives [`ErrorKind::Truncated`]
+    /// once, and stays for a receive with a buffer.
     ///
     /// # Panics
     /// If `read` calls this lane for anything but [`Lane::try_send`] and its variants.
@@ -27,7 +27,7 @@ impl<M: ThreadMode> Lane<M> {
         match state.read_next(&filter, read) {
             Ok(result) => Ok(Some(result)),
             // The copies keep the filter and the fast path's result in registers.
-            Err(read) => Ok(self.read_one(&mut state, &{ filter }, &mut Some(read))?),
+            Err(read) => Ok(self.read_one(&mut state, &{ filter }, MAX_EAGER, &mut Some(read))?),
         }
     }
 
@@ -37,10 +37,11 @@ impl<M: ThreadMode> Lane<M> {
         &self,
         state: &mut State,
         filter: &Filter<'_>,
+        room: usize,
         read: &mut Option<impl FnOnce(Message<'_>) -> R>,
     ) -> Result<Option<R>> {
         let mut result = None;
-        self.read(state, filter, 1, |message| {
+        self.read(state, filter, room, 1, |message| {
             result = read.take().map(|read| read(message))
         })?;
         Ok(result)
@@ -56,7 +57,7 @@ impl<M: ThreadMode> Lane<M> {
         read: impl FnMut(Message<'_>),
     ) -> Result<usize> {
         self.check_process()?;
-        self.read(&mut self.lock(), &filter, most, read)
+        self.read(&mut self.lock(), &filter, MAX_EAGER, most, read)
     }
 
     /// Waits for a message of any length, and has `read` read it: in place if it is small.
@@ -95,7 +96,8 @@ impl<M: ThreadMode> Lane<M> {
         mut read: Option<impl FnOnce(Message<'_>) -> R>,
     ) -> Result<R> {
         let outcome = self.wait_for(self.timeout(), |state| {
-            self.read_one(state, &filter, &mut read).transpose()
+            self.read_one(state, &filter, usize::MAX, &mut read)
+                .transpose()
         });
         match (outcome, read) {
             (Some(Err(error)), Some(read)) if error.kind() == ErrorKind::Truncated => {
@@ -141,21 +143,55 @@ impl<M: ThreadMode> Lane<M> {
         })
     }
 
+    /// Gives back a message that a receive has delivered, for the next receive that takes it. It goes
+    /// before the later messages of its sender that no receive has met. `arrival` is its completion's.
+    #[doc(hidden)]
+    pub fn unreceive(&self, peer: &Peer, tag: u64, arrival: u64, data: Vec<u8>) -> Result<()> {
+        self.check_process()?;
+        self.check_peer(peer)?;
+        let mut state = self.lock();
+        state.read_events();
+        let index = state.worker.link_for_store(peer);
+        let header = Header {
+            tag,
+            number: arrival,
+            has_truncated: false,
+        };
+        state.worker.put_back(
+            index,
+            Stored {
+                header,
+                body: Body::Returned(data),
+            },
+        );
+        state.worker.drop_if_spent(index);
+        Ok(())
+    }
+
+    /// `room` is the longest message that the caller can go on to receive in another way.
     #[inline(always)]
     fn read(
         &self,
         state: &mut State,
         filter: &Filter<'_>,
+        room: usize,
         most: usize,
         mut read: impl FnMut(Message<'_>),
     ) -> Result<usize> {
+        if !state.worker.gated.is_empty() && state.worker.holds_receive() {
+            state.turn(None);
+            return Ok(0);
+        }
         let (mut count, mut has_turned) = (0, false);
         while count < most {
-            if let Some((index, position)) = state.worker.find_stored(filter) {
+            if let Some((index, position)) = state.worker.find_stored(filter, room) {
                 match state.read_stored(index, position, &mut read) {
                     Ok(()) => count += 1,
                     Err(_) if count > 0 => break,
-                    Err(error) => return Err(error),
+                    Err(error) => {
+                        state.worker.link(index).store.note_truncation(position);
+                        return Err(error);
+                    }
                 }
                 continue;
             }
@@ -196,7 +232,10 @@ impl State {
     /// Whether a message in the ring that was last in use needs no matching.
     #[inline(always)]
     fn may_read_directly(&self) -> bool {
-        self.current != CORE && self.worker.stocked.is_empty() && self.worker.receives.is_empty()
+        self.current != CORE
+            && self.worker.stocked.is_empty()
+            && self.worker.receives.is_empty()
+            && self.worker.gated.is_empty()
     }
 
     /// The fast path: reads a lone message from the direct ring that was last in use, or gives
@@ -248,7 +287,7 @@ impl State {
             && matches!(label.kind, record::MESSAGE | record::RUN)
             && filter.takes_tag(label.word)
             && let Some(index) = worker.sender(ring, label.route)
-            && worker.first_receive(index, label.word).is_none()
+            && worker.receives.first(index, label.word).is_none()
             && let link = worker.link(index)
             && filter.takes_from(&link.peer)
         {
@@ -290,7 +329,8 @@ impl State {
         read: &mut impl FnMut(Message<'_>),
     ) -> Result<()> {
         let link = self.worker.link(index);
-        match link.store.get(position) {
+        let stored = link.store.get(position);
+        match (stored.header.tag, stored.arrival()) {
             (tag, Arrival::Whole(data)) => read(Message {
                 peer: &link.peer,
                 tag,

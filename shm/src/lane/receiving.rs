@@ -1,229 +1,93 @@
-//! The receiver's side of messages: matching, the stores, and the fetching of a large message.
+//! A receive that has met its message: the copy of a small one, and the fetching of a large one.
+//!
+//! A large message stays with its sender until the receiver has all of it. So either end can give
+//! up meanwhile at no cost to the other: the message, or the receive, goes back to wait for the next.
 
 #![forbid(unsafe_code)]
 
-use std::time::Duration;
-
-use super::link::Life;
-use super::pending::{Kind, Pending, Stage, Token};
-use super::store::{Arrival, Body};
+use super::pending::{Stage, Token};
+use super::store::{Arrival, Body, Header, Stored};
 use super::worker::Worker;
-use crate::abi::clock::Moment;
 use crate::abi::record::{self, Offer};
-use crate::{Buffer, Error, ErrorKind, Filter, Peer, Piece, Result, View};
+use crate::{Error, ErrorKind, Piece, Result, View};
 
-/// How long a store may be full with nothing taken from it before receives that it blocks fail.
-const STALL: Duration = Duration::from_millis(500);
-
-fn filter_of(pending: &Pending) -> Filter<'_> {
-    Filter {
-        peer: pending.peer.as_ref(),
-        tag: pending.tag,
-        mask: pending.word,
-    }
-}
-
-/// The link and the position of the first stored message that passes `filter`.
-fn search(worker: &Worker, filter: &Filter<'_>) -> Option<(usize, usize)> {
-    let in_link = |index: usize| {
-        let store = &worker.links[index].as_ref()?.store;
-        Some((index, store.position(|tag, _| filter.takes_tag(tag))?))
-    };
-    match filter.peer {
-        Some(peer) => in_link(worker.index_of(peer)?),
-        None => worker.stocked.iter().find_map(|&index| in_link(index)),
-    }
+/// What a receive keeps while it fetches a large message.
+#[derive(Clone, Copy)]
+pub(super) struct Fetch {
+    pub offer: Offer,
+    header: Header,
+    /// The receive's filter: its tag, and whether it named the sender.
+    filter: (u64, bool),
+    /// The link's count when the receive met the message.
+    matches: u64,
+    is_withdrawn: bool,
 }
 
 impl Worker {
-    #[inline(always)]
-    pub fn find_stored(&self, filter: &Filter<'_>) -> Option<(usize, usize)> {
-        if self.stocked.is_empty() {
-            None
-        } else {
-            search(self, filter)
-        }
-    }
-
-    pub fn begin_receive(&mut self, token: Token, index: Option<usize>, loss: Option<Error>) {
-        if self.match_stored(token) {
-            return;
-        }
-        if let Some(loss) = loss {
+    /// Gives a receive, which is in no queue, a message that fits.
+    pub fn accept(&mut self, token: Token, index: usize, header: Header, arrival: Arrival<'_>) {
+        let (pending, len) = (self.table.get(token), arrival.len());
+        let filter = (pending.tag, pending.peer.is_some());
+        self.meet(token, index, header, len);
+        let link = self.link(index);
+        link.matches += 1;
+        let matches = link.matches;
+        if let (Arrival::Offer(_), Some(loss)) = (arrival, link.peer.loss().cloned()) {
             return self.complete(token, Err(loss));
         }
-        self.receives.push_back(token);
-        index.into_iter().for_each(|index| self.dial(index));
-    }
-
-    /// Gives a receive its message if that is stored, and says whether it was.
-    fn match_stored(&mut self, token: Token) -> bool {
-        if self.stocked.is_empty() {
-            return false;
-        }
-        let pending = self.table.get(token);
-        let (peer, tag, mask) = (pending.peer.clone(), pending.tag, pending.word);
-        let Some((index, position)) = search(
-            self,
-            &Filter {
-                peer: peer.as_ref(),
-                tag,
-                mask,
-            },
-        ) else {
-            return false;
-        };
-        let (tag, arrival) = self.link(index).store.get(position);
-        let len = arrival.len();
-        if self.meet(token, index, tag, len) {
-            let (_, body) = self.link(index).store.remove(position);
-            self.accept(token, index, body.arrival());
-            self.note_removal(index);
-        }
-        true
-    }
-
-    /// For when receives turn out to be for a peer that has messages stored under another name.
-    pub fn match_stored_again(&mut self) {
-        for token in std::mem::take(&mut self.receives) {
-            if !self.match_stored(token) {
-                self.receives.push_back(token);
-            }
-        }
-    }
-
-    /// Follows the removal of a message from a link's store.
-    pub fn note_removal(&mut self, index: usize) {
-        // Its turn is over, so that no peer's store keeps another's waiting.
-        self.stocked.retain(|&other| other != index);
-        let link = self.link(index);
-        link.stalls_at = if link.store.is_full() {
-            Moment::after(STALL)
-        } else {
-            Moment::NEVER
-        };
-        let (stalls_at, is_empty) = (link.stalls_at, link.store.is_empty());
-        if is_empty && matches!(link.life, Life::Lost) {
-            return drop(self.remove_link(index));
-        }
-        if link.is_holding {
-            self.set_alarm(stalls_at);
-            self.make_busy(index);
-            self.needs_wakeup = true;
-        }
-        if !is_empty {
-            self.stocked.push_back(index);
-        }
-    }
-
-    /// Where in the queue the first posted receive for such a message is.
-    #[inline(always)]
-    pub fn first_receive(&mut self, index: usize, tag: u64) -> Option<usize> {
-        if self.receives.is_empty() {
-            return None;
-        }
-        let sender = &self.links[index].as_ref()?.peer;
-        self.receives.iter().position(|&token| {
-            let filter = filter_of(self.table.get(token));
-            filter.takes_tag(tag) && filter.takes_from(sender)
-        })
-    }
-
-    /// Gives a message to the first posted receive that takes it, or else to the store.
-    pub fn take_message(&mut self, index: usize, tag: u64, arrival: Arrival<'_>) {
-        while let Some(token) = self
-            .first_receive(index, tag)
-            .and_then(|at| self.receives.remove(at))
-        {
-            if self.meet(token, index, tag, arrival.len()) {
-                return self.accept(token, index, arrival);
-            }
-        }
-        if self.link(index).store.is_empty() {
-            self.stocked.push_back(index);
-        }
-        let link = self.link(index);
-        link.store.push(tag, arrival);
-        if link.store.is_full() && link.stalls_at == Moment::NEVER {
-            let stalls_at = Moment::after(STALL);
-            link.stalls_at = stalls_at;
-            self.set_alarm(stalls_at);
-            self.make_busy(index);
-        }
-    }
-
-    /// Tells a receive what its message is, and fails it if a larger buffer would do better.
-    fn meet(&mut self, token: Token, index: usize, tag: u64, len: usize) -> bool {
-        let sender = &self.links[index]
-            .as_ref()
-            .expect("a message has a link")
-            .peer;
-        let pending = self.table.get(token);
-        pending.peer.get_or_insert_with(|| sender.clone());
-        (pending.is_matched, pending.tag, pending.len) = (true, tag, len);
-        // A lost peer's large message cannot be fetched, so no buffer would.
-        let is_void = len > record::MAX_EAGER && sender.loss().is_some();
-        let takes = |buffer: &Buffer| buffer.grows() || len <= buffer.len();
-        let fits = is_void || pending.buffer.as_ref().is_some_and(takes);
-        if !fits {
-            let why =
-                format!("a message of {len} bytes does not fit; receive it into a larger buffer");
-            self.complete(token, Err(Error::new(ErrorKind::Truncated, why)));
-        }
-        fits
-    }
-
-    fn accept(&mut self, token: Token, index: usize, arrival: Arrival<'_>) {
-        let len = arrival.len();
-        if let (Arrival::Offer(_), Some(loss)) = (arrival, self.link(index).peer.loss().cloned()) {
-            return self.complete(token, Err(loss));
-        }
-        if !self
+        let buffer = self
             .table
             .get(token)
             .buffer
             .as_mut()
-            .is_some_and(|buffer| buffer.fit(len))
-        {
-            // Kept, it would fail every receive after this one too.
-            if let Arrival::Offer(offer) = arrival {
-                self.reply(index, record::DECLINE, offer.token.get(), 0);
-            }
-            let why = format!("cannot allocate {len} bytes for a message, which was declined");
-            return self.complete(token, Err(Error::new(ErrorKind::System, why).started(true)));
-        }
-        match arrival {
-            Arrival::Whole(data) => {
-                let buffer = self.table.get(token).buffer.as_mut();
-                let outcome = buffer.map_or(Ok(()), |buffer| buffer.write(0, data));
+            .expect("a receive has a buffer");
+        match (buffer.fit(len), arrival) {
+            (true, Arrival::Whole(data)) => {
+                let outcome = buffer.write(0, data);
                 self.complete(token, outcome.map_err(|error| error.started(true)));
             }
-            Arrival::Offer(offer) => self.fetch(token, index, offer),
+            (true, Arrival::Offer(offer)) => {
+                self.fetch(
+                    token,
+                    index,
+                    Fetch {
+                        offer,
+                        header,
+                        filter,
+                        matches,
+                        is_withdrawn: false,
+                    },
+                );
+            }
+            (false, _) => {
+                // Kept, it would fail every receive after this one too.
+                if let Arrival::Offer(offer) = arrival {
+                    self.reply(index, record::DECLINE, offer.token.get(), 0);
+                }
+                let why = format!("cannot allocate {len} bytes for a message, which was declined");
+                self.complete(token, Err(Error::new(ErrorKind::System, why).started(true)));
+            }
         }
     }
 
-    fn fetch(&mut self, token: Token, index: usize, offer: Offer) {
-        let link = self.link(index);
+    fn fetch(&mut self, token: Token, index: usize, fetch: Fetch) {
+        let (link, offer) = (self.link(index), fetch.offer);
+        link.fetching.insert(offer.token.get(), token);
         let is_direct = link.peer.is_direct();
         let pending = self.table.get(token);
-        pending.word = offer.token.get();
-        let into = pending.buffer.as_ref().and_then(|buffer| buffer.region());
-        let into = into.filter(|(region, _)| region.is_live_in(&self.context));
+        let buffer = pending.buffer.as_ref().expect("a receive has a buffer");
         // The lane can read into any buffer of the host's; a core or a GPU needs a region.
-        let is_on_host = pending
-            .buffer
-            .as_ref()
-            .is_some_and(|it| it.view().is_some());
-        let local = if is_direct && is_on_host {
-            Some(0)
-        } else {
-            into.map(|(_, offset)| offset as u64)
+        let local = match buffer.region() {
+            _ if is_direct && buffer.view().is_some() => Some(0),
+            into => into
+                .filter(|(region, _)| region.is_live_in(&self.context))
+                .map(|it| it.1 as u64),
         };
+        let payload = pending.payload.insert(self.payloads.take(0));
+        payload.fetch = Some(fetch);
         let Some(local) = local.filter(|_| offer.region.get() != 0) else {
-            pending.stage = Stage::Filling;
-            return self.reply(index, record::ASK, offer.token.get(), token);
+            return self.ask_for_fragments(token, index);
         };
-        let payload = pending.payload.insert(self.payloads.take());
         payload.remote = offer.region.get();
         payload.pieces.push(Piece {
             local,
@@ -234,99 +98,139 @@ impl Worker {
         self.make_busy(index);
     }
 
-    /// Follows a receive's reading of its message out of the sender's region.
-    pub fn end_pull(&mut self, token: Token, index: usize, outcome: Result<()>) {
+    fn fetch_of(&mut self, token: Token) -> &mut Fetch {
+        let payload = self.table.get(token).payload.as_mut();
+        payload
+            .and_then(|it| it.fetch.as_mut())
+            .expect("the receive has met a large message")
+    }
+
+    fn is_fetch_withdrawn(&mut self, token: Token, index: usize) -> bool {
+        let fetch = *self.fetch_of(token);
+        fetch.is_withdrawn || self.link(index).is_withdrawn(Arrival::Offer(fetch.offer))
+    }
+
+    fn ask_for_fragments(&mut self, token: Token, index: usize) {
         let pending = self.table.get(token);
-        let offer = pending.word;
-        match outcome {
-            Ok(()) => {
-                pending.stage = Stage::Taken;
-                self.reply(index, record::TAKEN, offer, token);
-            }
+        (pending.stage, pending.done) = (Stage::Filling, 0);
+        let offer = self.fetch_of(token).offer.token.get();
+        self.reply(index, record::ASK, offer, token);
+    }
+
+    /// Follows a receive's attempt to read its message out of the sender's region.
+    pub fn end_pull(&mut self, token: Token, index: usize, outcome: Result<()>) {
+        if outcome.is_ok() && self.finish_fetch(token, index) {
+            return;
+        }
+        match self.is_fetch_withdrawn(token, index) {
+            true => self.receive_again(token, index),
             // The sender can still send what it holds, whatever became of its region's ids.
-            Err(_) => {
-                (pending.stage, pending.done) = (Stage::Filling, 0);
-                self.reply(index, record::ASK, offer, token);
-            }
+            false => self.ask_for_fragments(token, index),
         }
     }
 
-    fn large_receive(&mut self, index: usize, token: Token, stage: Stage) -> Option<&mut Pending> {
-        let peer = &self.links[index].as_ref()?.peer;
-        self.table
-            .find(token)
-            .filter(|pending| pending.stage == stage && pending.is_for(peer))
+    /// Completes a receive that has every byte, unless its sender gave the message up first.
+    fn finish_fetch(&mut self, token: Token, index: usize) -> bool {
+        let offer = self.fetch_of(token).offer;
+        let way = self.link(index).peer.way().filter(|way| way.is_direct());
+        let ticket = offer.ticket.get();
+        let stands = ticket == 0 || way.is_none_or(|way| way.offers_received().settle(ticket));
+        if stands {
+            self.reply(index, record::TAKEN, offer.token.get(), 0);
+            self.complete(token, Ok(()));
+        }
+        stands
     }
 
     /// Says whether the fragment was one that a correct sender could have sent.
     pub fn take_fragment(&mut self, index: usize, token: Token, data: View<'_>) -> bool {
-        let Some(pending) = self.large_receive(index, token, Stage::Filling) else {
+        let sender = &self.links[index]
+            .as_ref()
+            .expect("a packet has a link")
+            .peer;
+        // The fragments of a receive that has ended may still be on their way.
+        let Some(pending) = self
+            .table
+            .find(token)
+            .filter(|it| it.stage == Stage::Filling && it.is_for(sender))
+        else {
             return true;
         };
         let (done, end) = (pending.done, pending.done + data.len());
         if end > pending.len {
             return false;
         }
+        pending.done = end;
         if let Some(Err(error)) = pending.buffer.as_mut().map(|it| it.write(done, data)) {
             self.stop(token, error);
-            return true;
-        }
-        pending.done = end;
-        if end == pending.len {
-            self.complete(token, Ok(()));
+        } else if end == pending.len {
+            // If it has been withdrawn, the packet that says so follows.
+            self.finish_fetch(token, index);
         }
         true
     }
 
-    pub fn take_confirmation(&mut self, index: usize, token: Token) {
-        if self.large_receive(index, token, Stage::Taken).is_some() {
-            self.complete(token, Ok(()));
+    pub fn take_withdrawal(&mut self, index: usize, offer: Token) {
+        let link = self.link(index);
+        let is_it = |it: &Stored| matches!(it.body, Body::Offer(it) if it.token.get() == offer);
+        if let Some(&token) = link.fetching.get(&offer) {
+            self.fetch_of(token).is_withdrawn = true;
+            // A receive that is reading hears of it when it has finished.
+            if self.table.get(token).stage == Stage::Filling {
+                self.receive_again(token, index);
+            }
+        } else if let Some(position) = link.store.position(is_it) {
+            link.store.remove(position);
+            self.note_removal(index);
         }
     }
 
-    pub fn take_withdrawal(&mut self, index: usize, offer: Token) {
+    /// Has a receive whose message was withdrawn wait for the next.
+    fn receive_again(&mut self, token: Token, index: usize) {
+        let Fetch {
+            offer,
+            matches,
+            filter: (tag, names_sender),
+            ..
+        } = *self.fetch_of(token);
         let link = self.link(index);
-        let is_it = |_, body: &Body| matches!(body, Body::Offer(it) if it.token.get() == offer);
-        if let Some(position) = link.store.position(is_it) {
-            link.store.remove(position);
-            return self.note_removal(index);
-        }
-        // A receive that is still reading hears of it when it has finished.
-        let peer = link.peer.clone();
-        let waits =
-            |it: &Pending| matches!(it.stage, Stage::Filling | Stage::Taken) && it.word == offer;
-        for token in self
-            .table
-            .tokens(|it| it.kind == Kind::Recv && waits(it) && it.is_for(&peer))
-        {
+        // It could only get a later message than they have, which would break the order.
+        if link.matches > matches {
             let why = format!(
-                "{} withdrew the message; its send failed or was cancelled",
-                peer.address()
+                "{} withdrew the message while it was being received, and later receives have \
+                 its later messages",
+                link.peer.address()
             );
-            self.complete(
+            return self.complete(
                 token,
                 Err(Error::new(ErrorKind::Cancelled, why).started(true)),
             );
         }
+        link.fetching.remove(&offer.token.get());
+        let pending = self.table.get(token);
+        pending.peer.take_if(|_| !names_sender);
+        (pending.stage, pending.is_matched, pending.tag) = (Stage::Waiting, false, tag);
+        (pending.len, pending.done, pending.has_effect) = (0, 0, true);
+        self.payloads.give(pending.payload.take());
+        self.begin_receive(token);
     }
 
-    /// The error for a receive from `peer`, or from any, that a stalled store blocks.
-    pub fn stall(&self, peer: Option<&Peer>) -> Option<Error> {
-        let links = self
-            .stocked
-            .iter()
-            .filter_map(|&index| self.links[index].as_deref());
-        let mut full = links.filter(|link| link.store.is_full() && link.is_live());
-        let link = full.find(|link| {
-            peer.is_none_or(|peer| *peer == link.peer) && link.stalls_at <= Moment::now()
-        })?;
-        let (address, count, (tag, _)) = (link.peer.address(), link.store.len(), link.store.get(0));
-        Some(Error::new(
-            ErrorKind::StoreFull,
-            format!(
-                "{address} is held back by {count} of its messages that no receive has matched, the \
-                 first with tag {tag:#x}; receive those first"
-            ),
-        ))
+    /// Ends a receive that has met a large message and is in no queue, and leaves that for the next.
+    pub fn stop_fetch(&mut self, token: Token, index: usize, why: Error) {
+        let Fetch { offer, header, .. } = *self.fetch_of(token);
+        let stands = !self.is_fetch_withdrawn(token, index);
+        if stands && self.table.get(token).stage == Stage::Filling {
+            self.reply(index, record::PUT_BACK, offer.token.get(), 0);
+        }
+        self.complete(token, Err(why.started(true)));
+        if stands {
+            self.put_back(
+                index,
+                Stored {
+                    header,
+                    body: Body::Offer(offer),
+                },
+            );
+        }
     }
 }

@@ -12,7 +12,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::View;
 use crate::abi::duplex::Outlet;
-use crate::abi::record::{Credit, WINDOW};
+use crate::abi::offers::OfferWords;
+use crate::abi::record::{Credit, MESSAGE_GROWTH, WINDOW};
 use crate::abi::ring::{Class, Label, Producer, Slot, units_for};
 
 pub(crate) enum SendPath {
@@ -30,15 +31,36 @@ pub(crate) struct Window {
     sent: AtomicU64,
     /// The receiver's cursor for each [`Class`].
     cursors: [AtomicU64; 2],
+    /// What the cores have added to the window for the distance.
+    growth: AtomicU64,
 }
 
 impl Window {
+    pub fn sent(&self) -> u64 {
+        self.sent.load(Relaxed)
+    }
+
+    pub fn widen(&self, units: u64) {
+        self.growth.fetch_add(units, Relaxed);
+    }
+
+    /// Takes the growth away, and says how much it was.
+    pub fn narrow(&self) -> u64 {
+        self.growth.swap(0, Relaxed)
+    }
+
+    /// Whether little has gone since `sent` had, and little is still on its way.
+    pub fn is_idle_since(&self, sent: u64) -> bool {
+        self.sent()
+            <= (sent + WINDOW).min(self.cursors[Class::Message as usize].load(Relaxed) + WINDOW / 2)
+    }
+
     #[inline(always)]
     fn take<const SHARED: bool>(&self, class: Class, units: u64) -> bool {
-        let room = if class == Class::Message {
-            WINDOW - WINDOW / 8
-        } else {
-            WINDOW
+        let growth = self.growth.load(Relaxed);
+        let room = match class {
+            Class::Message => WINDOW - WINDOW / 8 + growth.min(MESSAGE_GROWTH),
+            Class::Control => WINDOW + growth,
         };
         let limit = self.cursors[class as usize].load(Relaxed) + room;
         let within = |sent: u64| Some(sent + units).filter(|&sent| sent <= limit);
@@ -70,6 +92,14 @@ impl SendPath {
             Self::Direct(outlet) => outlet,
             Self::Routed { core, .. } => core,
         }
+    }
+
+    pub fn offers_sent(&self) -> &OfferWords {
+        self.outlet().offers_sent()
+    }
+
+    pub fn offers_received(&self) -> &OfferWords {
+        self.outlet().offers_received()
     }
 
     /// The ring, for one who has taken credit or needs none.

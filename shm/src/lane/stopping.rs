@@ -1,89 +1,96 @@
-//! Ending operations early: cancellation, deadlines, and receives that a full store blocks.
+//! Ending operations early: cancellation, deadlines, deregistration, and receives that a full store
+//! blocks.
 
 #![forbid(unsafe_code)]
 
-use super::pending::{Kind, Stage, Token};
+use super::pending::{Kind, Pending, Stage, Token};
 use super::worker::Worker;
 use crate::abi::clock::Moment;
-use crate::abi::record;
 use crate::{Error, ErrorKind, OpId};
 
 impl Worker {
     /// Says whether the operation was still in flight.
     pub fn cancel(&mut self, id: OpId) -> bool {
-        let found = self
-            .table
-            .iter()
-            .find(|(_, pending)| pending.receipt.id == id);
-        let Some((token, _)) = found else {
-            return false;
-        };
-        self.stop(token, ErrorKind::Cancelled.into());
-        true
+        let token = self.table.token_of(id);
+        token
+            .map(|token| self.stop(token, ErrorKind::Cancelled.into()))
+            .is_some()
     }
 
+    /// Stops the operations on a region that is being deregistered.
+    pub fn stop_work_on(&mut self, region: u128) {
+        let uses_it = |pending: &Pending| {
+            let local = pending.buffer.as_ref().and_then(|buffer| buffer.region());
+            local.is_some_and(|(local, _)| local.key().id == region)
+        };
+        let tokens = self.table.tokens(uses_it);
+        // So that none of them takes the message that another puts back.
+        tokens.iter().for_each(|&token| self.receives.remove(token));
+        for token in tokens {
+            let why = "the operation's local region was deregistered while it was in flight";
+            self.stop(token, Error::new(ErrorKind::Cancelled, why));
+        }
+    }
+
+    /// Stops an operation, unless it has completed; stopping one can complete another.
     pub fn stop(&mut self, token: Token, why: Error) {
+        let Some(pending) = self.table.find(token) else {
+            return;
+        };
         self.needs_wakeup = true;
-        let pending = self.table.get(token);
-        if pending.stage == Stage::WithCore {
-            pending.deadline = Moment::NEVER;
-            if pending.stopped.replace(why.kind()).is_none() && self.submitting != Some(token) {
-                self.cancels.push_back(token);
-                self.submit_loose();
+        let (kind, stage, is_matched) = (pending.kind, pending.stage, pending.is_matched);
+        if stage == Stage::WithCore {
+            if pending.defer_stop(why) && self.submitting != Some(token) {
+                self.cancel_with_core(0, token);
             }
             return;
         }
-        let (kind, stage, is_matched, offer) = (
-            pending.kind,
-            pending.stage,
-            pending.is_matched,
-            pending.word,
-        );
-        let index = pending.peer.clone().and_then(|peer| self.index_of(&peer));
-        let link_queues = index
-            .and_then(|index| self.links[index].as_mut())
-            .into_iter()
-            .flat_map(|link| link.queues());
-        for queue in link_queues.chain([&mut self.receives, &mut self.nops]) {
-            if let Some(position) = queue.iter().position(|&other| other == token) {
-                queue.remove(position);
-            }
+        let started = pending.has_effect || matches!(stage, Stage::Staging | Stage::Notifying);
+        let Some(index) = pending.peer.clone().and_then(|peer| self.index_of(&peer)) else {
+            self.nops.retain(|&other| other != token);
+            return self.complete(token, Err(why.started(started)));
+        };
+        let link = self.link(index);
+        let queue = match (kind, stage) {
+            (Kind::Send, Stage::Waiting | Stage::Gated) | (_, Stage::Notifying) => &mut link.sends,
+            (Kind::Send, _) => return self.withdraw(index, token, why),
+            (Kind::Recv, _) => &mut link.pulls,
+            _ => &mut link.transfers,
+        };
+        if let Some(position) = queue.iter().position(|&other| other == token) {
+            queue.remove(position);
         }
-        // A large message that is withdrawn is never delivered, however much of it has gone.
-        let started = is_matched || matches!(stage, Stage::Staging | Stage::Notifying);
-        self.complete(token, Err(why.started(started)));
-        match (index, kind) {
-            (Some(index), Kind::Send) if stage != Stage::Waiting => {
-                self.reply(index, record::WITHDRAW, token, 0)
-            }
-            (Some(index), Kind::Recv) if is_matched => self.reply(index, record::DECLINE, offer, 0),
-            _ => {}
+        match is_matched {
+            true => self.stop_fetch(token, index, why),
+            false => self.complete(token, Err(why.started(started))),
         }
+    }
+
+    /// Asks the core to stop an operation that it holds, or with a `route`, to withdraw an offer.
+    pub fn cancel_with_core(&mut self, route: u32, token: Token) {
+        self.cancels.push_back((route, token));
+        self.submit_loose();
     }
 
     /// Does what the alarm was set for, and sets it again.
     #[cold]
     pub fn ring_alarm(&mut self) {
         let now = Moment::now();
-        for token in self.table.tokens(|pending| pending.deadline <= now) {
-            // Stopping one operation can let another complete.
-            let Some(pending) = self.table.find(token) else {
-                continue;
-            };
-            let error = match pending.peer.clone() {
-                Some(peer) => Error::from(ErrorKind::TimedOut).because(self.explain_wait(&peer)),
-                None => ErrorKind::TimedOut.into(),
-            };
-            self.stop(token, error);
+        let late = self.table.tokens(|pending| pending.deadline <= now);
+        // So that none of them takes the message that another puts back.
+        late.iter().for_each(|&token| self.receives.remove(token));
+        for token in late {
+            if self.table.find(token).is_some() {
+                let error = self.time_out(token);
+                self.stop(token, error);
+            }
         }
-        self.alarm = self
-            .table
-            .iter()
-            .map(|(_, pending)| pending.deadline)
-            .min()
-            .unwrap_or(Moment::NEVER);
-        for position in (0..self.receives.len()).rev() {
-            let token = self.receives[position];
+        let deadlines = self.table.iter().map(|(_, pending)| pending.deadline);
+        self.alarm = deadlines.min().unwrap_or(Moment::NEVER);
+        for token in self.table.tokens(|pending| pending.kind == Kind::Recv) {
+            if !self.receives.contains(token) {
+                continue;
+            }
             let peer = self.table.get(token).peer.clone();
             if let Some(error) = self.stall(peer.as_ref()) {
                 self.stop(token, error);
@@ -94,21 +101,40 @@ impl Worker {
         for index in self.busy.clone() {
             self.dial(index);
         }
-        let links = self
+        self.narrow_idle_windows();
+    }
+
+    fn time_out(&self, token: Token) -> Error {
+        let (pending, error) = (self.table.at(token), Error::from(ErrorKind::TimedOut));
+        if !pending.marks.is_empty() {
+            return error.because(
+                "its CUDA stream had not finished; if a running kernel waits for this operation, \
+                 post it with Stream::Unordered",
+            );
+        }
+        let stores = self
             .stocked
             .iter()
             .filter_map(|&index| self.links[index].as_ref());
-        // A store that has stalled is looked at again, for the receives that are posted later.
-        let again = Moment::after(std::time::Duration::from_millis(100));
-        let next_stall = links
-            .map(|link| {
-                if link.stalls_at > now {
-                    link.stalls_at
-                } else {
-                    again
-                }
+        let too_long = stores
+            .filter(|link| {
+                pending.kind == Kind::Recv
+                    && pending.peer.as_ref().is_none_or(|it| *it == link.peer)
             })
-            .min();
-        self.set_alarm(next_stall.unwrap_or(Moment::NEVER));
+            .find_map(|link| {
+                let passes =
+                    |tag: u64| !pending.is_matched && (tag ^ pending.tag) & pending.mask == 0;
+                let position = link
+                    .store
+                    .position(|it| it.header.has_truncated && passes(it.header.tag))?;
+                Some(link.store.get(position).arrival().len())
+            });
+        match (too_long, &pending.peer) {
+            (Some(len), _) => error.because(format!(
+                "a message of {len} bytes waits for a larger buffer"
+            )),
+            (_, Some(peer)) => error.because(self.explain_wait(peer)),
+            (_, None) => error,
+        }
     }
 }

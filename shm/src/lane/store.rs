@@ -5,15 +5,20 @@
 use std::collections::VecDeque;
 
 use crate::View;
-use crate::abi::record::Offer;
+use crate::abi::record::{MESSAGE_GROWTH, Offer};
+use crate::abi::ring::UNIT;
 
 /// Above this many bytes the sender is held back, until half are gone.
 const FULL: usize = 1 << 20;
 const SMALL: usize = 46;
+/// An emptied store keeps room for so many messages.
+const KEPT: usize = 1024;
 
 pub(super) enum Body {
     Small(u8, [u8; SMALL]),
     Bytes(Vec<u8>),
+    /// The application's own memory, which it gave back; the sender is not held to account for it.
+    Returned(Vec<u8>),
     Offer(Offer),
 }
 
@@ -24,6 +29,21 @@ pub(super) enum Arrival<'a> {
     Offer(Offer),
 }
 
+/// What is known of a message besides its bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Header {
+    pub tag: u64,
+    /// Its place among the messages of its link.
+    pub number: u64,
+    /// Whether it has failed a receive that was too small. It passes over any others.
+    pub has_truncated: bool,
+}
+
+pub(super) struct Stored {
+    pub header: Header,
+    pub body: Body,
+}
+
 impl Arrival<'_> {
     pub fn len(&self) -> usize {
         match self {
@@ -31,69 +51,81 @@ impl Arrival<'_> {
             Self::Offer(offer) => offer.len.get() as usize,
         }
     }
+
+    pub fn to_body(self) -> Body {
+        match self {
+            Self::Whole(data) if data.len() <= SMALL => {
+                let mut bytes = [0; SMALL];
+                data.read(0, &mut bytes[..data.len()]);
+                Body::Small(data.len() as u8, bytes)
+            }
+            Self::Whole(data) => Body::Bytes(data.to_vec()),
+            Self::Offer(offer) => Body::Offer(offer),
+        }
+    }
 }
 
-impl Body {
+impl Stored {
     pub fn arrival(&self) -> Arrival<'_> {
-        match self {
-            Self::Small(len, bytes) => Arrival::Whole(View::from(&bytes[..usize::from(*len)])),
-            Self::Bytes(bytes) => Arrival::Whole(bytes.into()),
-            Self::Offer(offer) => Arrival::Offer(*offer),
+        match &self.body {
+            Body::Small(len, bytes) => Arrival::Whole(View::from(&bytes[..usize::from(*len)])),
+            Body::Bytes(bytes) | Body::Returned(bytes) => Arrival::Whole(bytes.into()),
+            Body::Offer(offer) => Arrival::Offer(*offer),
         }
     }
 
     fn cost(&self) -> usize {
-        size_of::<(u64, Self)>()
-            + if let Self::Bytes(bytes) = self {
-                bytes.len()
-            } else {
-                0
-            }
+        match &self.body {
+            Body::Bytes(bytes) => size_of::<Self>() + bytes.len(),
+            _ => size_of::<Self>(),
+        }
     }
 }
 
 #[derive(Default)]
 pub(super) struct Store {
-    messages: VecDeque<(u64, Body)>,
+    /// In the order of their numbers.
+    messages: VecDeque<Stored>,
     bytes: usize,
     is_full: bool,
 }
 
 impl Store {
-    pub fn push(&mut self, tag: u64, arrival: Arrival<'_>) {
-        let body = match arrival {
-            Arrival::Whole(data) if data.len() <= SMALL => {
-                let mut bytes = [0; SMALL];
-                data.read(0, &mut bytes[..data.len()]);
-                Body::Small(data.len() as u8, bytes)
-            }
-            Arrival::Whole(data) => Body::Bytes(data.to_vec()),
-            Arrival::Offer(offer) => Body::Offer(offer),
-        };
-        self.bytes += body.cost();
+    pub fn insert(&mut self, message: Stored) {
+        self.bytes += message.cost();
         self.is_full |= self.bytes > FULL;
-        self.messages.push_back((tag, body));
+        let is_earlier = |other: &Stored| other.header.number < message.header.number;
+        match self.messages.back().is_none_or(is_earlier) {
+            true => self.messages.push_back(message),
+            false => self
+                .messages
+                .insert(self.messages.partition_point(is_earlier), message),
+        }
     }
 
-    pub fn position(&self, test: impl Fn(u64, &Body) -> bool) -> Option<usize> {
-        self.messages
-            .iter()
-            .position(|(tag, body)| test(*tag, body))
+    pub fn position(&self, test: impl Fn(&Stored) -> bool) -> Option<usize> {
+        self.messages.iter().position(test)
     }
 
-    pub fn get(&self, position: usize) -> (u64, Arrival<'_>) {
-        let (tag, body) = &self.messages[position];
-        (*tag, body.arrival())
+    pub fn get(&self, position: usize) -> &Stored {
+        &self.messages[position]
     }
 
-    pub fn remove(&mut self, position: usize) -> (u64, Body) {
-        let (tag, body) = self
+    pub fn note_truncation(&mut self, position: usize) {
+        self.messages[position].header.has_truncated = true;
+    }
+
+    pub fn remove(&mut self, position: usize) -> Stored {
+        let message = self
             .messages
             .remove(position)
             .expect("the position was just found");
-        self.bytes -= body.cost();
+        self.bytes -= message.cost();
         self.is_full &= self.bytes > FULL / 2;
-        (tag, body)
+        if self.messages.is_empty() {
+            self.messages.shrink_to(KEPT);
+        }
+        message
     }
 
     pub fn len(&self) -> usize {
@@ -108,8 +140,9 @@ impl Store {
         self.is_full
     }
 
-    /// Whether the sender has gone on long after it was held back, as no correct one can.
-    pub fn is_overrun(&self) -> bool {
-        self.bytes > 8 * FULL
+    /// Whether the sender has gone on long after it was held back, as no correct one can. The
+    /// shortest messages take ten times as much room here as on their way.
+    pub fn is_overrun(&self, can_grow: bool) -> bool {
+        self.bytes > 8 * FULL + usize::from(can_grow) * 10 * MESSAGE_GROWTH as usize * UNIT
     }
 }

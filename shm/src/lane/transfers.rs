@@ -12,7 +12,7 @@ use super::worker::Worker;
 use crate::abi::fault::Fault;
 use crate::abi::memory::{Atomic, Direction};
 use crate::abi::piece::MAX_PIECES;
-use crate::abi::record::{self, AtomicRequest, CopyHead, Outcome, PIECES_A_RECORD};
+use crate::abi::record::{self, AtomicRequest, CopyHead, Outcome, PIECES_A_RECORD, Pull};
 use crate::abi::ring::{Class, Label, units_for};
 use crate::{Error, ErrorKind, Result, View};
 
@@ -47,7 +47,9 @@ impl Worker {
         }
         let link = self.link(index);
         // Tokens rise in the order of the posts.
-        link.with_core == 0 && link.sends.iter().all(|&send| send > token)
+        link.with_core == 0
+            && link.offered.front().is_none_or(|&send| send > token)
+            && link.sends.iter().all(|&send| send > token)
     }
 
     /// Follows the end of work that the lane carried out itself, and has taken out of its queue.
@@ -98,6 +100,30 @@ impl Worker {
                 };
                 self.submit(kind, route, token, request.as_bytes().into())
             }
+            (Kind::Recv, Some(payload)) => {
+                let (local, offset) = pending
+                    .buffer
+                    .as_ref()
+                    .and_then(|it| it.region())
+                    .expect("a core copies regions");
+                let pull = Pull {
+                    offer: payload
+                        .fetch
+                        .expect("only a large message is read")
+                        .offer
+                        .token,
+                    local: local.key().id.into(),
+                    offset: (offset as u64).into(),
+                };
+                // The core takes no other transfer in the middle of a page list.
+                self.submitting.is_none()
+                    && self.pieces_with_core < MAX_PIECES
+                    && self.submit(record::PULL, route, token, pull.as_bytes().into())
+                    && {
+                        self.pieces_with_core += 1;
+                        true
+                    }
+            }
             (_, None) => self.submit(record::FLUSH, route, token, (&[]).into()),
             (_, Some(payload)) => {
                 if is_new {
@@ -121,6 +147,7 @@ impl Worker {
             self.table.get(token).stage = Stage::WithCore;
             self.link(index).with_core += usize::from(kind != Kind::Recv);
             self.room_with_core -= 1;
+            self.with_core += 1;
         }
         is_handed
     }
@@ -172,7 +199,8 @@ impl Worker {
         (pending.payload, pending.done) = (Some(payload), done);
         if is_handed {
             self.submitting = None;
-            self.cancels.extend(pending.stopped.map(|_| token));
+            self.cancels
+                .extend(pending.stopped.is_some().then_some((0, token)));
         }
         is_handed
     }
@@ -180,8 +208,8 @@ impl Worker {
     /// Gives the core the records that belong to no link, and says whether there were any.
     pub fn submit_loose(&mut self) -> bool {
         let mut moved = false;
-        while let Some(&token) = self.cancels.front()
-            && self.submit(record::CANCEL, 0, token, (&[]).into())
+        while let Some(&(route, token)) = self.cancels.front()
+            && self.submit(record::CANCEL, route, token, (&[]).into())
         {
             self.cancels.pop_front();
             moved = true;
@@ -195,10 +223,9 @@ impl Worker {
         while let Some(&token) = self.nops.front() {
             if let Err(absence) = self.core.as_ref().map_err(Error::clone) {
                 self.complete(token, Err(absence));
-            } else if let receipt = self.table.get(token).receipt
-                && self.submit_nop(receipt)
-            {
-                self.table.remove(token);
+            } else if self.submit(record::NOP, 0, token, (&[]).into()) {
+                self.table.get(token).stage = Stage::WithCore;
+                self.with_core += 1;
             } else {
                 break;
             }
@@ -220,13 +247,18 @@ impl Worker {
         let Some(outcome) = payload.load::<Outcome>() else {
             return;
         };
+        self.with_core -= 1;
+        if pending.kind == Kind::Nop {
+            return self.complete(token, Ok(()));
+        }
         self.room_with_core += 1;
-        let (kind, stopped, peer) = (pending.kind, pending.stopped, pending.peer.clone());
+        let (kind, stopped, peer) = (pending.kind, pending.stopped.clone(), pending.peer.clone());
         if let Some(payload) = &pending.payload {
             self.pieces_with_core -= payload.pieces.len();
             if let Some(way) = peer.as_ref().and_then(|peer| peer.resolved().way())
                 && payload.has_notice
                 && outcome.fault != 0
+                && outcome.notified == 0
             {
                 way.refund(units_for(payload.bytes.len()));
             }
@@ -234,21 +266,22 @@ impl Worker {
         let loss = peer.as_ref().and_then(|peer| peer.loss().cloned());
         let result = match outcome.fault {
             0 => Ok(()),
-            code => Err(
-                failure(Fault::from_code(code), stopped, loss.clone(), payload)
-                    .started(outcome.started != 0),
-            ),
+            code => Err(failure(
+                Fault::from_code(code),
+                stopped.clone(),
+                loss.clone(),
+                payload,
+            )
+            .started(outcome.started != 0)),
         };
         let index = peer
             .and_then(|peer| self.index_of(&peer))
             .filter(|_| loss.is_none());
         match (kind, index, stopped) {
+            // The core has told the sender.
+            (Kind::Recv, ..) if result.is_ok() => self.complete(token, result),
             (Kind::Recv, Some(index), None) => self.end_pull(token, index, result),
-            (Kind::Recv, Some(index), Some(why)) => {
-                let offer = self.table.get(token).word;
-                self.reply(index, record::DECLINE, offer, 0);
-                self.complete(token, Err(Error::from(why).started(true)));
-            }
+            (Kind::Recv, Some(index), Some(why)) => self.stop_fetch(token, index, why),
             (Kind::Recv, None, _) => {
                 self.complete(
                     token,
@@ -266,14 +299,9 @@ impl Worker {
 }
 
 #[cold]
-fn failure(
-    fault: Fault,
-    stopped: Option<ErrorKind>,
-    loss: Option<Error>,
-    payload: View<'_>,
-) -> Error {
+fn failure(fault: Fault, stopped: Option<Error>, loss: Option<Error>, payload: View<'_>) -> Error {
     let error = match (fault, stopped, loss) {
-        (Fault::Cancelled, Some(why), _) => why.into(),
+        (Fault::Cancelled, Some(why), _) => why,
         (Fault::PeerLost, _, Some(loss)) => loss,
         _ => Error::from(fault),
     };

@@ -3,12 +3,13 @@
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 use std::{io, mem};
 
 use zerocopy::IntoBytes;
 
 use super::link::Life;
-use super::pending::{Payloads, Stage};
+use super::pending::Payloads;
 use super::store::Arrival;
 use super::waiting::Watch;
 use super::worker::{CORE, Worker};
@@ -16,7 +17,7 @@ use crate::abi::clock::Moment;
 use crate::abi::inline::InlineCore;
 use crate::abi::poll_set::PollSet;
 use crate::abi::record::{self, Credit, MAX_DEPTH, Run, WINDOW};
-use crate::abi::ring::{Record, units_for};
+use crate::abi::ring::{Label, Record, units_for};
 use crate::session::{Event, EventQueue, Neighbour, Session};
 use crate::{Error, ErrorKind, Filter, View};
 
@@ -83,14 +84,24 @@ impl State {
 
     /// Takes a turn, and says whether it found work. A small message that passes `wanted`, and that
     /// no posted receive takes, is left at the head of the ring `self.current`.
+    #[inline(always)]
     pub fn turn(&mut self, wanted: Option<&Filter<'_>>) -> bool {
+        let core_worked = match &self.inline_core {
+            Some(core) => !mem::take(&mut self.core_is_resting) && core.turn(),
+            None => false,
+        };
+        self.has_worked |= core_worked;
+        self.worker.needs_wakeup |= core_worked;
+        self.turn_rings(wanted) | core_worked
+    }
+
+    /// All of a turn but the inline core's part.
+    pub fn turn_rings(&mut self, wanted: Option<&Filter<'_>>) -> bool {
         self.turns = self.turns.wrapping_add(1);
         self.credit = BURST as u32;
         let mut worked = self.read_events();
-        if let Some(core) = &self.inline_core
-            && !mem::take(&mut self.core_is_resting)
-        {
-            worked |= core.turn();
+        if !self.worker.gated.is_empty() {
+            worked |= self.worker.open_gate();
         }
         self.rings.begin_turn(GLANCES);
         let mut found = false;
@@ -112,6 +123,7 @@ impl State {
         if worker.alarm != Moment::NEVER && Moment::now() >= worker.alarm {
             worker.ring_alarm();
         }
+        worker.activity.note_turn(worker.has_work());
         worker.needs_wakeup |= worked;
         self.has_worked |= worked;
         worked
@@ -155,18 +167,8 @@ impl State {
         let Some(inlet) = self.rings.get(index) else {
             return Halt::Done;
         };
-        let mut nops = 0;
-        while index == CORE
-            && nops < most
-            && inlet.ring().take_kind(record::NOP, |_| Some(())).is_some()
-        {
-            nops += 1;
-        }
-        if nops > 0 {
-            self.worker.end_nops(nops, || Ok(()));
-        }
         let mut halt = Halt::Done;
-        for _ in nops..most {
+        for _ in 0..most {
             halt = match inlet.ring().peek() {
                 Ok(Some(record)) => self.worker.take_record(index, record, wanted),
                 Ok(None) => break,
@@ -198,7 +200,7 @@ impl State {
     /// Holds a peer's messages back while its store is full, and sends the credit that is due.
     fn pace_sender(&mut self, index: usize) -> bool {
         let link = self.worker.link(index);
-        let is_full = link.store.is_full();
+        let is_full = link.is_full;
         let changed = mem::replace(&mut link.is_holding, is_full) != is_full;
         if !matches!(link.life, Life::Routed) {
             self.rings
@@ -273,6 +275,10 @@ impl State {
                 retry,
             } => self.worker.note_absence(&address, reason, retry),
             Event::Parted(neighbour) => self.part(&neighbour),
+            Event::Deregistered(region, is_done) => {
+                self.worker.stop_work_on(region);
+                is_done.inspect(|it| it.store(true, Release));
+            }
         }
     }
 
@@ -336,9 +342,8 @@ impl Worker {
     ) -> Halt {
         if ring == CORE && label.kind >= record::CLOSE {
             match label.kind {
-                record::NOP => self.end_nops(1, || Ok(())),
                 record::DONE => self.take_outcome(label.word, payload),
-                kind => self.take_news(kind, label.route, payload),
+                _ => self.take_news(label, payload),
             }
             return Halt::Done;
         }
@@ -353,7 +358,7 @@ impl Worker {
             && is_readable(self.link(index).run_taken)
             && wanted.takes_tag(label.word)
             && wanted.takes_from(&self.link(index).peer)
-            && self.first_receive(index, label.word).is_none()
+            && self.receives.first(index, label.word).is_none()
         {
             return Halt::Wanted;
         }
@@ -364,7 +369,7 @@ impl Worker {
             .take_packet(index, label.kind, label.word, payload)
             .is_some();
         let link = self.link(index);
-        if is_sound && !link.store.is_overrun() && link.replies.len() <= 4 * MAX_DEPTH {
+        if is_sound && !link.store.is_overrun(ring == CORE) && link.replies.len() <= 4 * MAX_DEPTH {
             return Halt::Done;
         }
         if ring != CORE {
@@ -384,10 +389,11 @@ impl Worker {
             record::RUN => Run::of(payload, mem::take(&mut self.link(index).run_taken))?
                 .for_each(|data| self.take_message(index, word, Arrival::Whole(data))),
             record::OFFER => self.take_message(index, word, Arrival::Offer(payload.load()?)),
-            record::ASK => self.take_answer(index, word, Stage::Streaming(token()?)),
-            record::TAKEN => self.take_answer(index, word, Stage::Confirming(token()?)),
+            record::ASK => self.take_request(index, word, Some(token()?)),
+            record::PUT_BACK => self.take_request(index, word, None),
+            record::TAKEN => self.take_acceptance(index, word),
             record::FRAGMENT => self.take_fragment(index, word, payload).then_some(())?,
-            record::CONFIRM => self.take_confirmation(index, word),
+
             record::WITHDRAW => self.take_withdrawal(index, word),
             record::DECLINE => self.take_decline(index, word),
             record::CREDIT => self.link(index).peer.way()?.open_window(payload.load()?),
@@ -396,20 +402,23 @@ impl Worker {
         Some(())
     }
 
-    #[cold]
-    fn take_news(&mut self, kind: u8, route: u32, payload: View<'_>) {
-        let payload = payload.to_vec();
-        if kind == record::OPENED
-            && let Ok(peer) = serde_json::from_slice(&payload)
-        {
-            self.open_route(&peer, route);
-        }
-        if kind == record::CLOSE
-            && let Some(&index) = self.by_route.get(&route)
-        {
-            let cause = String::from_utf8_lossy(&payload).replace(char::is_control, " ");
-            let why = format!("{} {cause}", self.link(index).peer.address());
-            self.lose(index, Error::new(ErrorKind::PeerLost, why));
+    fn take_news(&mut self, Label { kind, route, word }: Label, payload: View<'_>) {
+        match (kind, self.by_route.get(&route).copied()) {
+            (record::OPENED, _) => {
+                if let Ok(peer) = serde_json::from_slice(&payload.to_vec()) {
+                    self.open_route(&peer, route);
+                }
+            }
+            (record::CLOSE, Some(index)) => {
+                let cause =
+                    String::from_utf8_lossy(&payload.to_vec()).replace(char::is_control, " ");
+                let why = format!("{} {cause}", self.link(index).peer.address());
+                self.lose(index, Error::new(ErrorKind::PeerLost, why));
+            }
+            (record::WIDEN, Some(index)) => self.widen(index, word),
+            (record::OFFER_TAKEN, Some(index)) => self.take_acceptance(index, word),
+            (record::OFFER_WITHDRAWN, Some(index)) => self.end_withdrawal(index, word),
+            _ => {}
         }
     }
 

@@ -31,7 +31,7 @@ const NAP: Duration = Duration::from_millis(1);
 pub(super) struct Watch {
     /// Whether a change to the state must wake the poller.
     is_watched: bool,
-    has_watcher: bool,
+    pub has_watcher: bool,
     /// Makes the poller readable when the alarm is due, for an event loop.
     timer: OwnedFd,
     timer_is_set: bool,
@@ -63,7 +63,7 @@ impl Watch {
     fn set_timer(&mut self, after: Option<Duration>) {
         self.timer_is_set = after.is_some();
         let it_value = after
-            .and_then(|after| after.max(NAP).try_into().ok())
+            .and_then(|after| after.max(Duration::from_nanos(1)).try_into().ok())
             .unwrap_or_default();
         let setting = Itimerspec {
             it_interval: Timespec::default(),
@@ -119,12 +119,40 @@ impl State {
     fn begin_watch(&mut self, rest: Option<Duration>) -> Option<Duration> {
         (self.watch.is_watched, self.worker.needs_wakeup) = (true, false);
         self.watch.alarm = self.worker.alarm;
-        let nap = self.worker.is_staging.then_some(NAP);
-        [rest, nap, self.worker.alarm.remaining()]
+        [rest, self.next_alarm()]
             .into_iter()
             .flatten()
             .min()
             .map(|it| it.max(NAP))
+    }
+
+    /// When the lane next needs a turn that nothing will wake it for.
+    pub fn next_alarm(&self) -> Option<Duration> {
+        let nap = self.worker.is_staging.then_some(NAP);
+        [nap, self.worker.alarm.remaining()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// For the service thread: takes the rings' wake-ups, and says whether an event loop has lost one.
+    pub fn take_wake_ups(&mut self) -> bool {
+        let mut was_woken = !self.watch.is_watched;
+        self.events.poller.wait(Some(Duration::ZERO), |token| {
+            if token != OTHER {
+                self.rings.answer(token as usize);
+                was_woken = true;
+            }
+        });
+        was_woken
+    }
+
+    /// Makes the descriptor readable if an event loop waits for it, until that arms it again.
+    pub fn alert_event_loop(&mut self) {
+        if self.worker.activity.is_armed.swap(false, Relaxed) {
+            self.watch.is_watched = false;
+            self.watch.set_timer(Some(Duration::ZERO));
+        }
     }
 }
 
@@ -150,7 +178,7 @@ impl<M: ThreadMode> Lane<M> {
         );
         let mut began = None;
         let mut left = || timeout.saturating_sub(began.get_or_insert_with(Instant::now).elapsed());
-        let (mut attempts, mut is_sleepy) = (0u32, false);
+        let (mut attempts, mut is_sleepy, mut has_slept) = (0u32, false, false);
         let result = loop {
             let mut state = self.lock();
             // The last attempt before a sleep comes after the flags are armed.
@@ -162,15 +190,22 @@ impl<M: ThreadMode> Lane<M> {
             let result = attempt(&mut state);
             state.core_is_resting = false;
             if result.is_some() {
+                if has_slept {
+                    state.worker.leave_work();
+                }
                 break result;
             }
             let has_worked = std::mem::take(&mut state.has_worked);
             attempts += 1;
             if timeout.is_zero() || (is_sleepy || attempts.is_multiple_of(64)) && left().is_zero() {
+                state.worker.leave_work();
                 break None;
             }
             match rest.filter(|_| !has_worked) {
-                Some(rest) => self.sleep(state, rest, left()),
+                Some(rest) => {
+                    has_slept = true;
+                    self.sleep(state, rest, left());
+                }
                 None if !has_worked && self.lingers() => {
                     state.linger();
                     drop(state);
@@ -200,6 +235,7 @@ impl<M: ThreadMode> Lane<M> {
         }
         let timeout = state.begin_watch(rest).map_or(left, |due| due.min(left));
         state.watch.has_watcher = true;
+        self.activity.is_asleep.store(true, Relaxed);
         // An inline core can be watched only through its descriptor.
         let futexes = (state.inline_core.is_none()).then(|| state.rings.enter_futexes());
         drop(state);
@@ -213,6 +249,7 @@ impl<M: ThreadMode> Lane<M> {
             None => self.take_wake_ups(timeout),
         };
         (state.watch.has_watcher, state.watch.is_watched) = (false, false);
+        self.activity.is_asleep.store(false, Relaxed);
         if M::SHARED {
             *wakeups() += 1;
             woken.notify_all();
@@ -247,6 +284,7 @@ impl<M: ThreadMode> Lane<M> {
         }
         let mut state = self.take_wake_ups(Duration::ZERO);
         state.watch.is_watched = false;
+        self.activity.is_armed.store(false, Relaxed);
         let rest = state.prepare_to_sleep();
         let is_idle = !state.turn(None) && state.worker.completions.is_empty();
         let Some(rest) = rest.filter(|_| is_idle) else {
@@ -254,6 +292,7 @@ impl<M: ThreadMode> Lane<M> {
         };
         let due = state.begin_watch(rest);
         state.watch.set_timer(due);
+        self.activity.is_armed.store(true, Relaxed);
         true
     }
 }

@@ -9,17 +9,27 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::link::Link;
-use super::pending::{Kind, Payloads, Pending, Receipt, Table, Token};
+use super::pending::{Kind, Payloads, Pending, Receipt, Stage, Token};
+use super::progress::Activity;
+use super::receives::Receives;
+use super::table::Table;
 use crate::abi::address::Address;
 use crate::abi::clock::Moment;
 use crate::abi::duplex::Outlet;
-use crate::abi::record;
+
 use crate::abi::ring::{Burst, Class, Label};
 use crate::session::Context;
 use crate::{Completion, Error, Peer, Result, View};
 
 /// The index of the ring from the core. A direct link's ring has the link's own index.
 pub(super) const CORE: usize = 0;
+
+pub(super) fn deregistered() -> Error {
+    Error::new(
+        crate::ErrorKind::InvalidInput,
+        "the local region has been deregistered",
+    )
+}
 
 pub(super) struct Worker {
     pub context: Arc<Context>,
@@ -44,14 +54,18 @@ pub(super) struct Worker {
 
     pub table: Table,
     pub payloads: Arc<Payloads>,
-    /// The receives that have not met a message, in order.
-    pub receives: VecDeque<Token>,
+    pub receives: Receives,
+    /// How many of the links' stores are full.
+    pub full_stores: usize,
+    /// The operations that wait for the GPU, and those that must stay behind them, in order.
+    pub gated: Vec<Token>,
     /// Nops that wait for room.
     pub nops: VecDeque<Token>,
-    /// Nops that the core has. It answers them in order, so they need no place in the table.
-    pub nops_with_core: VecDeque<Receipt>,
-    /// Operations that the core must still be told to stop.
-    pub cancels: VecDeque<Token>,
+    /// What the core must still be told to stop, as for [`Worker::cancel_with_core`].
+    pub cancels: VecDeque<(u32, Token)>,
+    /// How many operations the core holds.
+    pub with_core: usize,
+    pub activity: Arc<Activity>,
     /// A page list that the core has only a part of. No other may be started meanwhile.
     pub submitting: Option<Token>,
     pub pieces_with_core: usize,
@@ -79,7 +93,6 @@ impl Worker {
         payloads: Arc<Payloads>,
     ) -> Self {
         Self {
-            context,
             lane_id,
             number: 0,
             is_shared,
@@ -93,9 +106,13 @@ impl Worker {
             stocked: VecDeque::new(),
             table: Table::default(),
             payloads,
-            receives: VecDeque::new(),
+            receives: Receives::default(),
+            full_stores: 0,
+            gated: Vec::new(),
+            with_core: 0,
+            activity: context.progress.new_activity(),
             nops: VecDeque::new(),
-            nops_with_core: VecDeque::new(),
+
             cancels: VecDeque::new(),
             submitting: None,
             pieces_with_core: 0,
@@ -106,6 +123,7 @@ impl Worker {
             private: Vec::new(),
             alarm: Moment::NEVER,
             needs_wakeup: false,
+            context,
         }
     }
 
@@ -135,33 +153,71 @@ impl Worker {
         self.alarm = self.alarm.min(moment);
     }
 
+    /// Whether anything is in flight that needs this lane's turns, and not only the core's.
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.table.len() > self.with_core || !self.busy.is_empty() || !self.cancels.is_empty()
+    }
+
+    /// Has the service thread look soon if there is work, since the caller may not come back.
+    #[inline(always)]
+    pub fn leave_work(&self) {
+        if self.has_work() {
+            self.activity.note_work();
+        }
+    }
+
+    /// As [`Worker::begin`], for an operation that another thread left. Its region was live then.
+    pub fn begin_left(&mut self, pending: Pending) {
+        let region = pending.buffer.as_ref().and_then(|buffer| buffer.region());
+        let is_dead = region.is_some_and(|(region, _)| !region.is_live());
+        if !is_dead || pending.kind == Kind::Refused {
+            return self.begin(pending);
+        }
+        let token = self.table.insert(pending);
+        self.complete(token, Err(deregistered()));
+    }
+
     /// Takes an operation in, and gets it as far as it can go now.
     pub fn begin(&mut self, mut pending: Pending) {
-        // A send that was left for this thread may have barred what has become an alias since.
+        self.needs_wakeup = true;
+        self.set_alarm(pending.deadline);
+        let is_awaited = pending.receipt.is_private;
+        if pending.marks.is_empty() && self.gated.is_empty() {
+            let token = self.table.insert(pending);
+            self.dispatch(token);
+        } else {
+            pending.stage = Stage::Gated;
+            let token = self.table.insert(pending);
+            self.gated.push(token);
+            self.open_gate();
+        }
+        if !is_awaited {
+            self.leave_work();
+        }
+    }
+
+    /// Starts an operation that is in the table and in no queue.
+    pub fn dispatch(&mut self, token: Token) {
+        let pending = self.table.get(token);
+        // A send may have barred what has become an alias since.
         if pending.bars_sends()
             && let Some(alias) = pending.peer.take_if(|peer| !peer.is(peer.resolved()))
         {
             pending.peer.insert(alias.resolved().clone()).bar();
             alias.unbar();
         }
-        self.needs_wakeup = true;
-        self.set_alarm(pending.deadline);
-        let kind = pending.kind;
+        let pending = self.table.at(token);
         let peer = pending.peer.as_ref();
         let (index, loss) = (
             peer.and_then(|peer| self.index_of(peer)),
             peer.and_then(Peer::loss).cloned(),
         );
-        let token = self.table.insert(pending);
-        match (kind, index, loss) {
-            (Kind::Recv, index, loss) => self.begin_receive(token, index, loss),
+        match (pending.kind, index, loss) {
+            (Kind::Recv, ..) => self.begin_receive(token),
             (Kind::Refused, ..) => {
-                let refusal = self
-                    .table
-                    .get(token)
-                    .payload
-                    .as_mut()
-                    .and_then(|payload| payload.refusal.take());
+                let payload = self.table.get(token).payload.as_mut();
+                let refusal = payload.and_then(|payload| payload.refusal.take());
                 self.complete(token, refusal.map_or(Ok(()), Err));
             }
             (_, _, Some(loss)) => self.complete(token, Err(loss)),
@@ -238,53 +294,33 @@ impl Worker {
         }
     }
 
-    /// Says whether there was room.
-    #[inline(always)]
-    pub fn submit_nop(&mut self, receipt: Receipt) -> bool {
-        let has_room = self.submit(record::NOP, 0, 0, (&[]).into());
-        if has_room {
-            self.nops_with_core.push_back(receipt);
-            self.needs_wakeup = true;
-        }
-        has_room
-    }
-
-    /// Ends up to `count` of the nops that the core has, oldest first.
-    pub fn end_nops(&mut self, count: usize, result: impl Fn() -> Result<()>) {
-        let end = |receipt: &Receipt| Completion::new(receipt.id, receipt.context, result());
-        let nops = &mut self.nops_with_core;
-        let count = count.min(nops.len());
-        if count > 1 && !nops.range(..count).any(|receipt| receipt.is_private) {
-            // With a known length, each is built where it will lie.
-            self.completions.extend(nops.range(..count).map(end));
-            nops.drain(..count);
-            self.needs_wakeup = true;
-        } else {
-            for _ in 0..count {
-                if let Some(receipt) = self.nops_with_core.pop_front() {
-                    self.report(receipt, end(&receipt));
-                }
-            }
-        }
-    }
-
     /// Ends an operation that is in no queue.
     #[inline]
     pub fn complete(&mut self, token: Token, result: Result<()>) {
         self.complete_with(token, result, 0);
     }
 
-    pub fn complete_with(&mut self, token: Token, result: Result<(), Error>, value: u64) {
-        let pending = self.table.remove(token);
+    pub fn complete_with(&mut self, token: Token, mut result: Result<(), Error>, value: u64) {
+        let mut pending = self.table.remove(token);
         if let Some(peer) = pending.peer.as_ref().filter(|_| pending.bars_sends()) {
             peer.unbar();
+        }
+        match pending.kind {
+            Kind::Send => result = self.close_send(token, &pending, result),
+            Kind::Recv => {
+                self.receives.remove(token);
+                if let Some(fetch) = pending.payload.as_ref().and_then(|it| it.fetch.as_ref())
+                    && let Some(index) = pending.peer.as_ref().and_then(|it| self.index_of(it))
+                {
+                    self.link(index).fetching.remove(&fetch.offer.token.get());
+                }
+            }
+            _ => {}
         }
         if result.is_err() {
             pending.peer.as_ref().and_then(Peer::report_loss);
         }
-        if let Some(payload) = pending.payload {
-            self.payloads.give(payload);
-        }
+        self.payloads.give(pending.payload.take());
         let completion = Completion {
             id: pending.receipt.id,
             context: pending.receipt.context,
@@ -292,6 +328,7 @@ impl Worker {
             peer: pending.peer.filter(|_| pending.is_matched),
             tag: if pending.is_matched { pending.tag } else { 0 },
             len: pending.len,
+            arrival: pending.arrival,
             value,
             buffer: pending
                 .buffer

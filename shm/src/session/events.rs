@@ -32,11 +32,13 @@ pub(crate) enum Event {
     },
     /// The other end of a direct link is gone.
     Parted(Arc<Neighbour>),
+    /// The work on this region must stop. The flag is set once it has.
+    Deregistered(u128, Option<Arc<AtomicBool>>),
 }
 
 pub(crate) struct EventQueue {
     has_events: AtomicBool,
-    event: SegQueue<Event>,
+    queue: SegQueue<Event>,
     /// What the lane sleeps on.
     pub poller: Arc<Poller>,
 }
@@ -45,13 +47,13 @@ impl EventQueue {
     pub fn new(poller: Arc<Poller>) -> Self {
         Self {
             has_events: false.into(),
-            event: SegQueue::new(),
+            queue: SegQueue::new(),
             poller,
         }
     }
 
     pub fn post(&self, event: Event) {
-        self.event.push(event);
+        self.queue.push(event);
         self.has_events.store(true, Release);
         self.poller.wake();
     }
@@ -64,6 +66,13 @@ impl EventQueue {
     /// The next event. Call it until there is none.
     pub fn take(&self) -> Option<Event> {
         self.has_events.swap(false, AcqRel);
-        self.event.pop()
+        self.queue.pop()
+    }
+}
+
+/// For GPU work that the lane waits for.
+impl std::task::Wake for EventQueue {
+    fn wake(self: Arc<Self>) {
+        self.poller.wake();
     }
 }

@@ -1,14 +1,15 @@
 //! A client's attachment: all that its lanes and regions share, and none of the data path.
 //!
 //! A service thread reads the control sockets of the engine and of direct peers. It hands out and
-//! recalls regions, stages foreign memory, notices deaths and attaches again, so that none of this
-//! waits for the application to call.
+//! recalls regions, stages foreign memory, notices deaths, attaches again and turns idle lanes, so
+//! that none of this waits for the application to call.
 
 #![forbid(unsafe_code)]
 
 mod attachment;
 mod contact;
 mod events;
+mod gpus;
 mod kernel_line;
 mod neighbour;
 mod regions;
@@ -33,6 +34,8 @@ use crate::abi::folder;
 use crate::abi::fork::Birthplace;
 use crate::abi::inline::InlineCore;
 use crate::abi::poller::Poller;
+use crate::abi::record::MAX_DEPTH;
+use crate::lane::Progress;
 use crate::{Error, ErrorKind, Options, Result, ThreadLevel};
 use attachment::Attachment;
 use contact::Contact;
@@ -89,6 +92,8 @@ pub(crate) struct Context {
     _cookie: Box<u128>,
     patience: Duration,
     pub birthplace: Birthplace,
+    pub progress: Progress,
+    pub gpus: gpus::Gpus,
 }
 
 #[derive(Default)]
@@ -204,11 +209,21 @@ impl Context {
         };
         name.check()
             .map_err(|why| Error::new(ErrorKind::InvalidInput, why))?;
+        if !(1..=MAX_DEPTH).contains(&options.depth) {
+            let why = format!(
+                "a lane's depth must be from 1 to {MAX_DEPTH}, not {}",
+                options.depth
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, why));
+        }
+        let poller = Arc::new(Poller::new().map_err(|cause| Error::system("attach", cause))?);
         let cookie = Box::new(random()?);
         Ok(Self {
             state: Mutex::default(),
             changed: Condvar::new(),
-            poller: Arc::new(Poller::new().map_err(|cause| Error::system("attach", cause))?),
+            progress: Progress::new(Arc::clone(&poller)),
+            gpus: gpus::Gpus::default(),
+            poller,
             identity: Attach {
                 namespace: name.namespace,
                 name: name.name,
@@ -259,6 +274,13 @@ impl Context {
             );
             Err(Error::new(ErrorKind::TimedOut, why))
         })
+    }
+
+    /// Stops the operations of this process that have the region `id`, which is no longer live, as
+    /// their local memory.
+    pub fn stop_work_on(&self, id: u128) -> Result<()> {
+        drop(self.enter()?);
+        self.progress.stop_work_on(id, self.patience)
     }
 
     pub fn name(&self) -> &str {

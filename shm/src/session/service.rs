@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Context;
 use crate::abi::folder;
+use crate::lane::Rounds;
 
 /// How often a client without an engine looks for one.
 const RETRY: Duration = Duration::from_millis(100);
@@ -16,14 +17,15 @@ impl Context {
     pub(super) fn serve(&self, daemon: Option<Option<PathBuf>>) {
         let mut tried_at = Instant::now();
         let mut timeout = None;
-        let mut ready = Vec::new();
+        let (mut ready, mut rounds) = (Vec::new(), Rounds::default());
         loop {
+            ready.clear();
             self.poller.wait(timeout, |token| ready.push(token));
             let mut state = self.lock();
             if state.is_stopping {
                 break;
             }
-            for token in ready.drain(..) {
+            for &token in &ready {
                 self.hear_engine(&mut state, token);
                 self.hear_contact(&mut state, token);
             }
@@ -48,6 +50,10 @@ impl Context {
             // Their owners' destructors are the application's code.
             drop(released);
             self.changed.notify_all();
+            timeout = timeout
+                .into_iter()
+                .chain(rounds.make(&self.progress, &ready))
+                .min();
         }
         let mut state = self.lock();
         state.engine.take().inspect(|engine| engine.channel.close());

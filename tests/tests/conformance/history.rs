@@ -32,7 +32,6 @@ struct Message {
     /// `Unknown` until its operation completes.
     effect: Effect,
     is_met: bool,
-    is_delivered: bool,
 }
 
 /// Messages and notifications, by their tags, which are all different.
@@ -54,7 +53,6 @@ impl History {
             is_ordered,
             effect: Effect::Unknown,
             is_met: false,
-            is_delivered: false,
         };
         self.messages.insert(tag, message);
         if is_ordered {
@@ -72,7 +70,15 @@ impl History {
         let message = message.unwrap_or_else(|| panic!("message {tag:#x} is made up, or repeated"));
         assert!(!message.is_met, "message {tag:#x} came twice");
         assert_eq!(message.to, by, "message {tag:#x} went astray");
-        (message.is_met, message.is_delivered) = (true, is_delivered);
+        // One whose receive failed goes to the next receive, behind those that were matched meanwhile.
+        message.is_met = is_delivered;
+        if !is_delivered {
+            message.is_ordered = false;
+            self.streams
+                .entry((message.from, by))
+                .or_default()
+                .retain(|&other| other != tag);
+        }
         if message.is_ordered {
             self.meetings.push((by, receive, tag));
         }
@@ -121,7 +127,7 @@ impl History {
             }
         }
         self.messages.retain(|tag, it| {
-            let is_sound = !(it.is_delivered && it.effect == Effect::None);
+            let is_sound = !(it.is_met && it.effect == Effect::None);
             assert!(
                 is_sound,
                 "message {tag:#x} failed with no effect, and was delivered"

@@ -373,13 +373,7 @@ impl World {
         let effect = Effect::of(&completion.result);
         let mut excuses: Vec<_> = stop.into_iter().collect();
         match work {
-            Work::Send(tag) => {
-                self.history.complete(tag, effect);
-                // Its receive may have been cancelled.
-                excuses.extend(
-                    (message(tag).len() > corelane::MAX_IN_PLACE).then_some(ErrorKind::Cancelled),
-                );
-            }
+            Work::Send(tag) => self.history.complete(tag, effect),
             Work::Receive if completion.peer.is_some() => {
                 let (life, tag) = (self.members[who].life, completion.tag);
                 to = Some(
@@ -434,7 +428,9 @@ impl World {
                 // An atomic is never replayed, so a broken link may leave its outcome unknown.
                 excuses.extend((effect == Effect::Unknown).then_some(ErrorKind::Transport));
             }
-            Work::Receive | Work::Flush => {}
+            // A send that it waited for may have been stopped.
+            Work::Flush => excuses.extend([ErrorKind::Cancelled, ErrorKind::TimedOut]),
+            Work::Receive => {}
         }
         if to.is_some_and(|to| self.history.dead.contains(&to)) {
             excuses.extend([ErrorKind::PeerLost, ErrorKind::Unreachable]);

@@ -6,3 +6,4 @@ mod hostile;
 mod limits;
 mod lives;
 mod rogue;
+mod vouching;

@@ -109,7 +109,13 @@ impl DirectLink {
         describe: impl Fn() -> Option<Op<'a>>,
     ) {
         while let Some(op) = describe() {
-            if lane.post(op.context(step.0.into())).is_ok() {
+            if lane
+                .post(
+                    op.context(step.0.into())
+                        .stream(corelane::Stream::Unordered),
+                )
+                .is_ok()
+            {
                 return;
             }
             ended.extend(lane.wait(NAP).map(outcome));
