@@ -88,7 +88,7 @@ pub fn run(flags: &Flags, cpus: &Cpus, seconds: f64, as_json: bool) -> Result<()
     let bar = progress(steps.sum());
     let mut failures = 0;
     for round in 1..=rounds {
-        if bar.is_hidden() {
+        if bar.is_hidden() && groups.iter().any(|it| round <= rounds_of(it.0)) {
             eprintln!("round {round} of {rounds}");
         }
         for (group, probes) in groups.iter_mut().filter(|it| round <= rounds_of(it.0)) {

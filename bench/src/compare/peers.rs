@@ -220,7 +220,7 @@ impl Peers {
 }
 
 /// Runs one of our programs for a peer, which prints a pass as JSON.
-fn own_pass(
+pub fn own_pass(
     name: &str,
     command: &mut Command,
     transport: Transport,

@@ -415,19 +415,24 @@ fn link() -> Vec<Comparison> {
             let work = format!("{rtt_us} µs: share of the link, {work}");
             Comparison::new(work, LinkShare, on_model(link, hosting, case))
         };
-        let pages = |work, read, test| {
-            row(work, Hosting::Inline, page_list(4096, read))
-                .against([Probe::Ucx(ucx_on_model(link, test, 4096, Some(256)))])
-                .bound(AtLeast(0.95))
-                .target(AtLeast(1.0))
+        let pages = |work, read, endpoints| {
+            let ucx = Probe::UcxPages {
+                link,
+                read,
+                endpoints,
+            };
+            row(work, Hosting::Inline, page_list(4096, read)).against([ucx])
         };
+        let filling = |row: Comparison| row.bound(AtLeast(0.95)).target(AtLeast(1.0));
         let messages = Case {
             memory: Memory::Plain,
             ..case(Test::Rate, 1 << 20)
         };
         [
-            pages("4 KiB pages written", false, "ucp_put_bw"),
-            pages("4 KiB pages read", true, "ucp_get"),
+            filling(pages("4 KiB pages written", false, 1)),
+            // Each endpoint is a queue pair, with 16 reads in flight.
+            filling(pages("4 KiB pages read", true, 16)),
+            pages("4 KiB pages read", true, 1),
             row(
                 "1 MiB messages from plain memory, daemons",
                 Hosting::Daemon,

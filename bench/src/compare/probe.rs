@@ -8,7 +8,7 @@ use super::ucx::{self, Ucx};
 use crate::case::{Case, Setup, Test, Transport};
 use crate::cpus::Cpus;
 use crate::instructions::{self, Count, rdma};
-use crate::model;
+use crate::model::{self, Link};
 use crate::row::Row;
 use crate::sharing::Trial;
 use crate::{floor, rig, trips};
@@ -30,6 +30,12 @@ pub enum Probe {
     /// The same, of UCX on the NIC model.
     UcxInstructions,
     Ucx(Ucx),
+    /// UCX's 4 KiB pages on the NIC model.
+    UcxPages {
+        link: Link,
+        read: bool,
+        endpoints: usize,
+    },
     Iceoryx2,
     /// The instructions of a post on the NIC model, by this line of the `posting` benchmark.
     Posting(&'static str),
@@ -58,7 +64,9 @@ impl Probe {
             Self::Memcpy(_) => "memcpy".into(),
             Self::Pipe => "pipe".into(),
             Self::Posting(line) => (*line).into(),
-            Self::Ucx(ucx) => ucx.name(),
+            Self::Ucx(ucx) => format!("UCX {}", ucx.test),
+            Self::UcxPages { endpoints: 1, .. } => "UCX, 1 endpoint".into(),
+            Self::UcxPages { endpoints, .. } => format!("UCX, {endpoints} endpoints"),
             Self::Iceoryx2 => "iceoryx2".into(),
             Self::Nixl { way, .. } => match way {
                 NixlWay::Polling => "NIXL, polling".into(),
@@ -107,6 +115,11 @@ impl Probe {
             Self::UcxInstructions => ucx::instructions(peers)?.map(counted),
             Self::Pipe => Some(floor::pipe(cpus, seconds)?),
             Self::Ucx(ucx) => ucx.run(peers, cpus, seconds)?,
+            Self::UcxPages {
+                link,
+                read,
+                endpoints,
+            } => ucx::pages(peers, *link, *read, *endpoints)?,
             Self::Posting(line) => posting::count(line)?,
             Self::Iceoryx2 => peers.iceoryx2(cpus, seconds)?,
             Self::Nixl {

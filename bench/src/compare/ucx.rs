@@ -9,16 +9,19 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
-use super::peers::{PATIENCE, Peers};
+use super::peers::{PATIENCE, Peers, own_pass};
 use crate::case::{Mode, Transport};
 use crate::child::Child;
 use crate::cpus::Cpus;
 use crate::instructions::{self, Count, rdma};
 use crate::model::{self, Fabric, Link};
 use crate::row::Row;
+use crate::tally::passes;
 
-/// What UCX needs on the model, which has no DEVX, and no UD queue pairs for its wire-up.
-const ON_MODEL: [(&str, &str); 3] = [
+/// What UCX needs on the model, which has no UD queue pairs for its wire-up, and no DEVX, without
+/// which it cannot make a strong fence.
+const ON_MODEL: [(&str, &str); 4] = [
+    ("UCX_FENCE_MODE", "weak"),
     ("UCX_TLS", "rc_mlx5,tcp"),
     ("UCX_NET_DEVICES", "mlx5_0:1,lo"),
     ("UCX_IB_MLX5_DEVX", "n"),
@@ -37,8 +40,6 @@ pub struct Ucx {
     pub link: Option<Link>,
     /// Operations in flight, if not its default.
     pub window: Option<usize>,
-    /// Variables that tune it for this work.
-    pub tuning: &'static [(&'static str, &'static str)],
 }
 
 impl Ucx {
@@ -51,17 +52,7 @@ impl Ucx {
             rank: 50,
             link: None,
             window: None,
-            tuning: &[],
         }
-    }
-
-    pub fn name(&self) -> String {
-        let tuned = if self.tuning.is_empty() {
-            ""
-        } else {
-            ", tuned"
-        };
-        format!("UCX {}{tuned}", self.test)
     }
 
     /// Whether one operation ends before the next begins.
@@ -99,19 +90,12 @@ impl Ucx {
     }
 
     fn on_model(&self, program: &Path, cpus: &Cpus, link: Link) -> Result<Option<Row>> {
-        const READS_IN_FLIGHT: f64 = 16.0;
         if model::library().is_err() {
             return Ok(None);
         }
         let (fabric, is_alone) = (Fabric::new(Some(link))?, self.is_alone());
         let on_link = self.size as f64 / link.bytes_per_s();
-        let least_each = match self.test {
-            _ if is_alone => on_link + link.round_trip_s(),
-            "ucp_get" if self.tuning.is_empty() => {
-                on_link.max(link.round_trip_s() / READS_IN_FLIGHT)
-            }
-            _ => on_link,
-        };
+        let least_each = on_link + if is_alone { link.round_trip_s() } else { 0.0 };
         let iterations = ((link.seconds(is_alone) / least_each) as u64).max(16);
         let row = self.iterate(program, cpus, iterations, Some(&fabric))?;
         fabric.check(iterations * self.size as u64)?;
@@ -129,7 +113,6 @@ impl Ucx {
         let command = |place| {
             let mut command = Command::new(program);
             command.args(["-p", &port.to_string(), "-c", &cpus.at(place).to_string()]);
-            command.envs(self.tuning.iter().copied());
             match fabric {
                 Some(fabric) => command.envs(ON_MODEL).envs(fabric.host(place as u8 + 1)),
                 None if self.transport == Transport::Shm => command.env("UCX_TLS", "sm"),
@@ -193,9 +176,9 @@ impl Ucx {
     }
 }
 
-/// Counts `bench/peers/ucx_instructions.c` on the NIC model; `None` if a program is missing.
+/// Counts `bench/peers/ucx_model.c` on the NIC model; `None` if a program is missing.
 pub fn instructions(peers: &Peers) -> Result<Option<Vec<Count>>> {
-    let (Some(program), Ok(_)) = (peers.installed("ucx-instructions"), model::library()) else {
+    let (Some(program), Ok(_)) = (peers.installed("ucx-model"), model::library()) else {
         return Ok(None);
     };
     let fabric = Fabric::new(None)?;
@@ -203,10 +186,32 @@ pub fn instructions(peers: &Peers) -> Result<Option<Vec<Count>>> {
         let mut command = Command::new(&wrapper[0]);
         command.args(&wrapper[1..]).arg(program);
         command.envs(ON_MODEL).envs(fabric.host(1));
+        // So that no page waits in its list of pending requests.
+        command.env("UCX_RC_MLX5_TX_QUEUE_LEN", "4096");
         Child::start("UCX", command.env("LD_BIND_NOW", "1"))
     })?;
     let check = |counts| fabric.check(rdma::PAYLOAD).map(|()| counts);
     counts.map(check).transpose()
+}
+
+/// A stream of 4 KiB pages by the same program, spread over this many endpoints.
+pub fn pages(peers: &Peers, link: Link, read: bool, endpoints: usize) -> Result<Option<Row>> {
+    let (Some(program), Ok(_)) = (peers.installed("ucx-model"), model::library()) else {
+        return Ok(None);
+    };
+    let (fabric, seconds) = (Fabric::new(Some(link))?, link.seconds(false));
+    let mut command = Command::new(program);
+    command
+        .args([if read { "read" } else { "write" }, &endpoints.to_string()])
+        .args(passes(seconds).map(|it| it.to_string()))
+        .envs(ON_MODEL)
+        .envs(fabric.host(1))
+        // Its default of 256 is too near the 122 pages of a 10 µs round trip.
+        .env("UCX_RC_MLX5_TX_QUEUE_LEN", "1024");
+    let row = own_pass("UCX", &mut command, Transport::RcMlx5, 4096, 1)?;
+    // Both workers are on one NIC, which counts each byte as sent and as received.
+    fabric.check((2.0 * row.bytes_per_s * seconds) as u64)?;
+    Ok(Some(link.judge(row, false)))
 }
 
 /// The server takes only one connection, and its output is buffered, so the kernel is asked.

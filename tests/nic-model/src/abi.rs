@@ -83,6 +83,7 @@ layouts! {
     RegisterMr = 32 { start: u64, len: u64, iova: u64, pd: u32, access: u32 }
 
     CreateCq = 24 { user_handle: u64, entries: u32, vector: u32, channel: i32, reserved: u32 }
+    ExtendedCreateCq = 32 { plain: CreateCq, flags: u32, reserved: u32 }
     Mlx5CreateCq = 24 {
         ring: u64, record: u64, entry_size: u32, compression: u8, compression_format: u8,
         flags: u16,

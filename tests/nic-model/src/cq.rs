@@ -109,6 +109,8 @@ pub struct Cq {
     pub ring: Span,
     pub entry_size: usize,
     pub overrun: bool,
+    /// The program does not say what it has read, and sees to it that there is room.
+    pub may_overrun: bool,
     record: Span,
     channel: Option<Arc<CompletionEvents>>,
     produced: u32,
@@ -132,6 +134,7 @@ impl Cq {
             ring,
             entry_size,
             overrun: false,
+            may_overrun: false,
             record,
             channel,
             produced: 0,
@@ -152,7 +155,7 @@ impl Cq {
         }
         let entries = (self.ring.len() / self.entry_size) as u32;
         let consumed = u32::from_be(self.record.word(CONSUMER_WORD).load(Acquire));
-        if self.unread_from(consumed) >= entries {
+        if !self.may_overrun && self.unread_from(consumed) >= entries {
             self.overrun = true;
             nic.violation(format_args!(
                 "completion queue overrun: {entries} entries, {} produced, consumer index {consumed}",

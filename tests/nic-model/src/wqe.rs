@@ -79,7 +79,8 @@ struct Control {
 struct RemoteAddress {
     address: U64,
     key: U32,
-    reserved: U32,
+    /// UCX leaves old bytes here, so a NIC cannot be looking.
+    _reserved: U32,
 }
 
 #[derive(FromBytes)]
@@ -166,9 +167,6 @@ pub fn decode(mut bytes: &[u8], qpn: u32, index: u16) -> Result<SendRequest, Fai
     }
     if !opcode.is_send() {
         let remote: RemoteAddress = take(&mut bytes, "remote address")?;
-        if remote.reserved != 0 {
-            return Err(malformed("reserved bits of the remote address are set"));
-        }
         (request.remote_address, request.remote_key) = (remote.address.get(), remote.key.get());
     }
     if opcode.is_atomic() {

@@ -27,7 +27,6 @@ const MISTAKES: &[(&str, &str, &str)] = &[
     ("missing segment", "0x02", "address segment is missing"),
     ("inline too long", "0x02", "runs past the last segment"),
     ("reserved control", "0x02", "bits of the control segment"),
-    ("reserved remote", "0x02", "bits of the remote address"),
     (
         "ring overrun",
         "local work queue catastrophic error",

@@ -55,7 +55,6 @@ static struct write build(uint16_t index, uint32_t pair, uint32_t lkey, uint32_t
                         MLX5_WQE_CTRL_CQ_UPDATE, makes("missing segment") ? 1 : 3, makes("reserved control"), 0);
     request.remote.raddr = htobe64((uintptr_t)&memory[1] + makes("past remote end"));
     request.remote.rkey = htobe32(rkey);
-    request.remote.reserved = makes("reserved remote");
     mlx5dv_set_data_seg(&request.data, makes("zero length") ? 0 : 8, lkey,
                         (uintptr_t)&memory[0] - makes("before local start"));
     if (makes("inline too long")) request.data.byte_count = htobe32(MLX5_INLINE_SEG | 13);

@@ -159,7 +159,11 @@ fn dispatch(fd: RawFd, nic: &'static Nic, command: &Command) -> Outcome {
         CREATE_COMP_CHANNEL => command.reply(locked(create_channel)?),
         CREATE_CQ => {
             let (cq, driver) = command.arguments()?;
-            let number = locked(|model| model.create_cq(fd, &cq, &driver))?;
+            let flags = match command.extended {
+                Some(_) => command.argument::<abi::ExtendedCreateCq>()?.flags,
+                None => 0,
+            };
+            let number = locked(|model| model.create_cq(fd, &cq, flags, &driver))?;
             command.reply_with([number, cq.entries], number)
         }
         DESTROY_CQ => command.reply(locked(|model| model.destroy_cq(fd, handle()?))?),

@@ -20,6 +20,7 @@ use crate::srq::Srq;
 use crate::wqe::{BLOCK, SEGMENT};
 
 const RELIABLE_CONNECTED: u8 = 2;
+const CQ_IGNORE_OVERRUN: u32 = 1 << 1;
 const QP_SCATTER_TO_CQE: u32 = 1 << 1;
 const QP_ALWAYS_SCATTER: u32 = 1 << 8;
 const QP_NAMES_PAGE: u32 = 1 << 10;
@@ -142,6 +143,7 @@ impl Model {
         &mut self,
         fd: RawFd,
         cq: &abi::CreateCq,
+        flags: u32,
         driver: &abi::Mlx5CreateCq,
     ) -> Outcome<u32> {
         let entry_size = driver.entry_size as usize;
@@ -160,7 +162,8 @@ impl Model {
         let channel = self.channels.get(&cq.channel).cloned();
         known(cq.channel < 0 || channel.is_some(), "completion channel")?;
         let number = self.new_handle();
-        let cq = Cq::new(cq.user_handle, ring, entry_size, record, channel);
+        let mut cq = Cq::new(cq.user_handle, ring, entry_size, record, channel);
+        cq.may_overrun = flags & CQ_IGNORE_OVERRUN != 0;
         self.context(fd)?.resources.cqs.insert(number, cq);
         Ok(number)
     }

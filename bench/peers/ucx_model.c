@@ -1,21 +1,27 @@
-/* UCX's side of `corelane-bench instructions --transport rc_mlx5`: the same work, counted in the same
- * way, between two UCP workers of one thread on the NIC model. Run it under callgrind. */
+/* UCX's side of the rows of `corelane-bench compare` that ucx_perftest cannot give: scattered pages
+ * between two UCP workers of one thread, on the NIC model.
+ *
+ *   ucx-model                                    the work of `instructions`; run it under callgrind
+ *   ucx-model write|read ENDPOINTS WARM_UP SECONDS    a stream of pages; prints its pass as JSON
+ */
 
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include <ucp/api/ucp.h>
 
 enum { REPEATS = 5, BURST = 32, BURSTS = 4, PAGE = 4096, PAGES = 2048, SPAN = 2 * PAGES * PAGE };
+enum { MOST_ENDPOINTS = 64, IN_FLIGHT = 1024 };
 
 #define REQUIRE(holds) \
     do { \
         if (!(holds)) { \
-            fprintf(stderr, "ucx-instructions: failed: %s\n", #holds); \
+            fprintf(stderr, "ucx-model: failed: %s\n", #holds); \
             exit(1); \
         } \
     } while (0)
@@ -27,8 +33,8 @@ struct memory {
 
 static ucp_context_h context;
 static ucp_worker_h near, far;
-static ucp_ep_h endpoint;
-static ucp_rkey_h key;
+static ucp_ep_h endpoints[MOST_ENDPOINTS];
+static ucp_rkey_h keys[MOST_ENDPOINTS];
 static struct memory source, sink, target;
 static size_t local[PAGES], remote[PAGES];
 /* The request that ends the work, until it has. */
@@ -60,7 +66,7 @@ static ucp_ep_h connect_to(ucp_worker_h from, ucp_worker_h to)
     return ep;
 }
 
-static void set_up(void)
+static void set_up(int endpoint_count)
 {
     ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_RMA};
     ucp_worker_params_t worker = {
@@ -71,12 +77,14 @@ static void set_up(void)
     REQUIRE(ucp_worker_create(context, &worker, &near) == UCS_OK);
     REQUIRE(ucp_worker_create(context, &worker, &far) == UCS_OK);
     source = map(), sink = map(), target = map();
-    endpoint = connect_to(near, far);
 
     void *packed;
     size_t len;
     REQUIRE(ucp_rkey_pack(context, target.handle, &packed, &len) == UCS_OK);
-    REQUIRE(ucp_ep_rkey_unpack(endpoint, packed, &key) == UCS_OK);
+    for (int index = 0; index < endpoint_count; index++) {
+        endpoints[index] = connect_to(near, far);
+        REQUIRE(ucp_ep_rkey_unpack(endpoints[index], packed, &keys[index]) == UCS_OK);
+    }
     for (size_t at = 0; at < SPAN; at++)
         source.bytes[at] = (char)(at * 7 + at / PAGE);
     /* Every other page, in another order on each side. */
@@ -115,7 +123,7 @@ static inline void forget(ucs_status_ptr_t request)
 static void end_with_flush(void)
 {
     ucp_request_param_t param = {0};
-    flush = ucp_ep_flush_nbx(endpoint, &param);
+    flush = ucp_ep_flush_nbx(endpoints[0], &param);
     REQUIRE(!UCS_PTR_IS_ERR(flush));
 }
 
@@ -123,7 +131,8 @@ static void write_words(void)
 {
     ucp_request_param_t param = {0};
     for (size_t at = PAGE; at < PAGE + 64 * BURST; at += 64)
-        forget(ucp_put_nbx(endpoint, source.bytes + at, 8, (uintptr_t)target.bytes + at, key, &param));
+        forget(ucp_put_nbx(endpoints[0], source.bytes + at, 8, (uintptr_t)target.bytes + at,
+                           keys[0], &param));
     end_with_flush();
 }
 
@@ -135,12 +144,23 @@ static ucp_request_param_t from_memory(struct memory memory)
     };
 }
 
+static inline ucs_status_ptr_t put_page(size_t page, int way, const ucp_request_param_t *param)
+{
+    return ucp_put_nbx(endpoints[way], source.bytes + local[page], PAGE,
+                       (uintptr_t)target.bytes + remote[page], keys[way], param);
+}
+
+static inline ucs_status_ptr_t get_page(size_t page, int way, const ucp_request_param_t *param)
+{
+    return ucp_get_nbx(endpoints[way], sink.bytes + local[page], PAGE,
+                       (uintptr_t)target.bytes + remote[page], keys[way], param);
+}
+
 static void write_pages(void)
 {
     ucp_request_param_t param = from_memory(source);
     for (size_t page = 0; page < PAGES; page++)
-        forget(ucp_put_nbx(endpoint, source.bytes + local[page], PAGE,
-                           (uintptr_t)target.bytes + remote[page], key, &param));
+        forget(put_page(page, 0, &param));
     end_with_flush();
 }
 
@@ -148,8 +168,7 @@ static void read_pages(void)
 {
     ucp_request_param_t param = from_memory(sink);
     for (size_t page = 0; page < PAGES; page++)
-        forget(ucp_get_nbx(endpoint, sink.bytes + local[page], PAGE,
-                           (uintptr_t)target.bytes + remote[page], key, &param));
+        forget(get_page(page, 0, &param));
     end_with_flush();
 }
 
@@ -200,10 +219,9 @@ static void count(int repeat, int ops, const char *work, void (*post)(void))
     }
 }
 
-int main(void)
+static void count_all(void)
 {
-    alarm(300);
-    set_up();
+    set_up(1);
     for (int repeat = -1; repeat < REPEATS; repeat++) {
         for (int burst = 0; burst < BURSTS; burst++)
             count(repeat, BURSTS * BURST, "write in bursts of 32", write_words);
@@ -214,6 +232,64 @@ int main(void)
         REQUIRE(!memcmp(source.bytes + local[page], sink.bytes + local[page], PAGE));
     for (size_t at = PAGE; at < PAGE + 64 * BURST; at += 64)
         REQUIRE(!memcmp(source.bytes + at, target.bytes + at, 8));
+}
+
+static double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+static void note_end(void *request, ucs_status_t status, void *ended)
+{
+    REQUIRE(status == UCS_OK);
+    ucp_request_free(request);
+    ++*(size_t *)ended;
+}
+
+/* Keeps pages in flight for so long, on each endpoint in turn; returns how many have moved. */
+static size_t pass(int reads, int ways, double seconds)
+{
+    size_t posted = 0, ended = 0;
+    ucp_request_param_t param = from_memory(reads ? sink : source);
+    param.op_attr_mask |= UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
+    param.cb.send = note_end, param.user_data = &ended;
+    for (double until = now() + seconds; ended < posted || now() < until;) {
+        for (; posted < ended + IN_FLIGHT && now() < until; posted++) {
+            void *request = (reads ? get_page : put_page)(posted % PAGES, posted % ways, &param);
+            /* A page that had ended at once would have been copied, and not yet have arrived. */
+            REQUIRE(UCS_PTR_IS_PTR(request));
+        }
+        ucp_worker_progress(near), ucp_worker_progress(far);
+    }
+    return ended;
+}
+
+static void stream(int reads, int ways, double warm_up, double seconds)
+{
+    REQUIRE(ways >= 1 && ways <= MOST_ENDPOINTS);
+    set_up(ways);
+    for (size_t page = 0; reads && page < PAGES; page++)
+        memcpy(target.bytes + remote[page], source.bytes + local[page], PAGE);
+    pass(reads, ways, warm_up);
+    double began = now();
+    size_t pages = pass(reads, ways, seconds);
+    double took = now() - began;
+    for (size_t page = 0; page < pages && page < PAGES; page++) {
+        char *found = reads ? sink.bytes + local[page] : target.bytes + remote[page];
+        REQUIRE(!memcmp(source.bytes + local[page], found, PAGE));
+    }
+    printf("{\"seconds\": %f, \"ops\": %zu, \"percentiles\": [], \"is_sound\": true}\n", took, pages);
+}
+
+int main(int argc, char **argv)
+{
+    alarm(600);
+    if (argc == 5)
+        stream(!strcmp(argv[1], "read"), atoi(argv[2]), atof(argv[3]), atof(argv[4]));
+    else
+        count_all();
     fflush(stdout);
     _exit(0);
 }
