@@ -7,7 +7,7 @@ use zerocopy::little_endian::{U16, U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::LinkError;
-use crate::transport::MAX_PAYLOAD;
+use crate::transport::{MAX_PAYLOAD, Piece};
 
 /// The most rails that a path has.
 pub const MAX_RAILS: usize = 8;
@@ -17,14 +17,17 @@ pub(super) const MAX_DATA: usize = 256 << 10;
 pub(super) const SMALL_DATA: usize = 4 << 10;
 /// The most extents in one request.
 pub(super) const MAX_EXTENTS: usize = 256;
+/// The most runs in one slice on a rail.
+pub(super) const MAX_RUNS: usize = 32;
+const MAX_BODY: usize = size_of::<PacketHead>() + MAX_PAYLOAD;
 /// The longest frame, not counting the data that follows it.
-pub(super) const MAX_FRAME: usize = size_of::<Header>() + MAX_PAYLOAD;
+pub(super) const MAX_FRAME: usize = size_of::<Header>() + MAX_BODY;
 /// Where every 32-bit count on a path starts: so near the wrap that all use crosses it early.
 pub(super) const FIRST_COUNT: u32 = u32::MAX - 40;
 /// The epoch of a path's first links.
 pub(super) const FIRST_EPOCH: u16 = 1;
 
-/// The `code` of an answer to an atomic that the region's NIC has to carry out.
+/// The `fault` in an answer to an atomic that the region's NIC has to carry out.
 pub(super) const USE_NIC: u8 = 0xff;
 
 /// Whether the wrapping count `count` has reached `goal`.
@@ -57,108 +60,103 @@ pub(super) enum Kind {
     Return = 13,
     Fetched = 14,
     Resume = 15,
+    Pull = 16,
 }
 
-/// The start of every frame. What the last three fields and `code` hold depends on the kind.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
-pub(super) struct Header {
-    kind: u8,
-    pub code: u8,
-    pub epoch: U16,
-    /// The length of the body.
-    pub len: U32,
-    /// A sequence number, a slice's tag or a lease's id.
-    pub id: U32,
-    pub route: U32,
-    pub word: U64,
+/// Declares structures that cross the wire as they lie in memory.
+macro_rules! layouts {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+        #[repr(C)]
+        $item
+    )*};
 }
 
-impl Header {
-    /// A header whose epoch and length the outbox fills in.
-    pub fn new(kind: Kind, id: u32) -> Self {
-        Self {
-            kind: kind as u8,
-            code: 0,
-            epoch: U16::ZERO,
-            len: U32::ZERO,
-            id: id.into(),
-            route: U32::ZERO,
-            word: U64::ZERO,
-        }
+layouts! {
+    /// The start of every frame. A body follows, and then data.
+    pub(super) struct Header {
+        kind: u8,
+        pub epoch: U16,
+        pub body_len: U16,
+        /// Only a `Write` and `Data` have any.
+        pub data_len: U32,
+        /// Zero unless the frame is numbered.
+        pub sequence: U32,
     }
 
-    pub fn code(self, code: u8) -> Self {
-        Self { code, ..self }
+    /// The start of a `Packet`'s body; its payload follows.
+    pub(super) struct PacketHead {
+        pub route: U32,
+        pub kind: u8,
+        pub word: U64,
     }
 
-    pub fn route(self, route: u32) -> Self {
-        Self {
-            route: route.into(),
-            ..self
-        }
+    /// The start of the body of a `Write`, a `Read` or an `Atomic`.
+    pub(super) struct Request {
+        /// Names the slice in its answer.
+        pub tag: U32,
+        pub route: U32,
+        pub region: U128,
+        /// Names the transfer in an `Abandon`.
+        pub transfer: U64,
+        /// The end of the whole transfer's farthest piece, so that all of its slices fail alike.
+        pub reach: U64,
     }
 
-    pub fn word(self, word: u64) -> Self {
-        Self {
-            word: word.into(),
-            ..self
-        }
+    /// These follow the request of a `Write` or a `Read`.
+    pub(super) struct Extent {
+        pub offset: U64,
+        pub len: U32,
     }
 
-    pub fn kind(&self) -> Result<Kind, LinkError> {
-        use Kind::*;
-        const KINDS: [Kind; 15] = [
-            Packet, Fence, Ack, Write, Read, Atomic, Data, Answer, Abandon, Ask, Grant, Recall,
-            Return, Fetched, Resume,
-        ];
-        let found = KINDS.get(usize::from(self.kind).wrapping_sub(1));
-        found
-            .copied()
-            .ok_or_else(|| violation("unknown kind of frame"))
+    /// This follows the request of an `Atomic`.
+    pub(super) struct AtomicTail {
+        pub offset: U64,
+        pub operation: u8,
+        pub operands: [U64; 2],
     }
 
-    /// Whether the frame's `id` is a sequence number, and it outlives its epoch.
-    pub fn is_numbered(&self) -> bool {
-        use Kind::*;
-        matches!(self.kind(), Ok(Packet | Fence | Atomic | Fetched))
+    /// The body of an `Answer` and of `Fetched`.
+    pub(super) struct Answer {
+        pub tag: U32,
+        /// Zero for success.
+        pub fault: u8,
+        /// Whether work that failed may have had an effect.
+        pub started: u8,
+        /// What an atomic fetched.
+        pub value: U64,
     }
 
-    /// How many bytes of data follow the body.
-    pub fn data_len(&self) -> usize {
-        match self.kind() {
-            Ok(Kind::Write | Kind::Data) => self.word.get() as usize,
-            _ => 0,
-        }
+    /// An `Ask`'s body.
+    pub(super) struct Ask {
+        pub lease: U32,
+        pub route: U32,
+        pub region: U128,
+        /// A bit for each rail to choose among; none asks for the rail of the region's atomics.
+        pub rails: u8,
     }
-}
 
-/// The start of a `Write`'s or `Read`'s body; its extents follow.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
-pub(super) struct Request {
-    pub region: U128,
-    /// Names the transfer in an `Abandon`.
-    pub transfer: U64,
-    /// The end of the whole transfer's farthest piece, so that all of its slices fail alike.
-    pub reach: U64,
-}
+    /// A `Grant`'s body.
+    pub(super) struct Terms {
+        pub lease: U32,
+        /// Zero, or why the lease is refused.
+        pub fault: u8,
+        pub address: U64,
+        pub len: U64,
+        pub rkeys: [U32; MAX_RAILS],
+        /// A bit for each rail whose key is valid; none if the region can only be served.
+        pub rails: u8,
+        pub rights: u8,
+    }
 
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
-pub(super) struct Extent {
-    pub offset: U64,
-    pub len: U32,
-}
-
-/// An `Atomic`'s body. The header's `code` says which operation it is.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
-pub(super) struct AtomicRequest {
-    pub region: U128,
-    pub transfer: U64,
-    pub offset: U64,
-    pub operands: [U64; 2],
+    /// The start of a `Pull`'s body; its runs follow, as the asker sees them.
+    pub(super) struct Pull {
+        pub lease: U32,
+        pub rail: u8,
+        /// The asker's region on that rail.
+        pub address: U64,
+        pub rkey: U32,
+    }
 }
 
 pub(super) const FETCH_ADD: u8 = 1;
@@ -170,52 +168,107 @@ pub(super) type Marks = [U32; MAX_RAILS];
 /// The marks of a fence that waits for nothing.
 pub(super) const NO_MARKS: Marks = [U32::new(FIRST_COUNT); MAX_RAILS];
 
-/// A `Grant`'s body.
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
-pub(super) struct Terms {
-    pub address: U64,
-    pub len: U64,
-    pub rkeys: [U32; MAX_RAILS],
-    /// A bit for each rail whose key is valid; none if the region can only be served.
-    pub rails: u8,
-    pub rights: u8,
-}
-
 const _: () = {
-    assert!(size_of::<Header>() == 24);
-    assert!(size_of::<Request>() == 32);
-    assert!(size_of::<Extent>() == 12);
-    assert!(size_of::<AtomicRequest>() == 48);
-    assert!(size_of::<Terms>() == 50);
-    assert!(size_of::<Request>() + MAX_EXTENTS * size_of::<Extent>() <= MAX_PAYLOAD);
+    assert!(size_of::<Header>() == 13 && MAX_BODY <= u16::MAX as usize);
+    assert!(size_of::<Request>() + MAX_EXTENTS * size_of::<Extent>() <= MAX_BODY);
+    // A pull's runs are sent as they lie in memory.
+    assert!(size_of::<Piece>() == 24 && cfg!(target_endian = "little"));
 };
 
+impl From<Kind> for Header {
+    /// The outbox fills in the rest.
+    #[inline]
+    fn from(kind: Kind) -> Self {
+        Self {
+            kind: kind as u8,
+            ..Self::default()
+        }
+    }
+}
+
+impl Kind {
+    /// The header of a frame that `len` bytes of data follow.
+    pub fn with_data(self, len: usize) -> Header {
+        Header {
+            data_len: (len as u32).into(),
+            ..self.into()
+        }
+    }
+
+    /// Whether such a frame has a sequence number, and outlives its epoch.
+    pub fn is_numbered(self) -> bool {
+        matches!(
+            self,
+            Self::Packet | Self::Fence | Self::Atomic | Self::Fetched
+        )
+    }
+}
+
+impl Header {
+    #[inline]
+    pub fn kind(&self) -> Result<Kind, LinkError> {
+        use Kind::*;
+        const KINDS: [Kind; 16] = [
+            Packet, Fence, Ack, Write, Read, Atomic, Data, Answer, Abandon, Ask, Grant, Recall,
+            Return, Fetched, Resume, Pull,
+        ];
+        let found = KINDS.get(usize::from(self.kind).wrapping_sub(1));
+        let kind = *found.ok_or_else(|| violation("unknown kind of frame"))?;
+        let most = if matches!(kind, Write | Data) {
+            MAX_DATA
+        } else {
+            0
+        };
+        match self.data_len() <= most {
+            true => Ok(kind),
+            false => Err(violation("a frame has too much data for its kind")),
+        }
+    }
+
+    pub fn data_len(&self) -> usize {
+        self.data_len.get() as usize
+    }
+
+    /// The length of the whole frame, with its data.
+    pub fn frame_len(&self) -> usize {
+        size_of::<Self>() + usize::from(self.body_len.get()) + self.data_len()
+    }
+}
+
 /// The first frame in `bytes` and its body, or `None` if it has not all arrived.
+#[inline]
 pub(super) fn split(bytes: &[u8]) -> Result<Option<(&Header, &[u8])>, LinkError> {
     let Ok((header, rest)) = Header::ref_from_prefix(bytes) else {
         return Ok(None);
     };
-    let len = header.len.get() as usize;
-    if len > MAX_PAYLOAD {
+    let len = header.body_len.get().into();
+    if len > MAX_BODY {
         return Err(violation("a frame is too long"));
     }
     Ok(rest.get(..len).map(|body| (header, body)))
 }
 
-/// A body of fixed length.
-pub(super) fn body_as<T: FromBytes>(body: &[u8]) -> Result<T, LinkError> {
-    T::read_from_bytes(body).map_err(|_| violation("a frame has the wrong length for its kind"))
+#[cold]
+pub(super) fn wrong_length() -> LinkError {
+    violation("a frame has the wrong length for its kind")
 }
 
-/// The body of a `Write` or `Read`, whose extents lie within its reach and add up to the header's
-/// `word`, which is at most [`MAX_DATA`].
-pub(super) fn request<'a>(
-    header: &Header,
-    body: &'a [u8],
-) -> Result<(&'a Request, &'a [Extent]), LinkError> {
+/// A body of fixed length.
+pub(super) fn body_as<T: FromBytes>(body: &[u8]) -> Result<T, LinkError> {
+    T::read_from_bytes(body).map_err(|_| wrong_length())
+}
+
+/// The start of a body, and the rest.
+#[inline]
+pub(super) fn head_as<T: FromBytes>(body: &[u8]) -> Result<(T, &[u8]), LinkError> {
+    T::read_from_prefix(body).map_err(|_| wrong_length())
+}
+
+/// The body of a `Write` or `Read`, whose extents lie within its reach, and their sum, which is at
+/// most [`MAX_DATA`].
+pub(super) fn request(body: &[u8]) -> Result<(Request, &[Extent], usize), LinkError> {
+    let (request, rest) = head_as::<Request>(body)?;
     let parse = || {
-        let (request, rest) = Request::ref_from_prefix(body).ok()?;
         let extents = <[Extent]>::ref_from_bytes(rest).ok()?;
         let mut total = 0;
         for extent in extents {
@@ -224,8 +277,8 @@ pub(super) fn request<'a>(
             (extent.offset.get().saturating_add(len) <= request.reach.get()).then_some(())?;
             total += len;
         }
-        (extents.len() <= MAX_EXTENTS && total <= MAX_DATA as u64 && total == header.word.get())
-            .then_some((request, extents))
+        let fits = extents.len() <= MAX_EXTENTS && total <= MAX_DATA as u64;
+        fits.then_some((request, extents, total as usize))
     };
     parse().ok_or_else(|| violation("a request's extents are malformed"))
 }

@@ -191,6 +191,14 @@ impl<L> Inbox<L> {
         }
     }
 
+    /// Has the rest of the data thrown away, if its landing `is_unwanted`. Returns that landing.
+    pub fn discard(&mut self, is_unwanted: impl Fn(&L) -> bool, instead: L) -> Option<L> {
+        let landing = self.landing.take_if(|landing| is_unwanted(landing))?;
+        self.into.clear();
+        (self.landing, self.filled, self.look) = (Some(instead), 0, LONG_LOOK);
+        Some(landing)
+    }
+
     /// The landing whose data was cut short.
     pub fn into_landing(self) -> Option<L> {
         self.landing

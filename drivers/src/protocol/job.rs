@@ -4,34 +4,37 @@
 
 use std::sync::Arc;
 
+use super::MAX_REQUEST;
 use super::frame::{MAX_DATA, MAX_EXTENTS, SMALL_DATA, Terms};
 use super::lease::LeaseId;
-use super::pinning::Pinning;
 use super::rails::RailSet;
+use super::registration::Registered;
 use crate::transport::{
     CopyWork, Cursor, Direction, Failure, Fault, Piece, Rights, Transfer, Work,
 };
 
-/// How a transfer travels. Each way has its own schedule, so none waits behind another.
+/// How a transfer travels. Each class has its own schedule, so none waits behind another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Way {
+pub(super) enum Class {
     /// Served by the remote core, as one slice on the small wire.
     Small,
     /// Served by the remote core, with its data on the bulk wire.
     Bulk,
     /// Carried out by the NICs.
     Rails,
+    /// A read that the remote core has its NICs carry out, as writes.
+    Pull,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum JobState {
     /// For the path to be resumed.
     AwaitsLinks,
     /// For the local region to be registered.
     AwaitsKeys,
     AwaitsLease(LeaseId),
     /// Slices remain to be posted.
-    Queued(Way),
+    Queued(Class),
     /// No more slices will be posted.
     Posted,
     /// A flush whose fence is not yet acknowledged.
@@ -44,20 +47,20 @@ pub(super) struct Permit {
     pub terms: Terms,
     pub rails: RailSet,
     /// The local region's registration; an atomic has none.
-    pub local: Option<Arc<Pinning>>,
+    pub local: Option<Arc<Registered>>,
 }
 
 pub(super) struct Job {
     pub transfer: Transfer,
     /// Unlike a token, never used twice on a path.
     pub serial: u64,
-    pub stage: Stage,
+    pub state: JobState,
     pub cursor: Cursor,
     /// The bytes in all pieces.
     pub total: u64,
     /// The end of the farthest piece in the remote region.
     pub reach: u64,
-    /// How many things may still touch local memory or bring an answer: slices, work requests,
+    /// How many things may still touch local memory or bring an answer: slices,
     /// loans to the bulk wire and marks, posted or not. The transfer completes only at zero.
     pub unfinished: u32,
     pub permit: Option<Permit>,
@@ -91,7 +94,7 @@ impl Job {
         Self {
             transfer,
             serial,
-            stage: Stage::Posted,
+            state: JobState::Posted,
             cursor: Cursor::default(),
             total,
             reach,
@@ -136,13 +139,26 @@ impl Job {
         }
     }
 
-    /// The way to take when the remote core does the work.
-    pub fn served_way(&self) -> Way {
+    /// The class when the remote core does the work.
+    pub fn served_class(&self) -> Class {
         let pieces = self.copy().map_or(0, |copy| copy.pieces.len());
         if self.total <= SMALL_DATA as u64 && pieces <= MAX_EXTENTS {
-            Way::Small
+            Class::Small
         } else {
-            Way::Bulk
+            Class::Bulk
+        }
+    }
+
+    /// The class on rails. A NIC has only so many reads in flight, which fill a link only if
+    /// they are long.
+    pub fn direct_class(&self) -> Class {
+        const READS_IN_FLIGHT: u64 = 16;
+        let reads = self.copy().filter(|copy| copy.direction == Direction::Read);
+        let pieces = reads.map_or(0, |copy| copy.pieces.len() as u64);
+        if pieces > READS_IN_FLIGHT && self.total / pieces < MAX_REQUEST as u64 {
+            Class::Pull
+        } else {
+            Class::Rails
         }
     }
 
@@ -151,7 +167,7 @@ impl Job {
         let writes = self
             .copy()
             .is_some_and(|copy| copy.direction == Direction::Write);
-        writes && self.served_way() == Way::Bulk
+        writes && self.served_class() == Class::Bulk
     }
 
     /// Checks what the remote NIC would otherwise refuse, failing the whole queue pair.
@@ -214,4 +230,34 @@ pub(super) fn runs(
 ) -> impl Iterator<Item = Piece> {
     let mut left = bytes as u64;
     std::iter::from_fn(move || cursor.take(pieces, left).inspect(|run| left -= run.len)).take(count)
+}
+
+/// Fills `runs` for the next slice on a rail: neighbours are merged, and empty pieces left out.
+/// Returns how many there are, and their bytes.
+#[inline]
+pub(super) fn merged_runs(
+    cursor: &mut Cursor,
+    pieces: &[Piece],
+    runs: &mut [Piece],
+) -> (usize, u64) {
+    let (mut at, mut count, mut left) = (*cursor, 0usize, MAX_REQUEST as u64);
+    // No piece starts here, since it would not fit its region.
+    let mut ends = (u64::MAX, u64::MAX);
+    while count < runs.len()
+        && let Some(run) = at.take(pieces, left)
+    {
+        if run.len == 0 {
+            continue;
+        }
+        if (run.remote, run.local) == ends {
+            runs[count - 1].len += run.len;
+        } else {
+            runs[count] = run;
+            count += 1;
+        }
+        ends = (run.remote + run.len, run.local + run.len);
+        left -= run.len;
+    }
+    *cursor = at;
+    (count, MAX_REQUEST as u64 - left)
 }

@@ -4,10 +4,9 @@
 #![forbid(unsafe_code)]
 
 use rustc_hash::FxHashMap;
-use zerocopy::IntoBytes;
-use zerocopy::little_endian::U128;
+use zerocopy::little_endian::U32;
 
-use super::frame::{FIRST_COUNT, Header, Kind, Terms};
+use super::frame::{Ask, FIRST_COUNT, Kind, Terms};
 use super::outbox::SmallOutbox;
 use super::rails::RailSet;
 use crate::transport::{RegionId, RouteId};
@@ -72,10 +71,13 @@ impl Leases {
                 is_ending: false,
             },
         );
-        let ask = Header::new(Kind::Ask, id.0)
-            .route(want.route.0)
-            .code(want.rails.0);
-        outbox.push(ask, &[U128::new(want.region.0).as_bytes().into()]);
+        let ask = Ask {
+            lease: id.0.into(),
+            route: want.route.0.into(),
+            region: want.region.0.into(),
+            rails: want.rails.0,
+        };
+        outbox.say(Kind::Ask, ask);
         (id, None)
     }
 
@@ -111,8 +113,13 @@ impl Leases {
         }
         if lease.users == 0 {
             self.all.remove(&id);
-            outbox.push(Header::new(Kind::Return, id.0), &[]);
+            outbox.say(Kind::Return, U32::new(id.0));
         }
+    }
+
+    pub fn trim(&mut self) {
+        self.current.shrink_to_fit();
+        self.all.shrink_to_fit();
     }
 
     pub fn end_route(&mut self, route: RouteId, outbox: &mut SmallOutbox) {

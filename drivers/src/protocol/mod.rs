@@ -5,7 +5,6 @@
 //! Those are its *links*; it outlives them, and resumes on the next ones that it is given.
 //! docs/wire-protocol.md describes the frames.
 
-mod chores;
 mod counters;
 mod frame;
 mod inbox;
@@ -14,16 +13,17 @@ mod lease;
 mod network;
 mod outbox;
 mod path;
-mod pinning;
 mod rails;
+mod registration;
 mod schedule;
 mod session;
 mod setup;
 mod span;
 mod staging;
+mod window;
 mod wire;
+mod worker;
 
-pub use chores::Chores;
 pub use counters::{Count, PathCounters, PathStats, RailStats};
 pub use frame::MAX_RAILS;
 pub use network::{Network, Rest};
@@ -31,6 +31,7 @@ pub use setup::{NewPath, PathEnd, PathId, RailPlan};
 pub use span::Span;
 pub(crate) use span::Spans;
 pub use wire::{
-    Link, LinkError, MAX_MARKS, Nic, Progress, Rail, Registration, Remote, Stretch, Wire, Wires,
-    Work,
+    Ends, Link, LinkError, MAX_MARKS, MAX_PULLS, MAX_REQUEST, Mark, Nic, NicAddress, Progress,
+    Rail, Registration, Wire, Wires, Work,
 };
+pub use worker::Chores;

@@ -120,12 +120,12 @@ pub struct Network {
     turns: u32,
     sweep_at: Moment,
     scratch: Vec<u8>,
-    chores: Arc<Chores>,
+    worker: Arc<Chores>,
 }
 
 impl Network {
     /// A network with no paths.
-    pub fn new(chores: Arc<Chores>) -> io::Result<Self> {
+    pub fn new(worker: Arc<Chores>) -> io::Result<Self> {
         Ok(Self {
             slots: Vec::new(),
             index_of: FxHashMap::default(),
@@ -142,7 +142,7 @@ impl Network {
             turns: 0,
             sweep_at: Moment::NEVER,
             scratch: vec![0; SCRATCH_BYTES],
-            chores,
+            worker,
         })
     }
 
@@ -153,7 +153,7 @@ impl Network {
             return self.relink(path);
         }
         self.close(id, Fault::PeerLost);
-        let path = Box::new(Path::new(path, self.chores.queue()));
+        let path = Box::new(Path::new(path, &self.worker));
         let index = self
             .slots
             .iter()
@@ -176,7 +176,7 @@ impl Network {
 
     fn relink(&mut self, links: NewPath) {
         let Some(&index) = self.index_of.get(&links.id) else {
-            return (self.chores.queue()).push(move |_| links.discard(PathEnd::Closed));
+            return (self.worker.queue()).push(move |_| links.discard(PathEnd::Closed));
         };
         if let Some(path) = self.unlink(index, PathEnd::Replaced) {
             path.offer(links);
@@ -206,17 +206,17 @@ impl Network {
     }
 
     /// Stops a transfer's slices that are not posted yet. It completes when the others have
-    /// finished, and succeeds if those were all.
+    /// finished, and succeeds if those were all. A read that the remote core serves waits for none.
     pub fn cancel(&mut self, path: PathId, token: Token) {
         if let Some(path) = self.path(path) {
-            path.session.stop(token, Fault::Cancelled);
+            path.stop(|session| session.stop(token, Fault::Cancelled));
         }
     }
 
     /// Stops the transfers to the remote end `to` of a route that has closed, and returns its leases.
     pub fn close_route(&mut self, path: PathId, to: RouteId) {
         if let Some(path) = self.path(path) {
-            path.session.close_route(to);
+            path.stop(|session| session.close_route(to));
         }
     }
 
@@ -502,7 +502,7 @@ impl Network {
             // Fails only for one that is not in the set.
             let _ = epoll::delete(&self.epoll, descriptor);
         }
-        slot.path.unlink(why, self.chores.queue());
+        slot.path.unlink(why, self.worker.queue());
         Some(&mut slot.path)
     }
 
@@ -557,6 +557,6 @@ impl Drop for Network {
         }
         self.ending
             .drain(..)
-            .for_each(|path| path.abandon(self.chores.queue()));
+            .for_each(|path| path.abandon(self.worker.queue()));
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use zerocopy::IntoBytes;
+use zerocopy::{Immutable, IntoBytes};
 
 use super::frame::{self, FIRST_COUNT, Header, Kind, NO_MARKS, has_reached, violation};
 use super::{LinkError, Span, Wire};
@@ -49,18 +49,21 @@ impl Log {
         &self.bytes[(self.sent - self.base) as usize..]
     }
 
+    /// Adds a frame whose body is `head` and then `tail`, and returns its length.
     #[inline]
-    fn push(&mut self, mut header: Header, body: &[View<'_>]) {
+    fn push(&mut self, mut header: Header, head: &[u8], tail: View<'_>) -> usize {
         header.epoch = self.epoch.into();
-        header.len = (body.iter().map(View::len).sum::<usize>() as u32).into();
+        header.body_len = ((head.len() + tail.len()) as u16).into();
         self.bytes.extend_from_slice(header.as_bytes());
-        body.iter().for_each(|part| part.append_to(&mut self.bytes));
+        self.bytes.extend_from_slice(head);
+        tail.append_to(&mut self.bytes);
+        size_of::<Header>() + head.len() + tail.len()
     }
 
     /// Frees what lies before `position`, once that is worth moving the rest for.
     fn forget_before(&mut self, position: u64) {
         let dead = (position - self.base) as usize;
-        if dead >= self.bytes.len() - dead {
+        if dead >= 3 * (self.bytes.len() - dead) {
             self.bytes.drain(..dead);
             self.base = position;
         }
@@ -75,6 +78,8 @@ pub(super) struct SmallOutbox {
     /// For each transmission with unacknowledged frames: its first sequence number, and where that
     /// frame starts. A replay on a new wire starts from the front one.
     kept: VecDeque<(u32, u64)>,
+    /// The bytes of frames other than packets that lie behind a position that is still needed.
+    owed: (usize, u64),
 }
 
 impl SmallOutbox {
@@ -84,6 +89,7 @@ impl SmallOutbox {
             next_sequence: FIRST_COUNT,
             acknowledged: FIRST_COUNT,
             kept: VecDeque::new(),
+            owed: (0, 0),
         }
     }
 
@@ -100,8 +106,19 @@ impl SmallOutbox {
         self.acknowledged
     }
 
-    pub fn push(&mut self, header: Header, body: &[View<'_>]) {
-        self.log.push(header, body);
+    /// At least half of what is held in frames that no client's window bounds.
+    pub fn owed(&self) -> usize {
+        self.owed.0
+    }
+
+    /// Adds a frame that has no number. Its data is to follow.
+    pub fn push(&mut self, header: Header, head: &[u8], tail: &[u8]) {
+        self.owed.0 += self.log.push(header, head, tail.into()) + header.data_len();
+    }
+
+    /// Adds a frame that has no number and no data.
+    pub fn say(&mut self, kind: Kind, body: impl IntoBytes + Immutable) {
+        self.push(kind.into(), body.as_bytes(), &[]);
     }
 
     /// Adds data after the last frame.
@@ -111,7 +128,7 @@ impl SmallOutbox {
 
     /// Numbers a frame, and keeps it until it is acknowledged. Returns the next number.
     #[inline]
-    pub fn push_sequenced(&mut self, mut header: Header, body: View<'_>) -> u32 {
+    pub fn push_numbered(&mut self, kind: Kind, head: &[u8], tail: View<'_>) -> u32 {
         if self
             .kept
             .back()
@@ -119,8 +136,10 @@ impl SmallOutbox {
         {
             self.kept.push_back((self.next_sequence, self.log.end()));
         }
-        header.id = self.next_sequence.into();
-        self.log.push(header, &[body]);
+        let mut header = Header::from(kind);
+        header.sequence = self.next_sequence.into();
+        let len = self.log.push(header, head, tail);
+        self.owed.0 += if kind == Kind::Packet { 0 } else { len };
         self.next_sequence = self.next_sequence.wrapping_add(1);
         self.next_sequence
     }
@@ -153,21 +172,31 @@ impl SmallOutbox {
         let start = self.kept.front().map_or(old.end(), |&(_, start)| start);
         let mut rest = &old.bytes[(start - old.base) as usize..];
         self.kept.clear();
-        self.next_sequence = self.acknowledged;
+        (self.next_sequence, self.owed) = (self.acknowledged, (0, 0));
         while let Ok(Some((header, body))) = frame::split(rest) {
-            rest = &rest[size_of::<Header>() + body.len() + header.data_len()..];
-            if header.is_numbered() && header.id.get() == self.next_sequence {
+            rest = &rest[header.frame_len()..];
+            if let Ok(kind) = header.kind()
+                && kind.is_numbered()
+                && header.sequence.get() == self.next_sequence
+            {
                 // The other end's old rails are gone, so their writes have landed.
-                let is_fence = matches!(header.kind(), Ok(Kind::Fence));
-                let body = if is_fence { NO_MARKS.as_bytes() } else { body };
-                self.push_sequenced(*header, body.into());
+                let body = if kind == Kind::Fence {
+                    NO_MARKS.as_bytes()
+                } else {
+                    body
+                };
+                self.push_numbered(kind, &[], body.into());
             }
         }
     }
 
     fn forget(&mut self) {
         let needed = self.kept.front().map_or(u64::MAX, |&(_, start)| start);
-        self.log.forget_before(needed.min(self.log.sent));
+        let needed = needed.min(self.log.sent);
+        if needed >= self.owed.1 {
+            self.owed = (0, self.log.end());
+        }
+        self.log.forget_before(needed);
     }
 
     pub fn transmit(&mut self, wire: &mut dyn Wire) -> Result<Sent, LinkError> {
@@ -223,10 +252,13 @@ impl<T> BulkOutbox<T> {
         self.backlog < CALL_BYTES
     }
 
-    pub fn push(&mut self, header: Header, body: &[View<'_>]) {
-        let start = self.log.end();
-        self.log.push(header, body);
-        let len = (self.log.end() - start) as usize;
+    /// The memory that describes the backlog.
+    pub fn overhead(&self) -> usize {
+        self.log.bytes.len() + self.parts.len() * size_of::<Part<T>>()
+    }
+
+    pub fn push(&mut self, header: Header, head: &[u8], tail: &[u8]) {
+        let len = self.log.push(header, head, tail.into());
         self.backlog += len;
         self.parts.push_back(Part::Frame(len));
     }

@@ -12,13 +12,13 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
-use super::chores::ChoreQueue;
 use super::inbox::Inbox;
 use super::outbox::Sent;
-use super::pinning::Port;
 use super::rails::Rails;
+use super::registration::RailEnd;
 use super::session::{Landing, Reception, Session, Wreckage};
 use super::setup::{NewPath, OnEnd, PathEnd, RailPlan};
+use super::worker::{Chores, WorkerQueue};
 use super::{LinkError, Wire};
 use crate::transport::{Failure, Host};
 
@@ -41,7 +41,7 @@ pub(super) struct Turn<'a> {
     pub worked: bool,
 }
 
-struct Channel {
+struct Stream {
     wire: Box<dyn Wire>,
     polls_memory: bool,
     inbox: Inbox<Landing>,
@@ -53,7 +53,7 @@ struct Channel {
     is_blocked: bool,
 }
 
-impl Channel {
+impl Stream {
     fn new(wire: Box<dyn Wire>) -> Self {
         Self {
             polls_memory: wire.polls_memory(),
@@ -82,7 +82,7 @@ struct Dismantling {
 pub(super) struct Path {
     /// The small and the bulk wire, or none while the path waits for links.
     // Declared first: nothing may be left that could use the session's memory when it is dropped.
-    channels: Vec<Channel>,
+    streams: Vec<Stream>,
     pub session: Session,
     on_end: Option<OnEnd>,
     dismantling: Option<Dismantling>,
@@ -91,10 +91,10 @@ pub(super) struct Path {
 }
 
 impl Path {
-    pub fn new(links: NewPath, chores: &ChoreQueue) -> Self {
+    pub fn new(links: NewPath, worker: &Chores) -> Self {
         let mut path = Self {
-            channels: Vec::new(),
-            session: Session::new(links.counters.clone(), chores.clone()),
+            streams: Vec::new(),
+            session: Session::new(links.counters.clone(), worker),
             on_end: None,
             dismantling: None,
             next: None,
@@ -106,36 +106,36 @@ impl Path {
     fn link(&mut self, links: NewPath) {
         let split = |(plan, counters): (RailPlan, _)| {
             let (nic, location) = (plan.nic, plan.location);
-            ((plan.rail, counters), Port { nic, location })
+            ((plan.rail, counters), RailEnd { nic, location })
         };
         let (rails, ports): (Vec<_>, Vec<_>) = links.rails.into_iter().map(split).unzip();
         (self.session).link(Rails::new(rails), ports.into(), links.resumes_in);
-        self.channels = [links.wires.small, links.wires.bulk]
-            .map(Channel::new)
+        self.streams = [links.wires.small, links.wires.bulk]
+            .map(Stream::new)
             .into();
         self.on_end = Some(links.on_end);
     }
 
     /// Has the present links destroyed off the core, and those that wait too.
-    pub fn unlink(&mut self, why: PathEnd, chores: &ChoreQueue) {
+    pub fn unlink(&mut self, why: PathEnd, worker: &WorkerQueue) {
         if let Some(unused) = self.next.take() {
-            return chores.push(move |_| unused.discard(why));
+            return worker.push(move |_| unused.discard(why));
         }
         let Some(on_end) = self.on_end.take() else {
             return;
         };
         let rails = self.session.unlink();
-        let split = |channel: Channel| (channel.wire, channel.inbox.into_landing());
-        let (wires, landings): (Vec<_>, Vec<_>) = self.channels.drain(..).map(split).unzip();
+        let split = |stream: Stream| (stream.wire, stream.inbox.into_landing());
+        let (wires, landings): (Vec<_>, Vec<_>) = self.streams.drain(..).map(split).unzip();
         let is_safe = Arc::new(AtomicBool::new(rails.is_empty()));
         self.dismantling = Some(Dismantling {
             is_safe: is_safe.clone(),
             wreckage: Wreckage {
                 landings: landings.into_iter().flatten().collect(),
-                requests: rails.unfinished().collect(),
+                parts: rails.unfinished().collect(),
             },
         });
-        chores.push(move |_| {
+        worker.push(move |_| {
             drop((rails, wires));
             is_safe.store(true, Release);
             on_end(why);
@@ -169,28 +169,25 @@ impl Path {
     /// The descriptors of the two wires, then those of the rails.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let rails = &self.session.rails;
-        let wires = self
-            .channels
-            .iter()
-            .map(|channel| channel.wire.descriptor());
+        let wires = self.streams.iter().map(|stream| stream.wire.descriptor());
         wires.chain(rails.all().iter().map(|rail| rails.rail(rail).descriptor()))
     }
 
     pub fn polls_memory(&self) -> bool {
-        self.channels.iter().any(|channel| channel.polls_memory)
+        self.streams.iter().any(|stream| stream.polls_memory)
     }
 
     /// Whether the small wire, whose descriptor is the first, has to be in the epoll set.
     #[inline]
     pub fn needs_watching(&self) -> bool {
-        (self.channels.first()).is_none_or(|small| {
+        (self.streams.first()).is_none_or(|small| {
             small.streak < LONG_STREAK || small.is_blocked || small.polls_memory
         })
     }
 
     /// Notes that the core wants to sleep.
     pub fn end_streak(&mut self) {
-        (self.channels.iter_mut()).for_each(|channel| channel.streak = 0);
+        (self.streams.iter_mut()).for_each(|stream| stream.streak = 0);
     }
 
     /// Whether a wake-up has to be asked for, as from a completion queue.
@@ -201,41 +198,37 @@ impl Path {
     /// Notes a wake-up from the descriptor at `index`. A socket that has `hung_up` gives no other,
     /// so it is read until it fails.
     pub fn wake(&mut self, index: usize, hung_up: bool) {
-        if let Some(channel) = self.channels.get_mut(index) {
-            channel.heat = channel.heat.max(if hung_up { u32::MAX } else { 1 });
-            channel.is_blocked = false;
+        if let Some(stream) = self.streams.get_mut(index) {
+            stream.heat = stream.heat.max(if hung_up { u32::MAX } else { 1 });
+            stream.is_blocked = false;
         }
     }
 
     /// Has the next turn read each wire that costs no system call to read.
     pub fn glance(&mut self) {
-        for channel in self
-            .channels
-            .iter_mut()
-            .filter(|channel| channel.polls_memory)
-        {
-            channel.heat = channel.heat.max(1);
+        for stream in self.streams.iter_mut().filter(|stream| stream.polls_memory) {
+            stream.heat = stream.heat.max(1);
         }
     }
 
     /// Asks for wake-ups. A turn has to follow before the core sleeps.
     pub fn arm(&mut self) -> Result<(), LinkError> {
         self.glance();
-        self.channels
+        self.streams
             .iter_mut()
-            .try_for_each(|channel| channel.wire.arm())?;
+            .try_for_each(|stream| stream.wire.arm())?;
         self.session.rails.arm()
     }
 
     /// As [`Link::check`](super::Link::check), for every wire and rail.
     pub fn check(&mut self, period: Duration) -> Result<bool, LinkError> {
-        let check = |waits, channel: &mut Channel| Ok(channel.wire.check(period)? | waits);
-        (self.channels.iter_mut()).try_fold(self.session.rails.check(period)?, check)
+        let check = |waits, stream: &mut Stream| Ok(stream.wire.check(period)? | waits);
+        (self.streams.iter_mut()).try_fold(self.session.rails.check(period)?, check)
     }
 
     /// Whether the next turn may have something to do without a wake-up.
     pub fn is_active(&self) -> bool {
-        let [small, bulk] = &self.channels[..] else {
+        let [small, bulk] = &self.streams[..] else {
             return self.session.awaits_other_threads();
         };
         small.heat > 0
@@ -247,11 +240,11 @@ impl Path {
 
     pub fn receive(&mut self, turn: &mut Turn<'_>) -> Result<(), LinkError> {
         let session = &mut self.session;
-        for (index, channel) in self
-            .channels
+        for (index, stream) in self
+            .streams
             .iter_mut()
             .enumerate()
-            .filter(|(_, channel)| channel.heat > 0)
+            .filter(|(_, stream)| stream.heat > 0)
         {
             // The other end may write here as soon as it has sent `Resume` on the small wire.
             if index == BULK && !session.is_running() {
@@ -262,23 +255,24 @@ impl Path {
                 host: turn.host,
                 is_bulk: index == BULK,
             };
-            let received = channel
+            let received = stream
                 .inbox
-                .receive(&mut *channel.wire, turn.scratch, &mut reader)?;
-            channel.heat = (channel.heat - 1).max(received.unfinished.into());
-            channel.is_blocked &= !channel.polls_memory;
+                .receive(&mut *stream.wire, turn.scratch, &mut reader)?;
+            stream.heat = (stream.heat - 1).max(received.unfinished.into());
+            stream.is_blocked &= !stream.polls_memory;
             if received.bytes > 0 {
-                channel.warm(HOT_TURNS[index], turn);
+                stream.warm(HOT_TURNS[index], turn);
                 session
                     .counters
                     .wire_bytes_received
                     .add(received.bytes as u64);
                 turn.bytes += received.bytes;
                 turn.worked = true;
-                channel.streak = channel.streak.saturating_add(1);
+                session.check_debts()?;
+                stream.streak = stream.streak.saturating_add(1);
             }
-            if channel.heat == 0 {
-                channel.streak = 0;
+            if stream.heat == 0 {
+                stream.streak = 0;
             }
         }
         if session.rails.need_polling() {
@@ -288,27 +282,27 @@ impl Path {
                 host: turn.host,
                 is_bulk: false,
             };
-            turn.worked |= self.channels[SMALL].inbox.retry(&mut reader)?;
+            turn.worked |= self.streams[SMALL].inbox.retry(&mut reader)?;
         }
         turn.worked |= session.report(turn.host);
         Ok(())
     }
 
     pub fn transmit(&mut self, turn: &mut Turn<'_>) -> Result<(), LinkError> {
-        if self.channels.is_empty() {
+        if self.streams.is_empty() {
             turn.worked |= self.dismantling.is_none() && self.session.post()?;
             turn.worked |= self.session.report(turn.host);
             return Ok(());
         }
         turn.worked |= self.session.post()?;
-        if !self.channels[SMALL].is_blocked && self.session.has_small_output() {
+        if !self.streams[SMALL].is_blocked && self.session.has_small_output() {
             let sent = self
                 .session
-                .transmit_small(&mut *self.channels[SMALL].wire)?;
+                .transmit_small(&mut *self.streams[SMALL].wire)?;
             self.note(SMALL, sent, turn);
         }
-        if !self.channels[BULK].is_blocked && self.session.has_bulk_output() {
-            let sent = self.session.transmit_bulk(&mut *self.channels[BULK].wire)?;
+        if !self.streams[BULK].is_blocked && self.session.has_bulk_output() {
+            let sent = self.session.transmit_bulk(&mut *self.streams[BULK].wire)?;
             self.note(BULK, sent, turn);
         }
         turn.worked |= self.session.report(turn.host);
@@ -316,15 +310,15 @@ impl Path {
     }
 
     fn note(&mut self, index: usize, sent: Sent, turn: &mut Turn<'_>) {
-        let channel = &mut self.channels[index];
-        channel.is_blocked = sent.blocked;
+        let stream = &mut self.streams[index];
+        stream.is_blocked = sent.blocked;
         // A wire that polls memory learns of room, and frees what it sent, only when it is read.
-        if channel.polls_memory && sent.bytes > 0 {
-            channel.warm(HOT_TURNS[index], turn);
+        if stream.polls_memory && sent.bytes > 0 {
+            stream.warm(HOT_TURNS[index], turn);
         }
         if sent.bytes > 0 {
             // Whatever was sent, its answer comes on the small wire.
-            self.channels[SMALL].warm(HOT_TURNS[SMALL], turn);
+            self.streams[SMALL].warm(HOT_TURNS[SMALL], turn);
             self.session.counters.transmissions.add(1);
             self.session.counters.wire_bytes_sent.add(sent.bytes as u64);
             turn.bytes += sent.bytes;
@@ -332,10 +326,21 @@ impl Path {
         }
     }
 
+    /// Stops some transfers, and lets go of a slice of theirs that has only half arrived.
+    pub fn stop(&mut self, stop: impl FnOnce(&mut Session)) {
+        stop(&mut self.session);
+        for stream in &mut self.streams {
+            let is_unwanted = |landing: &Landing| self.session.is_unwanted(landing);
+            if let Some(landing) = stream.inbox.discard(is_unwanted, Landing::Discarded) {
+                self.session.give_up(landing);
+            }
+        }
+    }
+
     pub fn trim(&mut self) {
-        for channel in &mut self.channels {
-            channel.inbox.trim();
-            channel.wire.trim();
+        for stream in &mut self.streams {
+            stream.inbox.trim();
+            stream.wire.trim();
         }
         self.session.trim();
     }
@@ -368,7 +373,7 @@ impl EndingPath {
     }
 
     /// Keeps the transfers' memory until the rails are gone, and completes nothing.
-    pub fn abandon(self, chores: &ChoreQueue) {
-        chores.push(move |_| drop(self));
+    pub fn abandon(self, worker: &WorkerQueue) {
+        worker.push(move |_| drop(self));
     }
 }

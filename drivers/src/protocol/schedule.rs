@@ -2,7 +2,8 @@
 //!
 //! A route whose window is full leaves the round, so a peer that answers late holds up nobody else.
 //! The routes of one flow divide its quantum among them. Quantum and window grow with the flow's
-//! weight, so that it counts whichever of the two holds the flow back.
+//! weight, so that it counts whichever of the two holds the flow back. What the path's window
+//! has grown by is divided, by weight too, among the routes that have work.
 
 #![forbid(unsafe_code)]
 
@@ -25,6 +26,8 @@ struct Share {
     /// The cost of its slices that are posted and not finished.
     outstanding: u64,
     in_round: bool,
+    /// What it adds to `busy_weight`.
+    claim: u32,
 }
 
 pub(super) struct Schedule {
@@ -34,6 +37,8 @@ pub(super) struct Schedule {
     routes_of: FxHashMap<Flow, u32>,
     quantum: i64,
     window: u64,
+    growth: u64,
+    busy_weight: u64,
 }
 
 impl Schedule {
@@ -44,7 +49,14 @@ impl Schedule {
             routes_of: FxHashMap::default(),
             quantum: quantum as i64,
             window,
+            growth: 0,
+            busy_weight: 0,
         }
+    }
+
+    /// Takes effect for each route at its next slice or refund.
+    pub fn set_growth(&mut self, growth: u64) {
+        self.growth = growth;
     }
 
     /// How many routes have a slice that may go.
@@ -60,6 +72,7 @@ impl Schedule {
             deficit: 0,
             outstanding: 0,
             in_round: false,
+            claim: 0,
         });
         share.weight = weight.max(1);
         share.queue.push_back(token);
@@ -132,7 +145,17 @@ impl Schedule {
             return;
         };
         change(share);
-        let window = (self.window).saturating_mul(share.weight.min(MOST_WINDOWS).into());
+        let mut window = (self.window).saturating_mul(share.weight.min(MOST_WINDOWS).into());
+        let claim = if share.queue.is_empty() {
+            0
+        } else {
+            share.weight
+        };
+        self.busy_weight = self.busy_weight + u64::from(claim) - u64::from(share.claim);
+        share.claim = claim;
+        if self.growth > 0 && claim > 0 {
+            window += self.growth * u64::from(claim) / self.busy_weight;
+        }
         let belongs = !share.queue.is_empty() && share.outstanding < window;
         if belongs == share.in_round {
             return;

@@ -10,7 +10,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use super::Span;
-use crate::transport::DmaBuf;
+use crate::transport::{Atomic, Direction, DmaBuf, Piece};
 
 /// Why a wire or rail stopped working. It is not used again afterwards.
 #[derive(Debug)]
@@ -96,56 +96,49 @@ pub trait Wire: Link + Send {
     fn trim(&mut self) {}
 }
 
-/// The most [`Work::Mark`]s that a peer posts before this end has seen them in [`Rail::poll`], and
-/// so the number of receives that a rail keeps posted.
+/// The most marks of each kind that a peer posts before this end has seen them in [`Rail::poll`].
+/// A rail keeps a receive posted for each.
 pub const MAX_MARKS: u32 = 64;
+/// As [`MAX_MARKS`].
+pub const MAX_PULLS: u32 = 64;
+/// The most bytes in one work request.
+pub const MAX_REQUEST: usize = 128 << 10;
 
-/// A range of local registered memory and the remote range of the same length.
+/// An address in a registration.
 #[derive(Clone, Copy, Debug)]
-pub struct Stretch {
-    /// The local memory; never empty.
-    pub local: Span,
-    /// The key of the local memory's registration on this rail's NIC.
-    pub lkey: u32,
-    /// Where the remote range starts.
-    pub remote: Remote,
-}
-
-/// An address in a remote registration.
-#[derive(Clone, Copy, Debug)]
-pub struct Remote {
-    /// The address as the remote NIC knows it.
+pub struct NicAddress {
+    /// The address as the NIC knows it.
     pub address: u64,
-    /// The leased key.
-    pub rkey: u32,
+    /// The lkey of local memory, or the rkey of remote memory.
+    pub key: u32,
 }
 
-/// One work request.
+/// Where the two regions of a copy start.
 #[derive(Clone, Copy, Debug)]
-pub enum Work {
-    /// Copies local memory to remote memory.
-    Write(Stretch),
-    /// Copies remote memory to local memory.
-    Read(Stretch),
-    /// Adds to a remote 64-bit word.
-    FetchAdd {
-        /// The word.
-        at: Remote,
-        /// What is added.
-        add: u64,
-    },
-    /// Replaces a remote 64-bit word if it holds `expected`.
-    CompareSwap {
-        /// The word.
-        at: Remote,
-        /// The value that it must hold.
-        expected: u64,
-        /// The value that it then gets.
-        new: u64,
-    },
-    /// An empty write with an immediate. Its arrival proves to the remote core that the writes
-    /// before it have landed.
-    Mark,
+#[allow(missing_docs)]
+pub struct Ends {
+    pub local: NicAddress,
+    pub remote: NicAddress,
+}
+
+/// What a mark's arrival tells the remote core, beside that the writes before it have landed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mark {
+    /// A fence will name it.
+    Fence,
+    /// Its oldest pull on this rail is done.
+    Pull,
+}
+
+/// Work requests.
+#[derive(Clone, Copy, Debug)]
+pub enum Work<'a> {
+    /// One for each run, of from 1 to [`MAX_REQUEST`] bytes.
+    Copy(Direction, Ends, &'a [Piece]),
+    /// One, on a remote 64-bit word.
+    Atomic(NicAddress, Atomic),
+    /// One empty write with an immediate.
+    Mark(Mark),
 }
 
 /// What has happened on a rail since it was last polled.
@@ -153,8 +146,10 @@ pub enum Work {
 pub struct Progress {
     /// How many work requests finished; they finish in posting order.
     pub finished: u32,
-    /// How many marks came from the peer.
+    /// How many of [`Mark::Fence`] came from the peer.
     pub marks: u32,
+    /// How many of [`Mark::Pull`] did.
+    pub pulls: u32,
 }
 
 /// One-sided work through one NIC port towards one remote port. Dropping a rail returns only once
@@ -163,15 +158,18 @@ pub trait Rail: Link + Send {
     /// How many more work requests can be posted now; at least 8 when none is unfinished.
     fn room(&self) -> usize;
 
+    /// The most bytes that it is ever worth having in flight in one direction.
+    fn largest_window(&self) -> u64;
+
     /// Whether both NICs carry out atomics.
     fn has_atomics(&self) -> bool;
 
-    /// Queues a work request of at most 64 KiB. The caller has checked [`room`](Rail::room).
+    /// Queues work requests. The caller has checked [`room`](Rail::room).
     ///
     /// # Safety
-    /// The local memory must not be empty, and must stay valid and registered until the request has
+    /// The local memory must stay valid and registered until the requests have
     /// finished or the rail has been dropped.
-    unsafe fn post(&mut self, work: Work);
+    unsafe fn post(&mut self, work: Work<'_>);
 
     /// Starts everything posted since the last call, with one doorbell. The last request must be
     /// signalled, so that all of them are reported finished.

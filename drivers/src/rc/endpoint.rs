@@ -9,8 +9,8 @@ use crate::rdma::{PairEndpoint, PortAddress};
 /// One end of a path.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PathEndpoint {
-    pub(super) small: WireEndpoint,
-    pub(super) bulk: WireEndpoint,
+    pub(super) small: Place,
+    pub(super) bulk: Place,
     pub(super) rails: Vec<RailEndpoint>,
 }
 
@@ -23,15 +23,6 @@ pub struct ProbeEndpoint(pub(super) Place);
 pub(super) struct Place {
     pub port: PortAddress,
     pub pair: PairEndpoint,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct WireEndpoint {
-    pub place: Place,
-    /// How many sends with data may be made before any credit comes back.
-    pub credits: u16,
-    /// The most bytes in one send.
-    pub slot_len: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::endpoint::PathEndpoint;
 use super::queues::Port;
 use super::rail::RcRail;
-use super::wire::{RcWire, Shape};
+use super::wire::RcWire;
 use crate::protocol::{RailPlan, Wires};
 use crate::rdma::{Backend, Device, SetupError};
 use crate::topology::{Location, sysfs_root};
@@ -24,15 +24,15 @@ impl Half {
         patience: Duration,
         backend: impl Fn(&Arc<Device>) -> Result<Arc<B>, SetupError>,
     ) -> Result<(Self, PathEndpoint), SetupError> {
-        let wire = |shape| RcWire::new(&*backend(&ports[0].nic.device)?, &ports[0], shape);
-        let (mut small, mut bulk) = (wire(Shape::SMALL)?, wire(Shape::BULK)?);
+        let wire = || RcWire::new(&*backend(&ports[0].nic.device)?, &ports[0]);
+        let (mut small, mut bulk) = (wire()?, wire()?);
         let rails = ports
             .iter()
             .map(|port| RcRail::new(&*backend(&port.nic.device)?, port))
             .collect::<Result<Vec<_>, _>>()?;
         let endpoint = PathEndpoint {
-            small: small.endpoint(),
-            bulk: bulk.endpoint(),
+            small: small.place(),
+            bulk: bulk.place(),
             rails: rails.iter().map(RcRail::endpoint).collect(),
         };
         let connect = move |remote: &PathEndpoint| {

@@ -12,6 +12,8 @@ mod half;
 #[cfg(feature = "rdma")]
 mod nics;
 #[cfg(feature = "rdma")]
+mod pool;
+#[cfg(feature = "rdma")]
 mod probe;
 #[cfg(feature = "rdma")]
 mod queues;

@@ -1,7 +1,7 @@
 //! An engine's open RDMA devices, and the source of its paths and probes.
 
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use corelane_config::{Config, Transport};
@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::endpoint::{PathEndpoint, ProbeEndpoint};
 use super::half::Half;
+use super::pool::Pool;
 use super::probe::Probe;
 use super::queues::Port;
 use crate::protocol::{self, LinkError, Span};
@@ -77,7 +78,11 @@ impl Nics {
                 let device = Device::open(&listed.device)?;
                 let atomics = device.port(listed.port)?.limits.atomics;
                 open.entry(listed.device.clone())
-                    .or_insert(Arc::new(OpenNic { device, atomics }))
+                    .or_insert(Arc::new(OpenNic {
+                        device,
+                        atomics,
+                        pool: OnceLock::new(),
+                    }))
                     .clone()
             }
         };
@@ -108,9 +113,19 @@ impl Nics {
 pub(super) struct OpenNic {
     pub device: Arc<Device>,
     atomics: bool,
+    pool: OnceLock<Option<Arc<Pool>>>,
 }
 
 impl OpenNic {
+    /// The long slots, unless there was no room to register them when they were first asked for.
+    pub fn pool(&self) -> Option<Arc<Pool>> {
+        let note = |error: &SetupError| {
+            tracing::info!("large messages will be slower, for want of buffers: {error}");
+        };
+        let new = || Pool::new(&self.device).inspect_err(note).ok();
+        self.pool.get_or_init(new).clone()
+    }
+
     fn access(&self) -> RemoteAccess {
         RemoteAccess {
             atomic: self.atomics,

@@ -5,16 +5,19 @@ use std::time::Duration;
 
 use super::endpoint::RailEndpoint;
 use super::queues::{Port, Queues};
-use crate::protocol::{self, Link, LinkError, MAX_MARKS, Progress, Rail, Stretch, Work};
+use crate::protocol::{
+    Ends, Link, LinkError, MAX_MARKS, MAX_PULLS, MAX_REQUEST, Mark, NicAddress, Progress, Rail,
+    Work,
+};
 use crate::rdma::{
     Backend, Buffer, CompletionQueue, Depths, Event, Fault, Local, Lookups, Payload, QueuePair,
     Remote, RemoteAccess, Request, SetupError, Signal,
 };
+use crate::transport::{Atomic, Direction, Piece};
 
-/// With 4 KiB pages this keeps 512 KiB in flight, which fills 400 Gbit/s over a 10 µs round trip.
-const DEPTH: u16 = 128;
-/// The longest request that the protocol posts.
-const LONGEST: u32 = 64 << 10;
+/// With 4 KiB pages this is 2 MiB in flight: four round trips of 10 µs at 400 Gbit/s.
+const DEPTH: u16 = 512;
+const RECEIVES: u32 = MAX_MARKS + MAX_PULLS;
 const WORD: usize = size_of::<u64>();
 
 pub(super) struct RcRail<B: Backend> {
@@ -31,15 +34,15 @@ impl<B: Backend> RcRail<B> {
     pub fn new(backend: &B, port: &Port) -> Result<Self, SetupError> {
         let limits = port.facts.limits;
         port.require(
-            limits.max_message >= LONGEST,
-            "its longest message is under 64 KiB",
+            limits.max_message as usize >= MAX_REQUEST,
+            "its longest message is under 128 KiB",
         )?;
         port.require(
             limits.max_reads_out > 0 && limits.max_reads_in > 0,
             "it does no RDMA reads",
         )?;
         port.require(
-            limits.max_queue_depth >= MAX_MARKS,
+            limits.max_queue_depth >= RECEIVES,
             "its queues are too short",
         )?;
         let results = Buffer::new(
@@ -52,7 +55,7 @@ impl<B: Backend> RcRail<B> {
             port,
             Depths {
                 send: DEPTH,
-                receive: MAX_MARKS as u16,
+                receive: RECEIVES as u16,
             },
         )?;
         let mut rail = Self {
@@ -62,7 +65,7 @@ impl<B: Backend> RcRail<B> {
             atomics_fetched: 0,
             has_atomics: limits.atomics,
         };
-        rail.await_marks(MAX_MARKS);
+        rail.await_marks(RECEIVES);
         Ok(rail)
     }
 
@@ -111,24 +114,25 @@ fn next_word(counter: &mut u16) -> usize {
 }
 
 /// # Safety
-/// The stretch must have from 1 to [`LONGEST`] bytes.
+/// The run must have from 1 to [`MAX_REQUEST`] bytes.
 #[inline(always)]
-unsafe fn local(stretch: Stretch) -> Local {
-    let len = stretch.local.len as u32;
+unsafe fn locate(ends: Ends, run: &Piece) -> (Local, Remote) {
+    let len = run.len as u32;
     // SAFETY: the caller's promise. It spares each post the case of a request without data.
     unsafe { std::hint::assert_unchecked(len != 0) };
-    Local {
-        address: stretch.local.start as u64,
+    let local = Local {
+        address: ends.local.address.wrapping_add(run.local),
         len,
-        key: stretch.lkey,
-    }
+        key: ends.local.key,
+    };
+    (local, remote(ends.remote, run.remote))
 }
 
 #[inline(always)]
-fn remote(at: protocol::Remote) -> Remote {
+fn remote(start: NicAddress, offset: u64) -> Remote {
     Remote {
-        address: at.address,
-        key: at.rkey,
+        address: start.address.wrapping_add(offset),
+        key: start.key,
     }
 }
 
@@ -152,51 +156,56 @@ impl<B: Backend> Rail for RcRail<B> {
         self.queues.pair.room()
     }
 
+    fn largest_window(&self) -> u64 {
+        MAX_PULLS as u64 * MAX_REQUEST as u64
+    }
+
     fn has_atomics(&self) -> bool {
         self.has_atomics
     }
 
-    unsafe fn post(&mut self, work: Work) {
-        // SAFETY: the caller has checked the room and answers for a stretch. A result's word is
+    unsafe fn post(&mut self, work: Work<'_>) {
+        // SAFETY: the caller has checked the room and answers for the runs. A result's word is
         // free, since there are as many as the queue holds and each is fetched before a new post.
-        // Each arm has its own call so that it compiles to only its own stores.
+        // Each direction has its own loop so that it compiles to only its own stores.
         unsafe {
             match work {
-                Work::Write(stretch) => {
-                    let payload = Payload::Registered(local(stretch));
+                Work::Copy(Direction::Write, ends, runs) => {
+                    for run in runs {
+                        let (from, to) = locate(ends, run);
+                        self.queues.post(Request::Write {
+                            payload: Payload::Registered(from),
+                            to,
+                            immediate: None,
+                        });
+                    }
+                }
+                Work::Copy(Direction::Read, ends, runs) => {
+                    for run in runs {
+                        let (into, from) = locate(ends, run);
+                        self.queues.post(Request::Read { into, from });
+                    }
+                }
+                Work::Atomic(word, atomic) => {
+                    let (old, at) = (self.next_result(), remote(word, 0));
+                    self.queues.post(match atomic {
+                        Atomic::FetchAdd(add) => Request::FetchAdd { old, at, add },
+                        Atomic::CompareSwap { expected, new } => Request::CompareSwap {
+                            old,
+                            at,
+                            expected,
+                            new,
+                        },
+                    });
+                }
+                Work::Mark(mark) => {
                     self.queues.post(Request::Write {
-                        payload,
-                        to: remote(stretch.remote),
-                        immediate: None,
-                    })
+                        payload: Payload::EMPTY,
+                        to: Remote::default(),
+                        immediate: Some((mark == Mark::Pull).into()),
+                    });
                 }
-                Work::Read(stretch) => self.queues.post(Request::Read {
-                    into: local(stretch),
-                    from: remote(stretch.remote),
-                }),
-                Work::FetchAdd { at, add } => {
-                    let old = self.next_result();
-                    self.queues.post(Request::FetchAdd {
-                        old,
-                        at: remote(at),
-                        add,
-                    })
-                }
-                Work::CompareSwap { at, expected, new } => {
-                    let old = self.next_result();
-                    self.queues.post(Request::CompareSwap {
-                        old,
-                        at: remote(at),
-                        expected,
-                        new,
-                    })
-                }
-                Work::Mark => self.queues.post(Request::Write {
-                    payload: Payload::EMPTY,
-                    to: Remote::default(),
-                    immediate: Some(0),
-                }),
-            };
+            }
         }
     }
 
@@ -207,24 +216,26 @@ impl<B: Backend> Rail for RcRail<B> {
     }
 
     fn poll(&mut self) -> Result<Progress, LinkError> {
-        let (room, mut marks) = (self.room(), 0);
+        let (room, mut marks, mut pulls) = (self.room(), 0, 0);
         while let Some(completion) = self.queues.completions.poll() {
             match completion.event {
                 Event::Done(ticket) => self.queues.retire(ticket),
-                Event::Written { .. } => marks += 1,
+                Event::Written { immediate: 0, .. } => marks += 1,
+                Event::Written { .. } => pulls += 1,
                 Event::Received { .. } => self.queues.note(Err(Fault::PeerMisbehaved)),
                 Event::Failed(_, fault) | Event::ReceiveFailed(fault) => {
                     self.queues.note(Err(fault))
                 }
             }
         }
-        if marks != 0 {
-            self.await_marks(marks);
+        if marks + pulls != 0 {
+            self.await_marks(marks + pulls);
         }
         self.queues.health()?;
         Ok(Progress {
             finished: (self.room() - room) as u32,
             marks,
+            pulls,
         })
     }
 

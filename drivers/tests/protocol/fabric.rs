@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use corelane_drivers::protocol::{
-    Link, LinkError, MAX_MARKS, Nic, Progress, Rail, Registration, Remote, Span, Wire, Work,
+    Ends, Link, LinkError, MAX_MARKS, MAX_PULLS, MAX_REQUEST, Mark, Nic, NicAddress, Progress,
+    Rail, Registration, Span, Wire, Work,
 };
-use corelane_drivers::transport::Atomic;
+use corelane_drivers::transport::{Atomic, Direction, Piece};
 use rustix::event::{EventfdFlags, eventfd};
 
 /// Like a completion channel, it wakes once for each time that it was armed.
@@ -206,12 +207,23 @@ impl Drop for Key {
 
 const DEPTH: usize = 128;
 
+enum Request {
+    Copy(Direction, Ends, Piece),
+    Atomic(NicAddress, Atomic),
+    Mark(Mark),
+}
+
+enum Arrival {
+    Write(NicAddress, Vec<u8>),
+    Mark(Mark),
+}
+
 #[derive(Default)]
 struct Queue {
-    unrung: Vec<Work>,
-    rung: VecDeque<Work>,
-    /// Acknowledged, and not yet in the remote memory: a write's place and bytes, or a mark.
-    unlanded: VecDeque<Option<(Remote, Vec<u8>)>>,
+    unrung: Vec<Request>,
+    rung: VecDeque<Request>,
+    /// Acknowledged, and not yet in the remote memory.
+    unlanded: VecDeque<Arrival>,
     progress: Progress,
     fetched: VecDeque<u64>,
     is_gone: bool,
@@ -277,11 +289,18 @@ impl Track {
                 && let Some(arrival) = queues[side].unlanded.pop_front()
             {
                 match arrival {
-                    Some((at, bytes)) => self.remote(side, at, bytes.len()).write(0, &bytes),
-                    None => {
-                        queues[other].progress.marks += 1;
+                    Arrival::Write(at, bytes) => {
+                        self.remote(side, at, bytes.len()).write(0, &bytes)
+                    }
+                    Arrival::Mark(mark) => {
+                        let Progress { marks, pulls, .. } = &mut queues[other].progress;
+                        *(if mark == Mark::Pull {
+                            &mut *pulls
+                        } else {
+                            &mut *marks
+                        }) += 1;
                         assert!(
-                            queues[other].progress.marks <= MAX_MARKS,
+                            *marks <= MAX_MARKS && *pulls <= MAX_PULLS,
                             "a mark found no receive"
                         );
                         self.bells[other].ring();
@@ -293,41 +312,39 @@ impl Track {
         worked
     }
 
-    fn remote(&self, side: usize, at: Remote, len: usize) -> corelane::ViewMut<'_> {
+    fn remote(&self, side: usize, at: NicAddress, len: usize) -> corelane::ViewMut<'_> {
         // SAFETY: the range is registered, and stays so while both ends of the rail exist.
         unsafe {
             self.nics[1 - side]
-                .resolve(at.rkey, at.address, len)
+                .resolve(at.key, at.address, len)
                 .view_mut()
         }
     }
 
-    fn carry_out(&self, work: Work, side: usize, queue: &mut Queue, lands_late: bool) {
-        let mut fetch = |at, atomic: Atomic| {
-            queue
-                .fetched
-                .push_back(atomic.apply(self.remote(side, at, 8), 0).unwrap());
-        };
-        match work {
-            Work::Write(stretch) | Work::Read(stretch) => {
-                let (start, len) = (stretch.local.start.addr() as u64, stretch.local.len);
-                assert!((1..=64 << 10).contains(&len));
+    fn carry_out(&self, request: Request, side: usize, queue: &mut Queue, lands_late: bool) {
+        match request {
+            Request::Copy(direction, mut ends, run) => {
+                let (start, len) = (ends.local.address + run.local, run.len as usize);
+                assert!((1..=MAX_REQUEST).contains(&len));
                 // SAFETY: as in `remote`.
-                let local = unsafe { self.nics[side].resolve(stretch.lkey, start, len).view_mut() };
-                let remote = self.remote(side, stretch.remote, len);
-                match work {
-                    Work::Read(_) => local.write(0, remote.view()),
-                    _ if lands_late => queue
-                        .unlanded
-                        .push_back(Some((stretch.remote, local.view().to_vec()))),
+                let local = unsafe {
+                    self.nics[side]
+                        .resolve(ends.local.key, start, len)
+                        .view_mut()
+                };
+                ends.remote.address += run.remote;
+                let remote = self.remote(side, ends.remote, len);
+                match direction {
+                    Direction::Read => local.write(0, remote.view()),
+                    _ if lands_late => (queue.unlanded)
+                        .push_back(Arrival::Write(ends.remote, local.view().to_vec())),
                     _ => remote.write(0, local.view()),
                 }
             }
-            Work::FetchAdd { at, add } => fetch(at, Atomic::FetchAdd(add)),
-            Work::CompareSwap { at, expected, new } => {
-                fetch(at, Atomic::CompareSwap { expected, new })
+            Request::Atomic(at, atomic) => {
+                (queue.fetched).push_back(atomic.apply(self.remote(side, at, 8), 0).unwrap());
             }
-            Work::Mark => queue.unlanded.push_back(None),
+            Request::Mark(mark) => queue.unlanded.push_back(Arrival::Mark(mark)),
         }
     }
 }
@@ -361,9 +378,22 @@ impl Rail for TrackEnd {
         true
     }
 
-    unsafe fn post(&mut self, work: Work) {
-        assert!(self.room() > 0);
-        self.with(|queue| queue.unrung.push(work));
+    fn largest_window(&self) -> u64 {
+        0
+    }
+
+    unsafe fn post(&mut self, work: Work<'_>) {
+        let push = |request| {
+            assert!(self.room() > 0);
+            self.with(|queue| queue.unrung.push(request));
+        };
+        match work {
+            Work::Copy(direction, ends, runs) => {
+                (runs.iter()).for_each(|&run| push(Request::Copy(direction, ends, run)));
+            }
+            Work::Atomic(at, atomic) => push(Request::Atomic(at, atomic)),
+            Work::Mark(mark) => push(Request::Mark(mark)),
+        }
     }
 
     fn ring(&mut self) -> Result<(), LinkError> {
@@ -387,8 +417,10 @@ impl Drop for TrackEnd {
     fn drop(&mut self) {
         if let Ok(mut queues) = self.0.queues.lock() {
             let (side, other) = (self.1, 1 - self.1);
-            for (at, bytes) in queues[other].unlanded.drain(..).flatten() {
-                self.0.remote(other, at, bytes.len()).write(0, &bytes);
+            for arrival in queues[other].unlanded.drain(..) {
+                if let Arrival::Write(at, bytes) = arrival {
+                    self.0.remote(other, at, bytes.len()).write(0, &bytes);
+                }
             }
             queues[side].rung.clear();
             queues[side].is_gone = true;

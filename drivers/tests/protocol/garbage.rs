@@ -9,22 +9,30 @@ use crate::pair::*;
 
 const FIRST: u32 = u32::MAX - 40;
 
-fn frame(kind: u8, id: u32, word: u64, body: &[u8]) -> Vec<u8> {
-    let len = (body.len() as u32).to_le_bytes();
-    [
-        &[kind, 0, 1, 0][..],
-        &len,
-        &id.to_le_bytes(),
-        &[0; 4],
-        &word.to_le_bytes(),
-        body,
-    ]
-    .concat()
+fn with_data(kind: u8, sequence: u32, data_len: u32, body: &[u8]) -> Vec<u8> {
+    let body_len = (body.len() as u16).to_le_bytes();
+    let numbers = [data_len, sequence].map(u32::to_le_bytes).concat();
+    [&[kind, 1, 0][..], &body_len, &numbers, body].concat()
 }
 
+fn frame(kind: u8, sequence: u32, body: &[u8]) -> Vec<u8> {
+    with_data(kind, sequence, 0, body)
+}
+
+fn packet(sequence: u32, word: u64, payload: &[u8]) -> Vec<u8> {
+    let body = [&[0; 5][..], &word.to_le_bytes(), payload].concat();
+    frame(1, sequence, &body)
+}
+
+fn answer(tag: u32) -> Vec<u8> {
+    [&tag.to_le_bytes()[..], &[0; 10]].concat()
+}
+
+/// Its tag is 3.
 fn request(region: RegionId, reach: u64, offset: u64, len: u32) -> Vec<u8> {
     let words = [0, reach, offset].map(u64::to_le_bytes).concat();
-    [&region.0.to_le_bytes()[..], &words, &len.to_le_bytes()].concat()
+    let (start, region) = ([3, 0, 0, 0, 0, 0, 0, 0], region.0.to_le_bytes());
+    [&start[..], &region, &words, &len.to_le_bytes()].concat()
 }
 
 #[test]
@@ -32,8 +40,8 @@ fn frames_in_the_documented_layout_are_understood() {
     let mut pair = Pair::new(Link::Pipes(MIB));
     let region = pair.b.region(&[0; 4]);
     let bytes = [
-        frame(1, FIRST, 6, b"hi"),
-        frame(4, 3, 2, &request(region.id(), 3, 1, 2)),
+        packet(FIRST, 6, b"hi"),
+        with_data(4, 0, 2, &request(region.id(), 3, 1, 2)),
         b"ab".to_vec(),
     ];
     pair.pipes[0].towards(1).extend(bytes.concat());
@@ -42,36 +50,38 @@ fn frames_in_the_documented_layout_are_understood() {
         (pair.b.clients.delivered[0].word, &region.contents()[..]),
         (6, &b"\0ab\0"[..])
     );
-    let answer_and_ack = [frame(8, 3, 0, &[]), frame(3, FIRST + 1, 0, &[])].concat();
+    let answer_and_ack = [
+        frame(8, 0, &answer(3)),
+        frame(3, 0, &(FIRST + 1).to_le_bytes()),
+    ]
+    .concat();
     assert_eq!(*pair.pipes[0].towards(0), answer_and_ack);
 }
 
 #[test]
 fn malformed_frame_ends_the_path_and_names_the_rule() {
     let id = Pair::new(Link::Pipes(1)).b.region(&[0; 64]).id();
-    let mut other_epoch = frame(1, FIRST, 0, &[]);
-    other_epoch[2] = 2;
+    let mut other_epoch = packet(FIRST, 0, &[]);
+    other_epoch[1] = 2;
     for (wire, bytes, rule) in [
-        (0, frame(0, 0, 0, &[]), "unknown kind"),
-        (0, frame(1, FIRST, 0, &vec![0; MAX_PAYLOAD + 1]), "too long"),
-        (0, frame(1, FIRST + 1, 0, &[]), "out of sequence"),
+        (0, frame(0, 0, &[]), "unknown kind"),
+        (0, packet(FIRST, 0, &vec![0; MAX_PAYLOAD + 1]), "too long"),
+        (0, packet(FIRST + 1, 0, &[]), "out of sequence"),
         (0, other_epoch, "another epoch"),
-        (1, frame(1, FIRST, 0, &[]), "wrong wire"),
-        (0, frame(2, FIRST, 0, &[0; 3]), "wrong length"),
-        (0, frame(3, FIRST + 1, 0, &[]), "was not sent"),
-        (1, frame(4, 0, 8, &request(id, 8, 60, 8)), "extents"),
-        (1, frame(4, 0, 9, &request(id, 8, 0, 8)), "extents"),
-        (
-            0,
-            frame(5, 0, 1 << 30, &request(id, 1 << 30, 0, 1 << 30)),
-            "extents",
-        ),
-        (0, frame(6, FIRST, 0, &[0; 48]), "unknown atomic"),
-        (0, frame(14, FIRST, 0, &[0; 4]), "no request"),
-        (0, frame(15, FIRST, 0, &[]), "was running"),
-        (1, frame(7, 0, 8, &[]), "no request"),
-        (0, frame(8, 0, 0, &[]), "no request"),
-        (0, frame(10, 0, 0, &id.0.to_le_bytes()), "lease"),
+        (1, packet(FIRST, 0, &[]), "wrong wire"),
+        (0, with_data(1, FIRST, 1, &[0; 13]), "too much data"),
+        (0, frame(2, FIRST, &[0; 3]), "wrong length"),
+        (0, frame(3, 0, &(FIRST + 1).to_le_bytes()), "was not sent"),
+        (1, with_data(4, 0, 8, &request(id, 8, 60, 8)), "extents"),
+        (1, with_data(4, 0, 9, &request(id, 8, 0, 8)), "extents"),
+        (0, frame(5, 0, &request(id, 1 << 30, 0, 1 << 30)), "extents"),
+        (0, frame(6, FIRST, &[0; 65]), "unknown atomic"),
+        (0, frame(14, FIRST, &answer(0)), "no request"),
+        (0, frame(15, 0, &FIRST.to_le_bytes()), "was running"),
+        (1, with_data(7, 0, 8, &[0; 4]), "no request"),
+        (0, frame(8, 0, &answer(0)), "no request"),
+        (0, frame(10, 0, &[0; 25]), "lease"),
+        (0, frame(16, 0, &[0; 17]), "beyond its lease"),
     ] {
         let mut pair = Pair::new(Link::Pipes(MIB));
         let region = pair.b.region(&[0; 64]);
@@ -87,7 +97,10 @@ fn malformed_frame_ends_the_path_and_names_the_rule() {
 
 #[test]
 fn answers_that_do_not_fit_a_read_leave_its_buffer_alone() {
-    for answer in [frame(7, FIRST + 1, 9, &[]), frame(8, FIRST + 1, 0, &[])] {
+    for answer in [
+        with_data(7, 0, 9, &(FIRST + 1).to_le_bytes()),
+        frame(8, 0, &answer(FIRST + 1)),
+    ] {
         let mut pair = Pair::new(Link::Pipes(MIB));
         let (local, remote) = (pair.a.region(&[0; 16]), pair.b.region(&[1; 16]));
         let token = pair.start(read(&local, &remote, 8));
@@ -97,6 +110,29 @@ fn answers_that_do_not_fit_a_read_leave_its_buffer_alone() {
             .extend(answer.into_iter().chain([0xee; 9]));
         assert_eq!(failure(pair.finish(token)), (Fault::Transport, true));
         assert_eq!(local.contents(), [0; 16]);
+    }
+}
+
+#[test]
+fn pull_beyond_its_lease_ends_the_path_and_reads_nothing() {
+    let run = |offset: u64, len: u64| [0, offset, len].map(u64::to_le_bytes).concat();
+    for (rights, rail, runs) in [
+        (Rights::ALL, 0, run(1, 64)),
+        (Rights::ALL, 0, run(u64::MAX, 2)),
+        (Rights::ALL, 0, run(0, 0)),
+        (Rights::ALL, 0, run(0, 1).repeat(33)),
+        (Rights::ALL, 2, run(0, 1)),
+        (Rights::WRITE, 0, run(0, 1)),
+    ] {
+        let mut pair = Pair::new(Link::Rails);
+        let (local, remote) = (pair.a.region(&[0; 64]), pair.b.region(&[1; 64]));
+        pair.b.clients.regions.get_mut(&remote.id()).unwrap().1 = rights;
+        assert_eq!(pair.run(write(&local, &remote, 1)), Ok(0));
+        let body = [&FIRST.to_le_bytes()[..], &[rail], &[0; 12], &runs].concat();
+        pair.pipes[0].towards(1).extend(frame(16, 0, &body));
+        pair.run_until(|pair| pair.b.broke().is_some());
+        assert!(pair.b.broke().unwrap().contains("beyond its lease"));
+        assert!(pair.b.stats().rails.iter().all(|rail| rail.requests == 0));
     }
 }
 

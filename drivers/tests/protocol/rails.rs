@@ -252,3 +252,47 @@ fn cancel_waits_for_what_a_nic_holds() {
     pair.tracks[1].conditions().pace = None;
     assert_eq!(failure(pair.finish(token)), (Fault::Cancelled, true));
 }
+
+/// `count` pages of 4 KiB, which lie together locally and `stride` pages apart remotely.
+fn pages(count: u64, stride: u64) -> Vec<Piece> {
+    let page = |at: u64| Piece {
+        local: at * 4096,
+        remote: at * stride * 4096,
+        len: 4096,
+    };
+    (0..count).map(page).collect()
+}
+
+#[test]
+fn neighbouring_pages_are_merged_and_a_window_has_four_doorbells() {
+    for (stride, requests) in [(1, 8), (2, 256)] {
+        let (mut pair, local, remote) = leased(2 * MIB);
+        let totals = |pair: &Pair| {
+            let rails = pair.a.stats().rails.into_iter();
+            rails.fold((0, 0), |sum, it| {
+                (sum.0 + it.requests, sum.1 + it.doorbells)
+            })
+        };
+        let before = totals(&pair);
+        let work = copy(Direction::Write, &local, remote.id(), pages(256, stride));
+        assert_eq!(pair.run(work), Ok(0));
+        assert_eq!(totals(&pair), (before.0 + requests, before.1 + 8));
+    }
+}
+
+#[test]
+fn list_of_short_reads_is_written_by_its_owner_and_completes_once_it_has_landed() {
+    let (mut pair, local, remote) = leased(8 * MIB);
+    remote.bytes().write(0, &pattern(2, 8 * MIB));
+    pair.tracks[1].conditions().lands_late = true;
+    let token = pair.start(copy(Direction::Read, &local, remote.id(), pages(1024, 2)));
+    pair.settle();
+    assert!(!pair.is_complete(token));
+    pair.tracks[1].conditions().lands_late = false;
+    assert_eq!(pair.finish(token), Ok(0));
+    let (got, source) = (local.contents(), remote.contents());
+    let wanted = source.chunks(4096).step_by(2);
+    assert!(got.chunks(4096).take(1024).eq(wanted));
+    let rails = pair.b.stats().rails;
+    assert_eq!(rails[0].bytes_written + rails[1].bytes_written, 4 << 20);
+}

@@ -203,6 +203,30 @@ fn cancelled_read_leaves_its_buffer_alone_after_completion() {
 }
 
 #[test]
+fn cancelled_read_waits_for_no_silent_engine() {
+    // The second capacity cuts a slice short.
+    for (len, capacity, far_turns) in [(8, MIB, 0), (MIB, MIB, 0), (MIB, 64 * KIB, 1)] {
+        let mut pair = Pair::new(Link::Pipes(capacity));
+        let (buffer, source) = (
+            pair.a.region(&vec![0; len]),
+            pair.b.region(&pattern(1, len)),
+        );
+        let token = pair.start(read(&buffer, &source, len));
+        pair.a.turn();
+        (0..far_turns).for_each(|_| _ = pair.b.turn());
+        pair.a.turn();
+        pair.cancel(token);
+        pair.a.turn();
+        let outcome = pair.a.clients.outcomes[&token];
+        assert_eq!(failure(outcome), (Fault::Cancelled, far_turns > 0));
+        let at_completion = buffer.contents();
+        pair.settle();
+        assert!(buffer.contents() == at_completion);
+        assert_eq!(pair.run(read(&buffer, &source, len)), Ok(0));
+    }
+}
+
+#[test]
 fn cancel_before_the_first_slice_means_not_started() {
     for link in LINKS {
         let mut pair = Pair::new(link);

@@ -4,7 +4,8 @@ use std::hint::black_box;
 use std::os::fd::AsRawFd;
 
 use corelane_config::{Config, Transport};
-use corelane_drivers::protocol::{Rail, Remote, Span, Stretch, Work};
+use corelane_drivers::protocol::{Ends, NicAddress, Rail, Span, Work};
+use corelane_drivers::transport::{Direction, Piece};
 use corelane_drivers::{rc::Nics, rdma};
 
 use crate::{BURST, BURSTS};
@@ -20,13 +21,13 @@ pub fn run() {
     let memory = Span::of_mut(&mut bytes);
     // SAFETY: the keys are dropped before the bytes.
     let keys = unsafe { rails[0].nic.register(memory) }.unwrap();
-    let burst: [Stretch; BURST] = std::array::from_fn(|at| Stretch {
-        local: memory.part(8 * at, 8),
-        lkey: keys.lkey(),
-        remote: Remote {
-            address: memory.part(8 * (BURST + at), 8).start as u64,
-            rkey: keys.rkey(),
-        },
+    let address = memory.start as u64;
+    let [local, remote] = [keys.lkey(), keys.rkey()].map(|key| NicAddress { address, key });
+    let ends = Ends { local, remote };
+    let burst: [Piece; BURST] = std::array::from_fn(|at| Piece {
+        local: 8 * at as u64,
+        remote: 8 * (BURST + at) as u64,
+        len: 8,
     });
 
     let rail = &mut *rails[0].rail;
@@ -36,7 +37,7 @@ pub fn run() {
         // SAFETY: the array lies in `bytes`, and the NIC is idle.
         unsafe { words.write_unaligned([sent, [0; BURST]]) };
         rail.arm().unwrap();
-        measured_post(black_box(rail), black_box(&burst));
+        measured_post(black_box(rail), ends, black_box(&burst));
         let mut woken = libc::pollfd {
             fd: rail.descriptor().as_raw_fd(),
             events: libc::POLLIN,
@@ -51,12 +52,10 @@ pub fn run() {
 }
 
 #[inline(never)]
-fn measured_post(rail: &mut dyn Rail, burst: &[Stretch]) {
+fn measured_post(rail: &mut dyn Rail, ends: Ends, burst: &[Piece]) {
     assert!(rail.room() >= burst.len());
-    for &stretch in burst {
-        // SAFETY: there is room, and the memory stays registered until the burst has completed.
-        unsafe { rail.post(Work::Write(stretch)) };
-    }
+    // SAFETY: there is room, and the memory stays registered until the burst has completed.
+    unsafe { rail.post(Work::Copy(Direction::Write, ends, burst)) };
     rail.ring().unwrap();
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use corelane_drivers::protocol::{Span, Work};
+use corelane_drivers::protocol::{Mark, Span, Work};
 use corelane_tests::allocations::{self, Counting};
 
 use crate::links::{PAIRINGS, path};
@@ -23,7 +23,7 @@ fn traffic_allocates_nothing() {
                 let len = [8, 3000][round % 2];
                 let (mut sent, mut got, mut finished, mut marks) = (0, 0, 0, 0);
                 // SAFETY: the rail is idle, and a mark names no memory.
-                unsafe { near.post(Work::Mark) };
+                unsafe { near.post(Work::Mark(Mark::Fence)) };
                 near.ring().unwrap();
                 while (got, finished, marks) != (len, 1, 1) {
                     // SAFETY: the spans lie in `bytes`.

@@ -4,11 +4,14 @@ use std::time::{Duration, Instant};
 
 use corelane_config::{Config, Transport};
 use corelane_drivers::protocol::{
-    MAX_MARKS, Progress, Rail, RailPlan, Registration, Remote, Span, Stretch, Wire, Wires, Work,
+    Ends, MAX_MARKS, MAX_PULLS, Mark, NicAddress, Progress, Rail, RailPlan, Registration, Span,
+    Wire, Wires, Work,
 };
 use corelane_drivers::rc::{Nics, PathEndpoint};
 use corelane_drivers::rdma::{self, Fault, Lookups, SetupError};
+use corelane_drivers::transport::{Atomic, Direction, Piece};
 use corelane_tests::model::{self, Nic};
+use corelane_tests::waiting::eventually;
 
 use crate::end::sleep_on;
 use crate::{Devices, MODELLED, on_two_nics, pattern};
@@ -154,7 +157,7 @@ fn a_send_slot_is_not_reused_while_a_late_nic_may_read_it() {
     });
 }
 
-/// The worst case for the spare receives: an end that reads nothing gets all the data that its
+/// The worst case for the credits in reserve: an end that reads nothing gets all the data that its
 /// credits allow, and every return of credits for what it had sent before.
 #[test]
 fn a_stalled_reader_has_room_for_all_that_it_can_be_sent() {
@@ -178,7 +181,7 @@ fn a_stalled_reader_has_room_for_all_that_it_can_be_sent() {
         let (from_a, from_b) = (fill(&mut *a.small), fill(&mut *b.small));
         (0..from_a).for_each(|_| take_one(&mut *b.small));
         let deadline = Instant::now() + Duration::from_secs(60);
-        while host.nic(0).counters().completions < (from_b + 2 + from_a / 16) as u64 {
+        while host.nic(0).counters().completions < (from_b + 1 + from_a / 16) as u64 {
             assert!(Instant::now() < deadline, "{:?}", host.nic(0).counters());
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -213,6 +216,51 @@ pub fn a_dead_link_is_reported(on: Devices<'_>, transports: [Transport; 2], kill
     );
 }
 
+#[test]
+fn a_busy_wire_has_a_mebibyte_in_flight_and_an_idle_one_gives_its_slots_back() {
+    on_two_nics(|_| {
+        let [(a, _), (b, _)] = path(PAIRINGS[0]);
+        let (mut a, mut b) = (
+            Streamer::new(a.small, pattern(1, 1 << 20), 0),
+            Streamer::new(b.small, Vec::new(), 1 << 20),
+        );
+        let lots = vec![0; 4 << 20];
+        // What `a` can send while `b` reads nothing; `b` then reads it all.
+        let in_flight = |a: &mut Streamer, b: &mut Streamer| {
+            // SAFETY: the span lives through the call.
+            let len = unsafe { a.wire.transmit(&[Span::of(&lots)]) }.unwrap();
+            (a.outgoing, a.sent) = (vec![0; len], len);
+            (b.incoming, b.got) = (vec![1; len], 0);
+            finish(a, b);
+            len
+        };
+        finish(&mut a, &mut b);
+        eventually("long slots", || {
+            a.step();
+            (in_flight(&mut a, &mut b) >= 1 << 20).then_some(())
+        });
+        eventually("short slots", || {
+            b.wire.trim();
+            for _ in 0..20 {
+                let _ = (a.step(), b.step());
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            (1..=64 << 10)
+                .contains(&in_flight(&mut a, &mut b))
+                .then_some(())
+        });
+    });
+}
+
+fn runs(count: usize, len: usize) -> Vec<Piece> {
+    let run = |at: usize| Piece {
+        local: (at * len) as u64,
+        remote: (at * len) as u64,
+        len: len as u64,
+    };
+    (0..count).map(run).collect()
+}
+
 /// A rail with registered memory, dropped in that order.
 struct Railed {
     rail: Box<dyn Rail>,
@@ -237,18 +285,15 @@ impl Railed {
         })
     }
 
-    fn at(&self, offset: usize) -> Remote {
-        Remote {
-            address: self.span.start as u64 + offset as u64,
-            rkey: self.keys.rkey(),
-        }
+    fn start(&self, key: u32) -> NicAddress {
+        let address = self.span.start as u64;
+        NicAddress { address, key }
     }
 
-    fn stretch(&self, far: &Self, offset: usize, len: usize) -> Stretch {
-        Stretch {
-            local: self.span.part(offset, len),
-            lkey: self.keys.lkey(),
-            remote: far.at(offset),
+    fn ends(&self, far: &Self) -> Ends {
+        Ends {
+            local: self.start(self.keys.lkey()),
+            remote: far.start(far.keys.rkey()),
         }
     }
 
@@ -257,7 +302,7 @@ impl Railed {
         unsafe { std::slice::from_raw_parts(self.span.start, self.span.len) }.to_vec()
     }
 
-    fn burst(&mut self, works: impl IntoIterator<Item = Work>) {
+    fn burst<'a>(&mut self, works: impl IntoIterator<Item = Work<'a>>) {
         for work in works {
             assert!(self.rail.room() > 0);
             // SAFETY: there is room, and the memory outlives the rail.
@@ -266,7 +311,7 @@ impl Railed {
         self.rail.ring().unwrap();
     }
 
-    fn await_progress(&mut self, finished: u32, marks: u32) {
+    fn await_progress(&mut self, finished: u32, [marks, pulls]: [u32; 2]) {
         let mut total = Progress::default();
         loop {
             self.rail.arm().unwrap();
@@ -274,9 +319,17 @@ impl Railed {
             total = Progress {
                 finished: total.finished + progress.finished,
                 marks: total.marks + progress.marks,
+                pulls: total.pulls + progress.pulls,
             };
-            if total.finished >= finished && total.marks >= marks {
-                return assert_eq!(total, Progress { finished, marks });
+            if total.finished >= finished && total.marks >= marks && total.pulls >= pulls {
+                return assert_eq!(
+                    total,
+                    Progress {
+                        finished,
+                        marks,
+                        pulls
+                    }
+                );
             }
             sleep_on(&[self.rail.descriptor()]);
         }
@@ -293,11 +346,11 @@ fn a_mark_proves_that_writes_have_landed_where_a_completion_does_not() {
                 transports,
                 [pattern(1, 128 << 10), vec![0; 128 << 10]],
             );
-            a.burst([0, 64 << 10].map(|offset| Work::Write(a.stretch(&b, offset, 64 << 10))));
-            a.await_progress(2, 0);
+            a.burst([Work::Copy(Direction::Write, a.ends(&b), &runs(2, 64 << 10))]);
+            a.await_progress(2, [0, 0]);
             assert!(b.bytes().iter().all(|&byte| byte == 0));
-            a.burst([Work::Mark]);
-            b.await_progress(0, 1);
+            a.burst([Work::Mark(Mark::Fence)]);
+            b.await_progress(0, [1, 0]);
             assert!(b.bytes() == a.bytes());
         }
     });
@@ -315,36 +368,36 @@ fn a_rail_runs_full_queues_of_reads_atomics_and_marks() {
 pub fn a_rail_runs_full_queues(on: Devices<'_>, transports: [Transport; 2]) {
     let [mut a, mut b] = Railed::pair(on, transports, [vec![0; 4096], pattern(2, 4096)]);
     let depth = a.rail.room();
-    let reads: Vec<_> = (0..depth)
-        .map(|piece| Work::Read(a.stretch(&b, piece * 4096 / depth, 4096 / depth)))
-        .collect();
-    a.burst(reads);
+    a.burst([Work::Copy(
+        Direction::Read,
+        a.ends(&b),
+        &runs(depth, 4096 / depth),
+    )]);
     assert_eq!(a.rail.room(), 0);
-    a.await_progress(depth as u32, 0);
+    a.await_progress(depth as u32, [0, 0]);
     assert!(a.bytes() == b.bytes() && a.rail.has_atomics());
 
     let mut word = u64::from_ne_bytes(b.bytes()[..8].try_into().unwrap());
     for count in [3, depth, depth] {
         let expected = |step: usize| word.wrapping_add(5 * step as u64);
-        a.burst((0..count).map(|step| match step % 2 {
-            0 => Work::FetchAdd {
-                at: b.at(0),
-                add: 5,
-            },
-            _ => Work::CompareSwap {
-                at: b.at(0),
+        let atomic = |step: usize| match step % 2 {
+            0 => Atomic::FetchAdd(5),
+            _ => Atomic::CompareSwap {
                 expected: expected(step),
                 new: expected(step + 1),
             },
-        }));
-        a.await_progress(count as u32, 0);
+        };
+        let at = a.ends(&b).remote;
+        a.burst((0..count).map(|step| Work::Atomic(at, atomic(step))));
+        a.await_progress(count as u32, [0, 0]);
         (0..count).for_each(|step| assert_eq!(a.rail.fetched(), expected(step)));
         word = expected(count);
     }
     for _ in 0..3 {
-        a.burst([Work::Mark; MAX_MARKS as usize]);
-        a.await_progress(MAX_MARKS, 0);
-        b.await_progress(0, MAX_MARKS);
+        a.burst([Work::Mark(Mark::Fence); MAX_MARKS as usize]);
+        a.burst([Work::Mark(Mark::Pull); MAX_PULLS as usize]);
+        a.await_progress(MAX_MARKS + MAX_PULLS, [0, 0]);
+        b.await_progress(0, [MAX_MARKS, MAX_PULLS]);
     }
 }
 
@@ -374,10 +427,10 @@ fn probes_tell_which_ports_reach_each_other() {
 }
 
 #[test]
-fn a_path_pins_under_400_kib_of_buffers_and_gives_them_back() {
+fn a_path_registers_under_200_kib_beside_its_nics_pool_and_gives_them_back() {
     on_two_nics(|host| {
         let ends = path(PAIRINGS[0]);
-        assert!((1..400 << 10).contains(&host.nic(0).counters().registered_bytes));
+        assert!((1..200 << 10).contains(&(host.nic(0).counters().registered_bytes - (8 << 20))));
         drop(ends);
         assert_eq!(host.nic(0).counters().registered_bytes, 0);
     });
@@ -391,13 +444,8 @@ fn a_wrong_description_of_the_remote_end_is_refused() {
         let (_remote, honest) = prepare(1);
         let lies = [
             ("/rails", serde_json::json!([]), "different number of rails"),
-            ("/small/credits", 0.into(), "no room to receive"),
-            (
-                "/bulk/place/pair/number",
-                (1 << 24).into(),
-                "more than 24 bits",
-            ),
-            ("/small/place/port/mtu", 0.into(), "MTU of 0"),
+            ("/bulk/pair/number", (1 << 24).into(), "more than 24 bits"),
+            ("/small/port/mtu", 0.into(), "MTU of 0"),
             (
                 "/rails/0/place/port/gid/kind",
                 "roce_v1".into(),

@@ -2,16 +2,16 @@
 
 use std::mem;
 
-use super::Session;
-use crate::protocol::frame::{Header, Terms, body_as};
-use crate::protocol::job::{Job, Permit, Stage, Way, runs};
-use crate::protocol::lease::{LeaseId, Want};
-use crate::protocol::rails::RailSet;
-use crate::protocol::{self, LinkError, Remote, Stretch};
-use crate::transport::{Atomic, Direction, Failure, Fault, Piece, Token, Work};
+use zerocopy::IntoBytes;
 
-pub(super) const SLICE_BYTES: usize = 64 << 10;
-const SLICE_RUNS: usize = 32;
+use super::Session;
+use crate::protocol::frame::{Kind, Pull, Terms};
+use crate::protocol::job::{Class, Job, JobState, Permit, merged_runs};
+use crate::protocol::lease::{LeaseId, Want};
+use crate::protocol::rails::{Part, RailSet};
+use crate::protocol::{self, Ends, LinkError, NicAddress};
+use crate::transport::{Direction, Failure, Fault, Token, Work};
+
 /// What a work request costs in the schedule beside its bytes.
 const REQUEST_OVERHEAD: u64 = 256;
 /// A copy is served after this many setbacks, in case it is what makes its queue pairs fail.
@@ -24,24 +24,24 @@ pub(super) const WRONG_NIC: Failure = Failure {
 };
 
 impl Session {
-    /// Queues a copy or an atomic for the way that it can take, or sets it aside until that is
+    /// Queues a copy or an atomic in the class that it can have, or sets it aside until that is
     /// known. `nic_atomic` says that the other end has declined to serve it.
     pub(super) fn place(&mut self, token: Token, nic_atomic: bool) {
         let is_running = self.is_running();
         let job = self.jobs.get_mut(&token).expect("the job was just seen");
         if !is_running {
-            job.stage = Stage::AwaitsLinks;
+            job.state = JobState::AwaitsLinks;
             return;
         }
-        let (route, served) = (job.transfer.to, job.served_way());
+        let (route, served) = (job.transfer.to, job.served_class());
         let (want, local) = match &job.transfer.work {
             _ if self.rails.is_empty() || job.total == 0 => return self.enqueue(token, served),
             Work::Copy(_) if job.setbacks >= MOST_SETBACKS => return self.enqueue(token, served),
             Work::Copy(copy) if copy.local.nic_span().is_some() && !copy.local.is_retired() => {
                 let (region, local) = (copy.remote, copy.local.clone());
-                let pinning = self.pin(&local, self.rails.all());
-                match pinning.keys().map(|keys| keys.rails) {
-                    None => return self.set_aside(token, Stage::AwaitsKeys),
+                let registered = self.register(&local, self.rails.all());
+                match registered.keys().map(|keys| keys.rails) {
+                    None => return self.set_aside(token, JobState::AwaitsKeys),
                     Some(rails) if rails.is_empty() => return self.enqueue(token, served),
                     Some(rails) => (
                         Want {
@@ -49,7 +49,7 @@ impl Session {
                             region,
                             rails,
                         },
-                        Some(pinning),
+                        Some(registered),
                     ),
                 }
             }
@@ -68,7 +68,7 @@ impl Session {
         };
         let (lease, terms) = self.leases.find(want, &mut self.small);
         let Some(terms) = terms else {
-            return self.set_aside(token, Stage::AwaitsLease(lease));
+            return self.set_aside(token, JobState::AwaitsLease(lease));
         };
         let usable = match local {
             Some(_) => want.rails,
@@ -92,15 +92,16 @@ impl Session {
                     rails,
                     local,
                 });
+                let class = job.direct_class();
                 self.leases.enter(lease);
-                self.enqueue(token, Way::Rails);
+                self.enqueue(token, class);
             }
         }
     }
 
-    fn set_aside(&mut self, token: Token, stage: Stage) {
+    fn set_aside(&mut self, token: Token, state: JobState) {
         if let Some(job) = self.jobs.get_mut(&token) {
-            job.stage = stage;
+            job.state = state;
             self.waiting.push(token);
         }
     }
@@ -108,7 +109,8 @@ impl Session {
     /// Tries again whatever waited for a registration or a lease, if one has come.
     pub(super) fn resume_waiting(&mut self) -> bool {
         let unready = self.unready.len();
-        self.unready.retain(|pinning| pinning.keys().is_none());
+        self.unready
+            .retain(|registered| registered.keys().is_none());
         if self.unready.len() < unready {
             self.send_grants();
         } else if !self.has_news {
@@ -121,27 +123,22 @@ impl Session {
         true
     }
 
-    pub(super) fn on_grant(&mut self, header: &Header, body: &[u8]) -> Result<(), LinkError> {
-        let lease = LeaseId(header.id.get());
-        if header.code == 0 {
-            self.leases.granted(lease, body_as::<Terms>(body)?);
+    pub(super) fn on_grant(&mut self, terms: Terms) {
+        let lease = LeaseId(terms.lease.get());
+        if terms.fault == 0 {
+            self.leases.granted(lease, terms);
             self.has_news = true;
         } else {
-            self.end_lease(lease, Fault::from_code(header.code));
+            self.end_lease(lease, Fault::from_code(terms.fault));
         }
-        Ok(())
-    }
-
-    pub(super) fn on_recall(&mut self, header: &Header) {
-        self.end_lease(LeaseId(header.id.get()), Fault::BadKey);
     }
 
     /// Fails the transfers that have yet to post under a lease, which goes back after the rest.
-    fn end_lease(&mut self, lease: LeaseId, fault: Fault) {
+    pub(super) fn end_lease(&mut self, lease: LeaseId, fault: Fault) {
         self.leases.end(lease, &mut self.small);
-        let needs_it = |job: &Job| match job.stage {
-            Stage::AwaitsLease(awaited) => awaited == lease,
-            Stage::Queued(_) => job
+        let needs_it = |job: &Job| match job.state {
+            JobState::AwaitsLease(awaited) => awaited == lease,
+            JobState::Queued(_) => job
                 .permit
                 .as_ref()
                 .is_some_and(|permit| permit.lease == lease),
@@ -152,103 +149,110 @@ impl Session {
         }
     }
 
-    pub(super) fn post_on_rails(&mut self) {
+    /// Returns whether any work request was posted.
+    pub(super) fn post_on_rails(&mut self) -> Result<bool, LinkError> {
+        let room = self.rails.room();
         self.post_marks();
+        self.post_slices(Class::Pull)?;
+        if self.schedules[Class::Rails as usize].contenders() > 0 {
+            self.rails.pay(true)?;
+            self.post_slices(Class::Rails)?;
+            self.post_marks();
+        }
+        self.rails.pay(false)?;
+        self.rails.ring()?;
+        Ok(self.rails.room() != room)
+    }
+
+    fn post_slices(&mut self, class: Class) -> Result<(), LinkError> {
         let mut skipped = 0;
         // With every rail busy nobody is passed over, or the weights would count for nothing.
-        while skipped < self.schedules[Way::Rails as usize].contenders()
-            && self.rails.has_room()
-            && let Some(token) = self.schedules[Way::Rails as usize].next()
+        while skipped < self.schedules[class as usize].contenders()
+            && (self
+                .rails
+                .least_busy(self.rails.all(), class == Class::Pull))
+            .is_some()
+            && let Some(token) = self.schedules[class as usize].next()
         {
-            if self.post_on_a_rail(token) {
+            if let Some(rail) = self.post_on_a_rail(token, class) {
+                self.rails.ring_if_due(rail)?;
                 skipped = 0;
             } else {
-                self.schedules[Way::Rails as usize].skip();
+                self.schedules[class as usize].skip();
                 skipped += 1;
             }
         }
-        self.post_marks();
+        Ok(())
     }
 
-    /// Posts a job's next slice, unless all of its rails are busy.
-    fn post_on_a_rail(&mut self, token: Token) -> bool {
+    /// Posts a job's next slice and returns its rail, unless all of its rails are busy.
+    fn post_on_a_rail(&mut self, token: Token, class: Class) -> Option<usize> {
         let job = self.jobs.get_mut(&token).expect("a scheduled job exists");
         let permit = job.permit.as_ref().expect("a job on rails has a permit");
-        let Some(rail) = self.rails.least_busy(permit.rails) else {
-            return false;
+        let (rail, room) = self.rails.least_busy(permit.rails, class == Class::Pull)?;
+        let mut remote = NicAddress {
+            address: permit.terms.address.get(),
+            key: permit.terms.rkeys[rail].get(),
         };
-        let remote = |offset: u64| Remote {
-            address: permit.terms.address.get().wrapping_add(offset),
-            rkey: permit.terms.rkeys[rail].get(),
+        let mut part = Part {
+            token,
+            start: job.cursor,
+            bytes: 0,
         };
-        let room = self.rails.rail(rail).room().min(SLICE_RUNS);
-        let mut cost = 0;
-        let mut post = |work, run: Piece| {
-            // SAFETY: the job holds the local region and its registration, and stays until this
-            // request is counted as finished or the rail has been dropped.
-            unsafe { self.rails.post(rail, token, run, work) };
-            job.unfinished += 1;
-            cost += run.len + REQUEST_OVERHEAD;
-        };
-        let is_last = match &job.transfer.work {
+        let (mut requests, mut is_last) = (1, true);
+        match &job.transfer.work {
             Work::Copy(copy) => {
-                let keys = permit.local.as_ref().and_then(|pinning| pinning.keys());
-                let lkey = keys.expect("a copy's permit has keys").lkeys[rail];
-                let region = copy
+                let keys = permit
                     .local
-                    .nic_span()
-                    .expect("registered memory is addressable");
-                let writes = copy.direction == Direction::Write;
-                for run in
-                    runs(&mut job.cursor, &copy.pieces, SLICE_BYTES, room).filter(|run| run.len > 0)
-                {
-                    let local = region.part(run.local as usize, run.len as usize);
-                    let stretch = Stretch {
-                        local,
-                        lkey,
-                        remote: remote(run.remote),
+                    .as_ref()
+                    .and_then(|registered| registered.keys());
+                let keys = keys.expect("a copy's permit has keys");
+                let region = copy.local.nic_span().expect("it has been registered");
+                let address = region.start.addr() as u64;
+                let runs = &mut self.lists.runs;
+                (requests, part.bytes) =
+                    merged_runs(&mut job.cursor, &copy.pieces, &mut runs[..room]);
+                is_last = job.cursor.at_end(&copy.pieces);
+                let runs = &runs[..requests];
+                if runs.is_empty() {
+                    // Only empty pieces were left.
+                } else if class == Class::Pull {
+                    let pull = Pull {
+                        lease: permit.lease.0.into(),
+                        rail: rail as u8,
+                        address: address.into(),
+                        rkey: keys.rkeys[rail].into(),
                     };
-                    post(
-                        if writes {
-                            protocol::Work::Write(stretch)
-                        } else {
-                            protocol::Work::Read(stretch)
-                        },
-                        run,
-                    );
+                    (self.small).push(Kind::Pull.into(), pull.as_bytes(), runs.as_bytes());
+                    self.rails.expect_pull(rail, part);
+                } else {
+                    let key = keys.lkeys[rail];
+                    let local = NicAddress { address, key };
+                    let work = protocol::Work::Copy(copy.direction, Ends { local, remote }, runs);
+                    // SAFETY: the core has checked the pieces. The job holds the local region and
+                    // its registration, and stays until this part has finished or the rail is gone.
+                    unsafe { self.rails.post(rail, part, work) };
+                    if copy.direction == Direction::Write && copy.notice.is_some() {
+                        job.to_mark.insert(rail);
+                    }
                 }
-                if writes && copy.notice.is_some() {
-                    job.to_mark.insert(rail);
-                }
-                job.cursor.at_end(&copy.pieces)
             }
             Work::Atomic { offset, atomic, .. } => {
-                let at = remote(*offset);
-                let work = match *atomic {
-                    Atomic::FetchAdd(add) => protocol::Work::FetchAdd { at, add },
-                    Atomic::CompareSwap { expected, new } => {
-                        protocol::Work::CompareSwap { at, expected, new }
-                    }
-                };
-                post(
-                    work,
-                    Piece {
-                        local: 0,
-                        remote: *offset,
-                        len: 8,
-                    },
-                );
-                true
+                remote.address = remote.address.wrapping_add(*offset);
+                // SAFETY: it names no local memory.
+                unsafe { (self.rails).post(rail, part, protocol::Work::Atomic(remote, *atomic)) };
             }
             Work::Flush => unreachable!("a flush has no slices"),
-        };
+        }
+        job.unfinished += u32::from(requests > 0);
         (job.has_sent, job.has_effect) = (true, true);
-        self.schedules[Way::Rails as usize].charge(job.transfer.to, cost, is_last);
+        let cost = part.bytes + requests as u64 * REQUEST_OVERHEAD;
+        self.schedules[class as usize].charge(job.transfer.to, cost, is_last);
         if is_last {
-            job.stage = Stage::Posted;
+            job.state = JobState::Posted;
             self.conclude_posting(token);
         }
-        true
+        Some(rail)
     }
 
     /// Has the marks of a job whose last slice has been posted follow it.
@@ -287,11 +291,10 @@ impl Session {
     pub fn poll_rails(&mut self) -> Result<bool, LinkError> {
         let mut finished = mem::take(&mut self.lists.finished);
         let polled = self.rails.poll(&mut finished);
-        let any = !finished.is_empty();
         finished
             .drain(..)
             .for_each(|(token, value)| self.finish_part(token, Some(Ok(value))));
         self.lists.finished = finished;
-        polled.map(|()| any)
+        polled
     }
 }

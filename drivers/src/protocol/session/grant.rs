@@ -1,21 +1,19 @@
 //! This end's regions on rails: their registrations, and the leases granted on them.
 
-#![forbid(unsafe_code)]
-
 use std::sync::Arc;
 
-use zerocopy::IntoBytes;
-use zerocopy::little_endian::U128;
+use zerocopy::FromBytes;
+use zerocopy::little_endian::U32;
 
 use super::Session;
-use crate::protocol::LinkError;
 use crate::protocol::counters::PathCounters;
-use crate::protocol::frame::{Header, Kind, Terms, body_as, violation};
+use crate::protocol::frame::{Ask, Kind, MAX_RUNS, Pull, Terms, head_as, violation};
 use crate::protocol::lease::LeaseId;
 use crate::protocol::outbox::SmallOutbox;
-use crate::protocol::pinning::Pinning;
-use crate::protocol::rails::RailSet;
-use crate::transport::{AtomicDomain, Fault, Host, Region, RegionId, Rights, RouteId};
+use crate::protocol::rails::{Owed, RailSet};
+use crate::protocol::registration::Registered;
+use crate::protocol::{Ends, LinkError, MAX_REQUEST, NicAddress};
+use crate::transport::{AtomicDomain, Fault, Host, Piece, Region, RegionId, Rights, RouteId};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -26,100 +24,101 @@ enum State {
 }
 
 /// A registration that was made for some rails of one epoch.
-pub(super) struct Pinned {
+pub(super) struct Cached {
     epoch: u16,
     allowed: RailSet,
-    pinning: Arc<Pinning>,
+    registered: Arc<Registered>,
 }
 
 /// A lease that the other end has asked for. It holds the region until it is returned.
 pub(super) struct Grant {
-    pinning: Arc<Pinning>,
+    registered: Arc<Registered>,
     rights: Rights,
     state: State,
 }
 
 impl Grant {
     fn send_if_ready(&mut self, lease: LeaseId, outbox: &mut SmallOutbox, counters: &PathCounters) {
-        let Some(keys) = self.pinning.keys().filter(|_| self.state == State::Asked) else {
+        let Some(keys) = self
+            .registered
+            .keys()
+            .filter(|_| self.state == State::Asked)
+        else {
             return;
         };
-        let region = &self.pinning.region;
+        let region = &self.registered.region;
         let address = region
             .nic_span()
             .filter(|_| !keys.rails.is_empty())
             .map(|span| span.start.addr());
         let terms = Terms {
+            lease: lease.0.into(),
+            fault: 0,
             address: (address.unwrap_or(0) as u64).into(),
             len: region.memory.size().into(),
             rkeys: keys.rkeys.map(Into::into),
             rails: keys.rails.0,
             rights: self.rights.bits(),
         };
-        outbox.push(
-            Header::new(Kind::Grant, lease.0),
-            &[terms.as_bytes().into()],
-        );
+        outbox.say(Kind::Grant, terms);
         counters.leases_granted.add(1);
         self.state = State::Granted;
     }
 }
 
-fn refusal(lease: LeaseId, fault: Fault) -> Header {
-    Header::new(Kind::Grant, lease.0).code(fault as u8)
+fn refusal(lease: LeaseId, fault: Fault) -> Terms {
+    Terms {
+        lease: lease.0.into(),
+        fault: fault as u8,
+        ..Terms::default()
+    }
 }
 
 impl Session {
     /// The registration of a region that has not been retired, started now if it is the first use.
-    pub(super) fn pin(&mut self, region: &Arc<Region>, allowed: RailSet) -> Arc<Pinning> {
-        let pinnings = self.pinnings.entry(region.id).or_default();
+    pub(super) fn register(&mut self, region: &Arc<Region>, allowed: RailSet) -> Arc<Registered> {
+        let registrations = self.registrations.entry(region.id).or_default();
         let epoch = self.epoch;
-        let is_it = |pinned: &&Pinned| {
-            (pinned.epoch, pinned.allowed) == (epoch, allowed)
-                && Arc::ptr_eq(&pinned.pinning.region, region)
+        let is_it = |cached: &&Cached| {
+            (cached.epoch, cached.allowed) == (epoch, allowed)
+                && Arc::ptr_eq(&cached.registered.region, region)
         };
-        if let Some(pinned) = pinnings.iter().find(is_it) {
-            return pinned.pinning.clone();
+        if let Some(cached) = registrations.iter().find(is_it) {
+            return cached.registered.clone();
         }
-        let pinning = Pinning::start(region, &self.ports, allowed, &self.chores);
+        let registered = Registered::start(region, &self.ports, allowed, &self.worker);
         // Dropped only now, so that the new one finds their NICs' registrations still there.
-        pinnings.retain(|pinned| pinned.epoch == epoch);
-        pinnings.push(Pinned {
+        registrations.retain(|cached| cached.epoch == epoch);
+        registrations.push(Cached {
             epoch,
             allowed,
-            pinning: pinning.clone(),
+            registered: registered.clone(),
         });
-        self.unready.push(pinning.clone());
-        pinning
+        self.unready.push(registered.clone());
+        registered
     }
 
-    pub(super) fn on_ask(
-        &mut self,
-        header: &Header,
-        body: &[u8],
-        host: &mut dyn Host,
-    ) -> Result<(), LinkError> {
-        let (lease, id) = (
-            LeaseId(header.id.get()),
-            RegionId(body_as::<U128>(body)?.get()),
-        );
+    pub(super) fn on_ask(&mut self, ask: Ask, host: &mut dyn Host) -> Result<(), LinkError> {
+        let (lease, id) = (LeaseId(ask.lease.get()), RegionId(ask.region.get()));
         if self.grants.contains_key(&lease) || self.rails.is_empty() {
             return Err(violation("it asked for a lease that it cannot have"));
         }
-        let (region, rights) = match host.region(RouteId(header.route.get()), id) {
+        let (region, rights) = match host.region(RouteId(ask.route.get()), id) {
             Ok((region, rights)) if !region.is_retired() => (region, rights),
             found => {
-                self.small
-                    .push(refusal(lease, found.err().unwrap_or(Fault::BadKey)), &[]);
+                self.small.say(
+                    Kind::Grant,
+                    refusal(lease, found.err().unwrap_or(Fault::BadKey)),
+                );
                 return Ok(());
             }
         };
-        let allowed = match RailSet(header.code) {
+        let allowed = match RailSet(ask.rails) {
             asked if asked.is_empty() => self.atomic_rails(&region.domain),
             asked => asked.and(self.rails.all()),
         };
         let mut grant = Grant {
-            pinning: self.pin(region, allowed),
+            registered: self.register(region, allowed),
             rights,
             state: State::Asked,
         };
@@ -139,25 +138,61 @@ impl Session {
         }
     }
 
-    pub(super) fn on_return(&mut self, header: &Header) {
-        self.grants.remove(&LeaseId(header.id.get()));
+    /// The other end has checked a pull against its lease, so one that breaks the terms is no
+    /// client's mistake.
+    pub(super) fn on_pull(&mut self, body: &[u8]) -> Result<(), LinkError> {
+        let (pull, mut rest) = head_as::<Pull>(body)?;
+        let rail = usize::from(pull.rail);
+        let mut allow = || {
+            let grant = self.grants.get(&LeaseId(pull.lease.get()))?;
+            let (keys, region) = (
+                grant.registered.keys()?,
+                grant.registered.region.nic_span()?,
+            );
+            let has_rail = keys.rails.iter().any(|leased| leased == rail);
+            (has_rail && grant.rights.contains(Rights::READ)).then_some(())?;
+            let (mut runs, mut count) = ([Piece::default(); MAX_RUNS], 0);
+            while let Ok((theirs, after)) = Piece::read_from_prefix(rest) {
+                let (local, remote, len) = (theirs.remote, theirs.local, theirs.len);
+                let is_inside = local.checked_add(len)? <= region.len as u64;
+                (is_inside && (1..=MAX_REQUEST as u64).contains(&len)).then_some(())?;
+                *runs.get_mut(count)? = Piece { local, remote, len };
+                (rest, count) = (after, count + 1);
+            }
+            let local = NicAddress {
+                address: region.start.addr() as u64,
+                key: keys.lkeys[rail],
+            };
+            let remote = NicAddress {
+                address: pull.address.get(),
+                key: pull.rkey.get(),
+            };
+            rest.is_empty().then(|| Owed {
+                ends: Ends { local, remote },
+                runs,
+                left: 0..count,
+                memory: grant.registered.clone(),
+            })
+        };
+        let owed = allow().ok_or_else(|| violation("a pull is beyond its lease"))?;
+        // SAFETY: each run was checked against the region, which `memory` keeps registered.
+        unsafe { self.rails.owe(rail, owed) }
     }
 
     /// Lets go of a retired region, as soon as its leases have come back. Returns whether this
     /// path knew it.
     pub fn recall(&mut self, region: RegionId) -> bool {
-        if self.pinnings.remove(&region).is_none() {
+        if self.registrations.remove(&region).is_none() {
             return false;
         }
         let of_region = |(_, grant): &(_, &mut Grant)| {
-            grant.pinning.region.id == region && grant.state != State::Recalled
+            grant.registered.region.id == region && grant.state != State::Recalled
         };
         for (&lease, grant) in self.grants.iter_mut().filter(of_region) {
-            let frame = match std::mem::replace(&mut grant.state, State::Recalled) {
-                State::Asked => refusal(lease, Fault::BadKey),
-                _ => Header::new(Kind::Recall, lease.0),
-            };
-            self.small.push(frame, &[]);
+            match std::mem::replace(&mut grant.state, State::Recalled) {
+                State::Asked => self.small.say(Kind::Grant, refusal(lease, Fault::BadKey)),
+                _ => self.small.say(Kind::Recall, U32::new(lease.0)),
+            }
             self.counters.leases_recalled.add(1);
         }
         true

@@ -14,33 +14,42 @@ use std::mem;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use zerocopy::IntoBytes;
+use zerocopy::little_endian::U32;
 
-use self::grant::{Grant, Pinned};
+use self::grant::{Cached, Grant};
 use self::packets::{Fence, Inbound};
 use self::request::Slice;
 pub(super) use self::resume::Wreckage;
 use self::resume::{Phase, Stall};
 use self::serve::Reply;
-use super::chores::ChoreQueue;
 use super::counters::PathCounters;
 use super::frame::{
-    Extent, FIRST_COUNT, FIRST_EPOCH, Header, Kind, MAX_DATA, SMALL_DATA, violation,
+    Extent, FIRST_COUNT, FIRST_EPOCH, Header, Kind, MAX_DATA, MAX_RUNS, SMALL_DATA, body_as,
+    violation,
 };
 use super::inbox::{Next, Reader};
-use super::job::Job;
+use super::job::{Class, Job};
 use super::lease::{LeaseId, Leases};
 use super::outbox::{BulkOutbox, Sent, SmallOutbox};
-use super::pinning::{Pinning, Port};
 use super::rails::Rails;
+use super::registration::{RailEnd, Registered};
 use super::schedule::Schedule;
 use super::staging::{Access, Buffer, Finished, Spares, Staging};
-use super::{LinkError, Span, Wire};
-use crate::transport::{Direction, Failure, Host, Region, RegionId, Token, Transfer};
+use super::window::Window;
+use super::worker::{Chores, WorkerQueue};
+use super::{LinkError, MAX_REQUEST, Span, Wire};
+use crate::transport::{Direction, Failure, Fault, Host, Piece, Region, RegionId, Token, Transfer};
 
 /// How many small slices a route may have unanswered.
 const SMALL_WINDOW: u64 = 1024;
-/// How many bytes of bulk slices a route may have unanswered.
+/// How many bytes of bulk slices a route may have unanswered, before the path's window has grown.
 const BULK_WINDOW: u64 = 4 << 20;
+const LARGEST_BULK_WINDOW: u64 = 64 << 20;
+/// The most memory that a path holds for the other end's requests: for those that wait on their
+/// regions' owners, and again for answers and leases. Its windows keep a correct engine far below
+/// this, unless hundreds of its routes are stalled.
+const MOST_HELD: usize = 1 << 30;
 
 /// Keeps memory in place while it is lent to the bulk wire.
 enum Keeper {
@@ -76,9 +85,20 @@ pub(super) enum Landing {
     Discarded,
 }
 
-/// Lists that are empty between calls, kept for their capacity.
+impl Landing {
+    /// The slice of this end's read that it is for.
+    fn slice(&self) -> Option<Slice> {
+        match self {
+            Self::Read(slice) | Self::Staged(_, _, Purpose::Keep(slice)) => Some(*slice),
+            _ => None,
+        }
+    }
+}
+
+/// Lists that mean nothing between calls, kept for their room.
 #[derive(Default)]
 struct Lists {
+    runs: [Piece; MAX_RUNS],
     extents: Vec<Extent>,
     spans: Vec<Span>,
     keepers: Vec<Keeper>,
@@ -101,8 +121,9 @@ pub(super) struct Session {
 
     jobs: FxHashMap<Token, Job>,
     next_serial: u64,
-    /// One for each `Way`.
-    schedules: [Schedule; 3],
+    /// One for each `Class`.
+    schedules: [Schedule; 4],
+    bulk_window: Window,
     /// The jobs that await keys or a lease, oldest first.
     waiting: Vec<Token>,
     /// The jobs with marks to post.
@@ -114,12 +135,12 @@ pub(super) struct Session {
 
     leases: Leases,
     grants: FxHashMap<LeaseId, Grant>,
-    pinnings: FxHashMap<RegionId, Vec<Pinned>>,
-    unready: Vec<Arc<Pinning>>,
+    registrations: FxHashMap<RegionId, Vec<Cached>>,
+    unready: Vec<Arc<Registered>>,
     /// Whether keys or a lease have come since the waiting jobs were last tried.
     has_news: bool,
-    ports: Arc<[Port]>,
-    chores: ChoreQueue,
+    ports: Arc<[RailEnd]>,
+    worker: WorkerQueue,
 
     staging: Staging<Purpose>,
     spares: Spares,
@@ -128,7 +149,7 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn new(counters: Arc<PathCounters>, chores: ChoreQueue) -> Self {
+    pub fn new(counters: Arc<PathCounters>, worker: &Chores) -> Self {
         Self {
             epoch: FIRST_EPOCH,
             phase: Phase::Unlinked,
@@ -145,8 +166,14 @@ impl Session {
                 Schedule::new(16, SMALL_WINDOW),
                 Schedule::new(MAX_DATA, BULK_WINDOW),
                 // Rails wait for no other process, so their own windows are enough.
-                Schedule::new(direct::SLICE_BYTES, u64::MAX),
+                Schedule::new(MAX_REQUEST, u64::MAX),
+                Schedule::new(MAX_REQUEST, u64::MAX),
             ],
+            bulk_window: Window::new(
+                BULK_WINDOW,
+                LARGEST_BULK_WINDOW,
+                Some(worker.budget.clone()),
+            ),
             waiting: Vec::new(),
             marking: VecDeque::new(),
             slices: FxHashMap::default(),
@@ -154,11 +181,11 @@ impl Session {
             completed: Vec::new(),
             leases: Leases::new(),
             grants: FxHashMap::default(),
-            pinnings: FxHashMap::default(),
+            registrations: FxHashMap::default(),
             unready: Vec::new(),
             has_news: false,
             ports: Arc::default(),
-            chores,
+            worker: worker.queue().clone(),
             staging: Staging::new(),
             spares: Spares::default(),
             lists: Lists::default(),
@@ -171,8 +198,7 @@ impl Session {
         let mut worked = false;
         if !self.rails.is_empty() {
             worked |= self.resume_waiting();
-            self.post_on_rails();
-            worked |= self.rails.ring()?;
+            worked |= self.post_on_rails()?;
         }
         self.post_requests();
         if !self.staging.is_empty() {
@@ -199,7 +225,8 @@ impl Session {
                 (Purpose::Send(slice), Some((_, buffer)), Ok(_)) => self.send_staged(slice, buffer),
                 (Purpose::Reply(reply), Some((Direction::Read, buffer)), Ok(_)) => {
                     let len = buffer.bytes().len();
-                    self.send_buffer(len > SMALL_DATA, reply.data(len), &[], buffer);
+                    let (header, tag) = (Kind::Data.with_data(len), reply.tag.as_bytes());
+                    self.send_buffer(len > SMALL_DATA, header, [tag, &[]], buffer);
                 }
                 (purpose, buffer, outcome) => {
                     let wrote = !matches!(buffer, Some((Direction::Read, _)));
@@ -234,7 +261,7 @@ impl Session {
 
     /// Whether the next turn may have something to do, whatever the wires say.
     pub fn has_work(&self) -> bool {
-        let [small, bulk, _] = &self.schedules;
+        let [small, bulk, ..] = &self.schedules;
         self.awaits_other_threads()
             || self.rails.need_polling()
             || small.contenders() > 0
@@ -274,8 +301,27 @@ impl Session {
         Ok(sent)
     }
 
+    /// Ends a path whose other end keeps asking, and does not take what it is sent.
+    #[inline]
+    pub fn check_debts(&self) -> Result<(), LinkError> {
+        let grants = self.grants.len() * size_of::<(LeaseId, Grant)>();
+        match self.small.owed() + self.bulk.overhead() + grants > MOST_HELD {
+            true => Err(violation("it has left 1 GiB of answers untaken")),
+            false => Ok(()),
+        }
+    }
+
     /// Gives back the memory that only a busy path needs.
     pub fn trim(&mut self) {
+        if self.bulk_window.in_flight() == 0 {
+            self.bulk_window.shrink();
+            self.schedules[Class::Bulk as usize].set_growth(0);
+        }
+        self.rails.trim();
+        self.leases.trim();
+        self.grants.shrink_to_fit();
+        self.registrations.shrink_to_fit();
+        self.waiting.shrink_to_fit();
         self.small.trim();
         self.bulk.trim();
         self.staging.trim();
@@ -313,28 +359,33 @@ unsafe impl Reader for Reception<'_> {
         if header.epoch.get() != session.epoch {
             return Err(violation("a frame is from another epoch"));
         }
-        if !self.is_bulk && !header.is_numbered() {
-            let data = header.data_len().min(MAX_DATA);
-            (session.inbound).pass(size_of::<Header>() + body.len() + data);
+        let kind = header.kind()?;
+        if !self.is_bulk && !kind.is_numbered() {
+            session.inbound.pass(header);
         }
-        match header.kind()? {
-            Kind::Resume => session.on_resume(header)?,
+        let number = || body_as::<U32>(body).map(U32::get);
+        match kind {
+            Kind::Resume => session.on_resume(number()?)?,
             _ if !session.is_running() => return Err(violation("a frame came before `Resume`")),
             Kind::Write => return session.on_write(header, body, host, into),
-            Kind::Data => return session.on_data(header, into),
-            Kind::Abandon => session.on_abandon(header),
+            Kind::Data => return session.on_data(number()?, header.data_len(), into),
+            Kind::Abandon => session.on_abandon(body_as(body)?),
             _ if self.is_bulk => return Err(violation("a frame is on the wrong wire")),
             Kind::Packet => session.on_packet(header, body, host)?,
             Kind::Fence => return session.on_fence(header, body),
-            Kind::Ack => session.on_ack(header)?,
-            Kind::Read => session.on_read(header, body, host)?,
+            Kind::Ack => session.on_ack(number()?)?,
+            Kind::Read => session.on_read(body, host)?,
+            Kind::Pull => session.on_pull(body)?,
             Kind::Atomic => session.on_atomic(header, body, host)?,
-            Kind::Answer => session.on_answer(header, header.id.get())?,
-            Kind::Fetched => session.on_fetched(header, body)?,
-            Kind::Ask => session.on_ask(header, body, host)?,
-            Kind::Grant => session.on_grant(header, body)?,
-            Kind::Recall => session.on_recall(header),
-            Kind::Return => session.on_return(header),
+            Kind::Answer => session.on_answer(body_as(body)?)?,
+            Kind::Fetched => {
+                session.inbound.accept(header)?;
+                session.on_answer(body_as(body)?)?;
+            }
+            Kind::Ask => session.on_ask(body_as(body)?, host)?,
+            Kind::Grant => session.on_grant(body_as(body)?),
+            Kind::Recall => session.end_lease(LeaseId(number()?), Fault::BadKey),
+            Kind::Return => _ = session.grants.remove(&LeaseId(number()?)),
         }
         Ok(Next::Frame)
     }

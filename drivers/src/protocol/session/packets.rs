@@ -3,10 +3,13 @@
 #![forbid(unsafe_code)]
 
 use zerocopy::IntoBytes;
+use zerocopy::little_endian::U32;
 
 use super::{Landing, Session};
 use crate::protocol::LinkError;
-use crate::protocol::frame::{FIRST_COUNT, Header, Kind, Marks, body_as, has_reached, violation};
+use crate::protocol::frame::{
+    FIRST_COUNT, Header, Kind, Marks, PacketHead, body_as, has_reached, head_as, violation,
+};
 use crate::protocol::inbox::Next;
 use crate::protocol::job::Job;
 use crate::protocol::outbox::SmallOutbox;
@@ -31,20 +34,20 @@ impl Inbound {
     }
 
     #[inline]
-    pub fn accept(&mut self, header: &Header, bytes: usize) -> Result<(), LinkError> {
-        if header.id.get() != self.next_sequence {
+    pub fn accept(&mut self, header: &Header) -> Result<(), LinkError> {
+        if header.sequence.get() != self.next_sequence {
             return Err(violation("a frame is out of sequence"));
         }
         self.next_sequence = self.next_sequence.wrapping_add(1);
-        self.unacknowledged_bytes += bytes;
+        self.unacknowledged_bytes += header.frame_len();
         Ok(())
     }
 
     /// Counts a frame of the small wire that has no number.
     #[inline]
-    pub fn pass(&mut self, bytes: usize) {
+    pub fn pass(&mut self, header: &Header) {
         if self.unacknowledged_bytes > 0 {
-            self.unacknowledged_bytes = self.unacknowledged_bytes.saturating_add(bytes);
+            self.unacknowledged_bytes += header.frame_len();
         }
     }
 
@@ -61,7 +64,7 @@ impl Inbound {
     /// Tells the other end which frame is expected next.
     pub fn tell(&mut self, kind: Kind, outbox: &mut SmallOutbox) {
         self.unacknowledged_bytes = 0;
-        outbox.push(Header::new(kind, self.next_sequence), &[]);
+        outbox.say(kind, U32::new(self.next_sequence));
     }
 }
 
@@ -78,11 +81,12 @@ impl Session {
     #[inline]
     pub fn send(&mut self, packet: Packet<'_>) {
         assert!(packet.payload.len() <= MAX_PAYLOAD);
-        let header = Header::new(Kind::Packet, 0)
-            .code(packet.kind)
-            .route(packet.to.0);
-        self.small
-            .push_sequenced(header.word(packet.word), packet.payload);
+        let head = PacketHead {
+            route: packet.to.0.into(),
+            kind: packet.kind,
+            word: packet.word.into(),
+        };
+        (self.small).push_numbered(Kind::Packet, head.as_bytes(), packet.payload);
         self.counters.packets_sent.add(1);
     }
 
@@ -90,7 +94,7 @@ impl Session {
         let marks = self.rails.fence();
         let end = self
             .small
-            .push_sequenced(Header::new(Kind::Fence, 0), marks.as_bytes().into());
+            .push_numbered(Kind::Fence, &[], marks.as_bytes().into());
         self.fences.push_back(Fence { end, marks, flush });
     }
 
@@ -110,14 +114,14 @@ impl Session {
         body: &[u8],
         host: &mut dyn Host,
     ) -> Result<(), LinkError> {
-        self.inbound
-            .accept(header, size_of::<Header>() + body.len())?;
+        let (head, payload) = head_as::<PacketHead>(body)?;
+        self.inbound.accept(header)?;
         self.counters.packets_received.add(1);
         host.deliver(Packet {
-            to: RouteId(header.route.get()),
-            kind: header.code,
-            word: header.word.get(),
-            payload: body.into(),
+            to: RouteId(head.route.get()),
+            kind: head.kind,
+            word: head.word.get(),
+            payload: payload.into(),
         });
         Ok(())
     }
@@ -130,12 +134,12 @@ impl Session {
         if !self.rails.have_arrived(&body_as(body)?) {
             return Ok(Next::Hold);
         }
-        self.inbound.accept(header, ACK_AFTER)?;
+        self.inbound.accept(header)?;
+        self.inbound.unacknowledged_bytes += ACK_AFTER;
         Ok(Next::Frame)
     }
 
-    pub(super) fn on_ack(&mut self, header: &Header) -> Result<(), LinkError> {
-        let next = header.id.get();
+    pub(super) fn on_ack(&mut self, next: u32) -> Result<(), LinkError> {
         self.small.acknowledge(next)?;
         while self
             .fences

@@ -2,38 +2,40 @@
 
 use std::collections::hash_map::Entry;
 use std::mem;
+use std::time::Instant;
 
 use zerocopy::IntoBytes;
-use zerocopy::little_endian::U32;
 
 use super::direct::WRONG_NIC;
 use super::{Keeper, Landing, Purpose, Session};
 use crate::protocol::frame::{
-    AtomicRequest, COMPARE_SWAP, Extent, FETCH_ADD, Header, Kind, Request, USE_NIC, body_as,
-    violation,
+    Answer, AtomicTail, COMPARE_SWAP, Extent, FETCH_ADD, Header, Kind, Request, USE_NIC, violation,
 };
 use crate::protocol::inbox::Next;
-use crate::protocol::job::{Job, Stage, Way, served_runs};
+use crate::protocol::job::{Class, Job, JobState, served_runs};
 use crate::protocol::staging::{Access, Buffer};
 use crate::protocol::{LinkError, Span};
 use crate::transport::{
-    Atomic, CopyWork, Cursor, Direction, Failure, Fault, Piece, RouteId, Token, View, ViewMut, Work,
+    Atomic, Cursor, Direction, Failure, Fault, Piece, RouteId, Token, ViewMut, Work,
 };
 
 /// What a bulk slice costs beside its bytes, so that a window holds a bounded number of slices.
 const SLICE_OVERHEAD: u64 = 4 << 10;
 
-/// A part of a transfer that the other end serves. Its job cannot complete while it exists.
+/// A part of a transfer that the other end serves. Its job cannot complete while it exists,
+/// unless it is abandoned.
 #[derive(Clone, Copy)]
 pub(in crate::protocol) struct Slice {
     pub token: Token,
     route: RouteId,
-    way: Way,
+    class: Class,
     /// Where in the pieces it starts.
     start: Cursor,
     len: usize,
     /// Whether success comes as `Data`, not as an `Answer`.
-    reads: bool,
+    pub reads: bool,
+    /// Whether only its place in the window is left of it.
+    pub is_abandoned: bool,
 }
 
 impl Slice {
@@ -43,8 +45,8 @@ impl Slice {
     }
 
     fn cost(&self) -> u64 {
-        match self.way {
-            Way::Small => 1,
+        match self.class {
+            Class::Small => 1,
             _ => self.len as u64 + SLICE_OVERHEAD,
         }
     }
@@ -57,56 +59,54 @@ fn local_part<'a>(region: ViewMut<'a>, run: Piece) -> ViewMut<'a> {
         .expect("the core checks local pieces")
 }
 
-/// The header and body of the request for a copy's slice. The header still lacks its tag.
-fn describe(
-    job: &Job,
-    copy: &CopyWork,
-    slice: &Slice,
-    extents: &mut Vec<Extent>,
-) -> (Header, Request) {
+/// The start of a slice's request. A copy's extents are left in `extents`.
+fn describe(job: &Job, slice: &Slice, tag: u32, extents: &mut Vec<Extent>) -> Request {
     let extent = |run: Piece| Extent {
         offset: run.remote.into(),
         len: (run.len as u32).into(),
     };
     extents.clear();
-    extents.extend(served_runs(&mut { slice.start }, &copy.pieces).map(extent));
-    let kind = if slice.reads { Kind::Read } else { Kind::Write };
-    let request = Request {
-        region: copy.remote.0.into(),
+    let region = match &job.transfer.work {
+        Work::Copy(copy) => {
+            extents.extend(served_runs(&mut { slice.start }, &copy.pieces).map(extent));
+            copy.remote
+        }
+        Work::Atomic { remote, .. } => *remote,
+        Work::Flush => unreachable!("a flush has no slices"),
+    };
+    Request {
+        tag: tag.into(),
+        route: slice.route.0.into(),
+        region: region.0.into(),
         transfer: job.serial.into(),
         reach: job.reach.into(),
-    };
-    (
-        Header::new(kind, 0)
-            .route(slice.route.0)
-            .word(slice.len as u64),
-        request,
-    )
+    }
 }
 
 impl Session {
     pub(super) fn post_requests(&mut self) {
-        while let Some(token) = self.schedules[Way::Small as usize].next() {
-            self.post_slice(token, Way::Small);
+        while let Some(token) = self.schedules[Class::Small as usize].next() {
+            self.post_slice(token, Class::Small);
         }
         // A short backlog leaves the order to the schedule, not to whoever came first.
         while self.bulk.has_room()
-            && let Some(token) = self.schedules[Way::Bulk as usize].next()
+            && let Some(token) = self.schedules[Class::Bulk as usize].next()
         {
-            self.post_slice(token, Way::Bulk);
+            self.post_slice(token, Class::Bulk);
         }
     }
 
-    fn post_slice(&mut self, token: Token, way: Way) {
+    fn post_slice(&mut self, token: Token, class: Class) {
         let job = self.jobs.get_mut(&token).expect("a scheduled job exists");
         let route = job.transfer.to;
         let mut slice = Slice {
             token,
             route,
-            way,
+            class,
             start: job.cursor,
             len: 0,
             reads: false,
+            is_abandoned: false,
         };
         let (mut is_last, mut staged) = (true, None);
         if let Work::Copy(copy) = &job.transfer.work {
@@ -124,9 +124,12 @@ impl Session {
         job.unfinished += 1;
         job.has_sent |= staged.is_none();
         if is_last {
-            job.stage = Stage::Posted;
+            job.state = JobState::Posted;
         }
-        self.schedules[way as usize].charge(route, slice.cost(), is_last);
+        self.schedules[class as usize].charge(route, slice.cost(), is_last);
+        if class == Class::Bulk {
+            self.bulk_window.post(slice.cost(), Instant::now);
+        }
         match staged {
             Some((region, buffer)) => {
                 self.staging.push(
@@ -156,50 +159,38 @@ impl Session {
             .jobs
             .get_mut(&slice.token)
             .expect("a slice's job exists");
+        let request = describe(job, &slice, tag, &mut self.lists.extents);
+        let (request, extents) = (request.as_bytes(), self.lists.extents.as_bytes());
         let copy = match &job.transfer.work {
             Work::Copy(copy) => copy,
-            Work::Atomic {
-                remote,
-                offset,
-                atomic,
-            } => {
-                let (code, operands) = match *atomic {
+            Work::Atomic { offset, atomic, .. } => {
+                let (operation, operands) = match *atomic {
                     Atomic::FetchAdd(add) => (FETCH_ADD, [add, 0]),
                     Atomic::CompareSwap { expected, new } => (COMPARE_SWAP, [expected, new]),
                 };
-                let request = AtomicRequest {
-                    region: remote.0.into(),
-                    transfer: job.serial.into(),
+                let tail = AtomicTail {
                     offset: (*offset).into(),
+                    operation,
                     operands: operands.map(Into::into),
                 };
-                let header = Header::new(Kind::Atomic, 0)
-                    .word(tag.into())
-                    .route(slice.route.0)
-                    .code(code);
-                self.small.push_sequenced(header, request.as_bytes().into());
+                (self.small).push_numbered(Kind::Atomic, request, tail.as_bytes().into());
                 return;
             }
             Work::Flush => unreachable!("a flush has no slices"),
         };
-        let (mut header, request) = describe(job, copy, &slice, &mut self.lists.extents);
-        header.id = tag.into();
-        let body = [
-            request.as_bytes().into(),
-            self.lists.extents.as_bytes().into(),
-        ];
         let Some(region) = copy.local.memory.bytes().filter(|_| !slice.reads) else {
-            return self.small.push(header, &body);
+            return self.small.push(Kind::Read.into(), request, extents);
         };
+        let header = Kind::Write.with_data(slice.len);
         let mut cursor = slice.start;
         let data = served_runs(&mut cursor, &copy.pieces).map(|run| local_part(region, run));
-        if slice.way == Way::Small {
-            self.small.push(header, &body);
+        if slice.class == Class::Small {
+            self.small.push(header, request, extents);
             data.for_each(|part| self.small.push_data(part.view()));
         } else {
             self.lists.spans.clear();
             data.for_each(|part| Span::from(part).append_to(&mut self.lists.spans));
-            self.bulk.push(header, &body);
+            self.bulk.push(header, request, extents);
             job.unfinished += 1;
             // SAFETY: the job holds the region, and stays until this loan is counted as finished
             // or the wires are gone.
@@ -215,12 +206,13 @@ impl Session {
             .get_mut(&slice.token)
             .expect("a slice's job exists");
         job.has_sent = true;
-        let copy = job.copy().expect("only copies are staged");
         let mut extents = mem::take(&mut self.lists.extents);
-        let (mut header, request) = describe(job, copy, &slice, &mut extents);
-        header.id = tag.into();
-        let body = [request.as_bytes().into(), extents.as_bytes().into()];
-        self.send_buffer(slice.way == Way::Bulk, header, &body, buffer);
+        let request = describe(job, &slice, tag, &mut extents);
+        let (header, body) = (
+            Kind::Write.with_data(slice.len),
+            [request.as_bytes(), extents.as_bytes()],
+        );
+        self.send_buffer(slice.class == Class::Bulk, header, body, buffer);
         self.lists.extents = extents;
     }
 
@@ -229,16 +221,16 @@ impl Session {
         &mut self,
         on_bulk: bool,
         header: Header,
-        body: &[View<'_>],
+        [head, tail]: [&[u8]; 2],
         mut buffer: Buffer,
     ) {
         if on_bulk {
-            self.bulk.push(header, body);
+            self.bulk.push(header, head, tail);
             let data = buffer.span();
             // SAFETY: the keeper is the buffer, whose bytes do not move with it.
             unsafe { self.bulk.lend(&[data], Keeper::Buffer(buffer)) }
         } else {
-            self.small.push(header, body);
+            self.small.push(header, head, tail);
             self.small.push_data(buffer.bytes().into());
             self.spares.put(buffer);
         }
@@ -252,12 +244,17 @@ impl Session {
 
     pub(super) fn on_data(
         &mut self,
-        header: &Header,
+        tag: u32,
+        len: usize,
         into: &mut Vec<Span>,
     ) -> Result<Next<Landing>, LinkError> {
-        let slice = self.answered(header.id.get())?;
-        if !slice.reads || header.word.get() != slice.len as u64 {
+        let slice = self.answered(tag)?;
+        if !slice.reads || len != slice.len {
             return Err(violation("data does not match its request"));
+        }
+        if slice.is_abandoned {
+            self.refund(slice);
+            return Ok(Next::Data(len, Landing::Discarded));
         }
         let job = self
             .jobs
@@ -281,21 +278,19 @@ impl Session {
         Ok(Next::Data(slice.len, landing))
     }
 
-    pub(super) fn on_fetched(&mut self, header: &Header, body: &[u8]) -> Result<(), LinkError> {
-        self.inbound
-            .accept(header, size_of::<Header>() + body.len())?;
-        self.on_answer(header, body_as::<U32>(body)?.get())
-    }
-
-    pub(super) fn on_answer(&mut self, header: &Header, tag: u32) -> Result<(), LinkError> {
-        let slice = self.answered(tag)?;
+    pub(super) fn on_answer(&mut self, answer: Answer) -> Result<(), LinkError> {
+        let slice = self.answered(answer.tag.get())?;
+        if slice.is_abandoned {
+            self.refund(slice);
+            return Ok(());
+        }
         let job = self
             .jobs
             .get_mut(&slice.token)
             .expect("a slice's job exists");
-        let outcome = match (header.code, job.stopped) {
+        let outcome = match (answer.fault, job.stopped) {
             (0, _) if slice.reads => return Err(violation("a read succeeded without data")),
-            (0, _) => Ok(header.word.get()),
+            (0, _) => Ok(answer.value.get()),
             (USE_NIC, None) if job.copy().is_none() && !self.rails.is_empty() => {
                 (job.unfinished, job.has_sent) = (0, false);
                 self.refund(slice);
@@ -310,7 +305,7 @@ impl Session {
                     .unwrap_or(Fault::from_code(code));
                 Err(Failure {
                     fault,
-                    started: header.route.get() != 0,
+                    started: answer.started != 0,
                     detail: "",
                 })
             }
@@ -320,7 +315,11 @@ impl Session {
     }
 
     pub(super) fn refund(&mut self, slice: Slice) {
-        self.schedules[slice.way as usize].refund(slice.route, slice.cost());
+        if slice.class == Class::Bulk {
+            self.bulk_window.finish(slice.cost(), Instant::now);
+            self.schedules[Class::Bulk as usize].set_growth(self.bulk_window.growth());
+        }
+        self.schedules[slice.class as usize].refund(slice.route, slice.cost());
     }
 
     pub(super) fn finish_slice(&mut self, slice: Slice, outcome: Result<u64, Failure>) {

@@ -10,16 +10,17 @@ use std::mem;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use zerocopy::little_endian::U64;
 
 use super::transfers::owner;
 use super::{Landing, Purpose, Session};
 use crate::protocol::LinkError;
-use crate::protocol::frame::{Header, Kind, NO_MARKS, violation};
-use crate::protocol::job::Stage;
+use crate::protocol::frame::{Kind, NO_MARKS, violation};
+use crate::protocol::job::{JobState, runs};
 use crate::protocol::lease::Leases;
 use crate::protocol::outbox::{BulkOutbox, SmallOutbox};
-use crate::protocol::pinning::Port;
-use crate::protocol::rails::{RailSet, Rails};
+use crate::protocol::rails::{Part, RailSet, Rails};
+use crate::protocol::registration::RailEnd;
 use crate::protocol::staging::Staged;
 use crate::transport::{Failure, Fault, Piece, Token, Work};
 
@@ -57,7 +58,7 @@ impl Stall {
 /// What was under way on links when they were taken away.
 pub(in crate::protocol) struct Wreckage {
     pub landings: Vec<Landing>,
-    pub requests: Vec<(Token, Piece)>,
+    pub parts: Vec<Part>,
 }
 
 impl Session {
@@ -67,7 +68,7 @@ impl Session {
     }
 
     /// Starts to use links: a path's first, or those of the epoch that it `resumes_in`.
-    pub fn link(&mut self, rails: Rails, ports: Arc<[Port]>, resumes_in: Option<u16>) {
+    pub fn link(&mut self, rails: Rails, ports: Arc<[RailEnd]>, resumes_in: Option<u16>) {
         (self.rails, self.ports, self.phase) = (rails, ports, Phase::Running);
         if let Some(epoch) = resumes_in {
             (self.epoch, self.phase) = (epoch, Phase::Resuming);
@@ -97,7 +98,7 @@ impl Session {
         for token in self.staging.iter().filter_map(owner) {
             *landing.entry(token).or_default() += 1;
         }
-        for token in self.tokens(|job| job.stage != Stage::Fenced) {
+        for token in self.tokens(|job| job.state != JobState::Fenced) {
             let still_landing = landing.get(&token).copied().unwrap_or(0);
             self.rewind(token, lost.remove(&token), still_landing);
         }
@@ -106,13 +107,11 @@ impl Session {
     /// Takes back every slice that will get no answer, and returns each transfer's runs.
     fn lost_runs(&mut self, wreckage: Wreckage) -> FxHashMap<Token, Vec<Piece>> {
         let of_copy = |token| self.jobs[&token].copy().is_some();
-        let unanswered = self.slices.extract_if(|_, slice| of_copy(slice.token));
+        let unanswered = self
+            .slices
+            .extract_if(|_, slice| slice.is_abandoned || of_copy(slice.token));
         let mut slices: Vec<_> = unanswered.map(|(_, slice)| slice).collect();
-        for landing in wreckage.landings {
-            if let Landing::Read(slice) | Landing::Staged(_, _, Purpose::Keep(slice)) = landing {
-                slices.push(slice);
-            }
-        }
+        slices.extend(wreckage.landings.iter().filter_map(Landing::slice));
         let is_void = |staged: &Staged<Purpose>| match staged.purpose {
             Purpose::Send(_) => true,
             Purpose::Reply(reply) => !reply.is_atomic && !staged.may_still_write(),
@@ -131,11 +130,18 @@ impl Session {
         }
 
         let mut lost = FxHashMap::<Token, Vec<Piece>>::default();
-        for (token, run) in wreckage.requests {
-            lost.entry(token).or_default().push(run);
+        for mut part in wreckage.parts {
+            let pieces = self.jobs[&part.token]
+                .copy()
+                .map_or(&[][..], |copy| &copy.pieces);
+            let runs = runs(&mut part.start, pieces, part.bytes as usize, usize::MAX);
+            lost.entry(part.token).or_default().extend(runs);
         }
         for slice in slices {
             self.refund(slice);
+            if slice.is_abandoned {
+                continue;
+            }
             let copy = self.jobs[&slice.token].copy().expect("these are copies");
             let runs = lost.entry(slice.token).or_default();
             runs.extend(slice.runs(&copy.pieces));
@@ -157,7 +163,7 @@ impl Session {
             job.setbacks += u8::from(was_on_rails);
         }
         match job.stopped {
-            _ if job.failure.is_some() || job.stage == Stage::Posted && lost.is_none() => {
+            _ if job.failure.is_some() || job.state == JobState::Posted && lost.is_none() => {
                 self.settle(token);
             }
             _ if is_atomic && lost.is_some() => self.fail(token, LOST_ATOMIC),
@@ -173,21 +179,20 @@ impl Session {
     }
 
     /// The other end sends this once its old rails are gone.
-    pub(super) fn on_resume(&mut self, header: &Header) -> Result<(), LinkError> {
+    pub(super) fn on_resume(&mut self, next: u32) -> Result<(), LinkError> {
         if self.phase != Phase::Resuming {
             return Err(violation("it resumed a path that was running"));
         }
         (self.fences.iter_mut()).for_each(|fence| fence.marks = NO_MARKS);
-        self.on_ack(header)?;
+        self.on_ack(next)?;
         self.check_for_stall()?;
         self.small.replay(self.epoch);
         self.phase = Phase::Running;
         self.counters.resumptions.add(1);
         for token in self.tokens(|job| job.stopped.is_some()) {
-            let abandon = Header::new(Kind::Abandon, 0).word(self.jobs[&token].serial);
-            self.small.push(abandon, &[]);
+            (self.small).say(Kind::Abandon, U64::new(self.jobs[&token].serial));
         }
-        for token in self.tokens(|job| job.stage == Stage::AwaitsLinks) {
+        for token in self.tokens(|job| job.state == JobState::AwaitsLinks) {
             self.place(token, false);
         }
         Ok(())

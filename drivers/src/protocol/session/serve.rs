@@ -3,10 +3,13 @@
 
 use std::sync::Arc;
 
-use super::{Keeper, Landing, Purpose, Session};
+use zerocopy::IntoBytes;
+use zerocopy::little_endian::{U32, U64};
+
+use super::{Keeper, Landing, MOST_HELD, Purpose, Session};
 use crate::protocol::frame::{
-    self, AtomicRequest, COMPARE_SWAP, Extent, FETCH_ADD, Header, Kind, SMALL_DATA, USE_NIC,
-    body_as, violation,
+    self, Answer, AtomicTail, COMPARE_SWAP, Extent, FETCH_ADD, Header, Kind, Request, SMALL_DATA,
+    USE_NIC, body_as, head_as, violation,
 };
 use crate::protocol::inbox::Next;
 use crate::protocol::job::check_access;
@@ -17,24 +20,13 @@ use crate::transport::{
     ViewMut,
 };
 
-/// The most memory that a path holds for requests that wait on their regions' owners. The other
-/// end's windows keep it far below this, unless hundreds of its routes are stalled.
-const STAGING_LIMIT: usize = 1 << 30;
-
 /// What an answer has to name.
 #[derive(Clone, Copy)]
 pub(in crate::protocol) struct Reply {
-    tag: u32,
-    transfer: u64,
+    pub tag: U32,
+    transfer: U64,
     /// An atomic and its answer are numbered, so that it is carried out once whatever breaks.
     pub is_atomic: bool,
-}
-
-impl Reply {
-    /// The frame before a read's `len` bytes.
-    pub fn data(self, len: usize) -> Header {
-        Header::new(Kind::Data, self.tag).word(len as u64)
-    }
 }
 
 fn ranges(extents: &[Extent]) -> impl Iterator<Item = (u64, u64)> {
@@ -57,18 +49,22 @@ impl Session {
     fn admit<'h>(
         &mut self,
         host: &'h mut dyn Host,
-        header: &Header,
-        reply: Reply,
-        (id, needs, reach): (u128, Rights, u64),
-    ) -> Option<&'h Arc<Region>> {
+        request: &Request,
+        needs: Rights,
+    ) -> Option<(&'h Arc<Region>, Reply)> {
+        let reply = Reply {
+            tag: request.tag,
+            transfer: request.transfer,
+            is_atomic: needs == Rights::ATOMIC,
+        };
         self.counters.requests_served.add(1);
-        let found = host.region(RouteId(header.route.get()), RegionId(id));
+        let found = host.region(RouteId(request.route.get()), RegionId(request.region.get()));
         let admitted = found.and_then(|(region, rights)| {
-            check_access(rights, needs, region.memory.size(), reach)?;
-            let is_swamped = self.staging.held() + self.bulk.backlog() > STAGING_LIMIT;
+            check_access(rights, needs, region.memory.size(), request.reach.get())?;
+            let is_swamped = self.staging.held() + self.bulk.backlog() > MOST_HELD;
             match is_swamped && region.memory.bytes().is_none() {
                 true => Err(Fault::Transport),
-                false => Ok(region),
+                false => Ok((region, reply)),
             }
         });
         admitted
@@ -83,19 +79,17 @@ impl Session {
         }
     }
 
-    fn send_answer(&mut self, reply: Reply, code: u8, started: bool, value: u64) {
-        let header = |kind| {
-            Header::new(kind, reply.tag)
-                .code(code)
-                .route(started.into())
-                .word(value)
+    fn send_answer(&mut self, reply: Reply, fault: u8, started: bool, value: u64) {
+        let answer = Answer {
+            tag: reply.tag,
+            fault,
+            started: started.into(),
+            value: value.into(),
         };
         if reply.is_atomic {
-            let tag = reply.tag.to_le_bytes();
-            self.small
-                .push_sequenced(header(Kind::Fetched), tag[..].into());
+            (self.small).push_numbered(Kind::Fetched, &[], answer.as_bytes().into());
         } else {
-            self.small.push(header(Kind::Answer), &[]);
+            self.small.say(Kind::Answer, answer);
         }
     }
 
@@ -106,54 +100,39 @@ impl Session {
         host: &mut dyn Host,
         into: &mut Vec<Span>,
     ) -> Result<Next<Landing>, LinkError> {
-        let (request, extents) = frame::request(header, body)?;
-        let reply = Reply {
-            tag: header.id.get(),
-            transfer: request.transfer.get(),
-            is_atomic: false,
+        let (request, extents, len) = frame::request(body)?;
+        if len != header.data_len() {
+            return Err(violation("a write's extents do not add up to its data"));
+        }
+        let Some((region, reply)) = self.admit(host, &request, Rights::WRITE) else {
+            return Ok(Next::Data(len, Landing::Discarded));
         };
-        let access = (request.region.get(), Rights::WRITE, request.reach.get());
-        let landing =
-            self.admit(host, header, reply, access)
-                .map_or(Landing::Discarded, |region| {
-                    if let Some(bytes) = region.memory.bytes() {
-                        parts(bytes, extents).for_each(|part| Span::from(part).append_to(into));
-                        return Landing::Served(region.clone(), reply);
-                    }
-                    let mut buffer = self.spares.take(ranges(extents));
-                    buffer.span().append_to(into);
-                    Landing::Staged(region.clone(), buffer, Purpose::Reply(reply))
-                });
-        Ok(Next::Data(header.word.get() as usize, landing))
+        if let Some(bytes) = region.memory.bytes() {
+            parts(bytes, extents).for_each(|part| Span::from(part).append_to(into));
+            return Ok(Next::Data(len, Landing::Served(region.clone(), reply)));
+        }
+        let mut buffer = self.spares.take(ranges(extents));
+        buffer.span().append_to(into);
+        let landing = Landing::Staged(region.clone(), buffer, Purpose::Reply(reply));
+        Ok(Next::Data(len, landing))
     }
 
-    pub(super) fn on_read(
-        &mut self,
-        header: &Header,
-        body: &[u8],
-        host: &mut dyn Host,
-    ) -> Result<(), LinkError> {
-        let (request, extents) = frame::request(header, body)?;
-        let reply = Reply {
-            tag: header.id.get(),
-            transfer: request.transfer.get(),
-            is_atomic: false,
-        };
-        let access = (request.region.get(), Rights::READ, request.reach.get());
-        let Some(region) = self.admit(host, header, reply, access) else {
+    pub(super) fn on_read(&mut self, body: &[u8], host: &mut dyn Host) -> Result<(), LinkError> {
+        let (request, extents, len) = frame::request(body)?;
+        let Some((region, reply)) = self.admit(host, &request, Rights::READ) else {
             return Ok(());
         };
-        let len = header.word.get() as usize;
+        let (header, tag) = (Kind::Data.with_data(len), reply.tag.as_bytes());
         match region.memory.bytes() {
             Some(bytes) if len <= SMALL_DATA => {
-                self.small.push(reply.data(len), &[]);
+                self.small.push(header, tag, &[]);
                 parts(bytes, extents).for_each(|part| self.small.push_data(part.view()));
             }
             Some(bytes) => {
                 let spans = &mut self.lists.spans;
                 spans.clear();
                 parts(bytes, extents).for_each(|part| Span::from(part).append_to(spans));
-                self.bulk.push(reply.data(len), &[]);
+                self.bulk.push(header, tag, &[]);
                 // SAFETY: the spans lie in the region, which the keeper holds.
                 unsafe { self.bulk.lend(spans, Keeper::Region(region.clone())) }
             }
@@ -172,26 +151,17 @@ impl Session {
         body: &[u8],
         host: &mut dyn Host,
     ) -> Result<(), LinkError> {
-        self.inbound
-            .accept(header, size_of::<Header>() + body.len())?;
-        let request: AtomicRequest = body_as(body)?;
-        let atomic = match (header.code, request.operands.map(u64::from)) {
+        let (mut request, rest) = head_as::<Request>(body)?;
+        let tail: AtomicTail = body_as(rest)?;
+        self.inbound.accept(header)?;
+        let atomic = match (tail.operation, tail.operands.map(u64::from)) {
             (FETCH_ADD, [add, _]) => Atomic::FetchAdd(add),
             (COMPARE_SWAP, [expected, new]) => Atomic::CompareSwap { expected, new },
             _ => return Err(violation("unknown atomic operation")),
         };
-        let reply = Reply {
-            tag: header.word.get() as u32,
-            transfer: request.transfer.get(),
-            is_atomic: true,
-        };
-        let offset = request.offset.get();
-        let access = (
-            request.region.get(),
-            Rights::ATOMIC,
-            offset.saturating_add(8),
-        );
-        let Some(region) = self.admit(host, header, reply, access) else {
+        let offset = tail.offset.get();
+        request.reach = offset.saturating_add(8).into();
+        let Some((region, reply)) = self.admit(host, &request, Rights::ATOMIC) else {
             return Ok(());
         };
         match (&region.domain, region.memory.bytes()) {
@@ -214,8 +184,8 @@ impl Session {
     }
 
     /// Answers at once the requests of a transfer that wait on their region's owner.
-    pub(super) fn on_abandon(&mut self, header: &Header) {
-        let is_its = |staged: &Staged<Purpose>| matches!(staged.purpose, Purpose::Reply(reply) if reply.transfer == header.word.get());
+    pub(super) fn on_abandon(&mut self, transfer: U64) {
+        let is_its = |staged: &Staged<Purpose>| matches!(staged.purpose, Purpose::Reply(reply) if reply.transfer == transfer);
         for staged in self.staging.withdraw(is_its) {
             let started = !matches!(staged.access, Access::Copy(Direction::Read, _));
             self.conclude_staged(

@@ -2,9 +2,13 @@
 
 #![forbid(unsafe_code)]
 
-use super::{Purpose, Session};
-use crate::protocol::frame::{Header, Kind};
-use crate::protocol::job::{Job, Stage, Way};
+use zerocopy::IntoBytes;
+use zerocopy::little_endian::U64;
+
+use super::request::Slice;
+use super::{Landing, Purpose, Session};
+use crate::protocol::frame::Kind;
+use crate::protocol::job::{Class, Job, JobState};
 use crate::protocol::outbox::BulkOutbox;
 use crate::protocol::staging::Staged;
 use crate::transport::{Failure, Fault, Host, Packet, RouteId, Token, Transfer, Work};
@@ -38,13 +42,13 @@ impl Session {
         }
     }
 
-    pub(super) fn enqueue(&mut self, token: Token, way: Way) {
+    pub(super) fn enqueue(&mut self, token: Token, class: Class) {
         if let Some(job) = self.jobs.get_mut(&token) {
-            job.stage = Stage::Queued(way);
+            job.state = JobState::Queued(class);
             let Transfer {
                 to, flow, weight, ..
             } = job.transfer;
-            self.schedules[way as usize].push(to, flow, weight, token);
+            self.schedules[class as usize].push(to, flow, weight, token);
         }
     }
 
@@ -59,22 +63,45 @@ impl Session {
             return;
         };
         job.stopped = Some(fault);
+        let mut is_whole = job.state == JobState::Posted;
         if job.has_sent && job.permit.is_none() {
-            let abandon = Header::new(Kind::Abandon, 0).word(job.serial);
+            let serial = U64::new(job.serial);
             // On the requests' own wire, so that it cannot overtake them.
             if job.asks_on_bulk() {
-                self.bulk.push(abandon, &[]);
+                self.bulk.push(Kind::Abandon.into(), serial.as_bytes(), &[]);
             } else {
-                self.small.push(abandon, &[]);
+                self.small.say(Kind::Abandon, serial);
+            }
+            // Their data will be thrown away, so a read waits for no host that has gone silent.
+            let of_job = |slice: &&mut Slice| slice.token == token && slice.reads;
+            for slice in self.slices.values_mut().filter(of_job) {
+                if !std::mem::replace(&mut slice.is_abandoned, true) {
+                    job.unfinished -= 1;
+                    is_whole = false;
+                }
             }
         }
-        if job.stage != Stage::Posted || matches!(job.transfer.work, Work::Flush) {
+        if !is_whole || matches!(job.transfer.work, Work::Flush) {
             self.fail(token, fault.not_started());
         }
         let is_idle =
             |staged: &Staged<_>| owner(staged) == Some(token) && !staged.may_still_write();
         for staged in self.staging.withdraw(is_idle) {
             self.conclude_staged(staged.purpose, Err(fault.not_started()));
+        }
+    }
+
+    /// Whether data is arriving for a transfer that has been stopped.
+    pub fn is_unwanted(&self, landing: &Landing) -> bool {
+        (landing.slice()).is_some_and(|slice| self.jobs[&slice.token].stopped.is_some())
+    }
+
+    /// Fails a landing that [is unwanted](Self::is_unwanted), and gets no more data.
+    pub fn give_up(&mut self, landing: Landing) {
+        if let Some(slice) = landing.slice()
+            && let Some(fault) = self.jobs[&slice.token].stopped
+        {
+            self.finish_slice(slice, Err(fault.not_started()));
         }
     }
 
@@ -110,12 +137,14 @@ impl Session {
         let Some(job) = self.jobs.get_mut(&token) else {
             return;
         };
-        match std::mem::replace(&mut job.stage, Stage::Posted) {
-            Stage::AwaitsKeys | Stage::AwaitsLease(_) => {
+        match std::mem::replace(&mut job.state, JobState::Posted) {
+            JobState::AwaitsKeys | JobState::AwaitsLease(_) => {
                 self.waiting.retain(|&other| other != token)
             }
-            Stage::Queued(way) => self.schedules[way as usize].withdraw(job.transfer.to, token),
-            Stage::AwaitsLinks | Stage::Posted | Stage::Fenced => {}
+            JobState::Queued(class) => {
+                self.schedules[class as usize].withdraw(job.transfer.to, token)
+            }
+            JobState::AwaitsLinks | JobState::Posted | JobState::Fenced => {}
         }
     }
 
@@ -140,14 +169,14 @@ impl Session {
 
     /// Concludes a job if nothing of it is left.
     pub(super) fn settle(&mut self, token: Token) {
-        let is_over = |job: &&mut Job| job.stage == Stage::Posted && job.unfinished == 0;
+        let is_over = |job: &&mut Job| job.state == JobState::Posted && job.unfinished == 0;
         let Some(job) = self.jobs.get_mut(&token).filter(is_over) else {
             return;
         };
         // Even a failed job fences its marks: only that gives their receives back.
         if std::mem::take(&mut job.needs_fence) {
             if matches!(job.transfer.work, Work::Flush) && job.failure.is_none() {
-                (job.stage, job.has_sent) = (Stage::Fenced, true);
+                (job.state, job.has_sent) = (JobState::Fenced, true);
                 let flush = (token, job.serial);
                 return self.send_fence(Some(flush));
             }
@@ -196,7 +225,7 @@ impl Session {
     pub fn wind_up(&mut self, failure: Failure) -> bool {
         // One paused owner must not keep other clients' regions.
         self.grants.clear();
-        self.pinnings.clear();
+        self.registrations.clear();
         self.unready.clear();
         self.bulk = BulkOutbox::new(self.epoch);
         self.staging

@@ -5,21 +5,21 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use rustc_hash::FxHashMap;
 
-use super::chores::ChoreQueue;
 use super::frame::MAX_RAILS;
 use super::rails::RailSet;
+use super::worker::WorkerQueue;
 use super::{LinkError, Nic, Registration, Span};
 use crate::topology::{Location, sysfs_root};
 use crate::transport::{GpuDirect, GpuWay, Region};
 
 /// The local end of a rail.
-pub(super) struct Port {
+pub(super) struct RailEnd {
     pub nic: Arc<dyn Nic>,
     pub location: Location,
 }
 
 /// One region's registration with one NIC, if that could be made.
-struct Pin {
+struct OnNic {
     // Declared first, so that the NIC lets go before the memory does.
     registration: Option<Box<dyn Registration>>,
     _region: Arc<Region>,
@@ -32,36 +32,36 @@ pub(super) struct Keys {
     pub rails: RailSet,
     pub lkeys: [u32; MAX_RAILS],
     pub rkeys: [u32; MAX_RAILS],
-    pins: Vec<Arc<Pin>>,
+    on_nics: Vec<Arc<OnNic>>,
 }
 
 /// Keeps a region registered for one path.
-pub(super) struct Pinning {
+pub(super) struct Registered {
     pub region: Arc<Region>,
     keys: OnceLock<Keys>,
-    chores: ChoreQueue,
+    worker: WorkerQueue,
 }
 
-impl Pinning {
+impl Registered {
     /// Starts registering `region` on the nearest rails among `allowed`.
     pub fn start(
         region: &Arc<Region>,
-        ports: &Arc<[Port]>,
+        ports: &Arc<[RailEnd]>,
         allowed: RailSet,
-        chores: &ChoreQueue,
+        worker: &WorkerQueue,
     ) -> Arc<Self> {
-        let pinning = Arc::new(Self {
+        let registered = Arc::new(Self {
             region: region.clone(),
             keys: OnceLock::new(),
-            chores: chores.clone(),
+            worker: worker.clone(),
         });
-        let (result, ports) = (pinning.clone(), ports.clone());
-        chores.push(move |registry| {
+        let (result, ports) = (registered.clone(), ports.clone());
+        worker.push(move |registry| {
             result
                 .keys
                 .get_or_init(|| registry.register(&result.region, &ports, allowed));
         });
-        pinning
+        registered
     }
 
     /// The keys, once the registration has been tried.
@@ -70,12 +70,12 @@ impl Pinning {
     }
 }
 
-impl Drop for Pinning {
+impl Drop for Registered {
     fn drop(&mut self) {
-        let pins = self.keys.take().map(|keys| keys.pins);
+        let on_nics = self.keys.take().map(|keys| keys.on_nics);
         let address = Arc::as_ptr(&self.region).addr();
-        self.chores.push(move |registry| {
-            drop(pins);
+        self.worker.push(move |registry| {
+            drop(on_nics);
             registry.forget(address);
         });
     }
@@ -84,32 +84,32 @@ impl Drop for Pinning {
 /// The registrations that exist, by the region's address and the NIC's name.
 #[derive(Default)]
 pub(super) struct Registry {
-    pins: FxHashMap<usize, FxHashMap<String, Weak<Pin>>>,
+    on_nics: FxHashMap<usize, FxHashMap<String, Weak<OnNic>>>,
     has_warned: bool,
 }
 
 impl Registry {
-    fn register(&mut self, region: &Arc<Region>, ports: &[Port], allowed: RailSet) -> Keys {
+    fn register(&mut self, region: &Arc<Region>, ports: &[RailEnd], allowed: RailSet) -> Keys {
         let mut keys = Keys::default();
         for rail in nearest(&location_of(region), ports, allowed).iter() {
-            let pin = self.pin(region, &*ports[rail].nic);
-            if let Some(registration) = &pin.registration {
+            let on_nic = self.on_nic(region, &*ports[rail].nic);
+            if let Some(registration) = &on_nic.registration {
                 keys.rails.insert(rail);
                 keys.lkeys[rail] = registration.lkey();
                 keys.rkeys[rail] = registration.rkey();
             }
-            keys.pins.push(pin);
+            keys.on_nics.push(on_nic);
         }
         keys
     }
 
-    fn pin(&mut self, region: &Arc<Region>, nic: &dyn Nic) -> Arc<Pin> {
-        let pins = self.pins.entry(Arc::as_ptr(region).addr()).or_default();
-        if let Some(pin) = pins.get(nic.name()).and_then(Weak::upgrade) {
-            return pin;
+    fn on_nic(&mut self, region: &Arc<Region>, nic: &dyn Nic) -> Arc<OnNic> {
+        let on_nics = self.on_nics.entry(Arc::as_ptr(region).addr()).or_default();
+        if let Some(on_nic) = on_nics.get(nic.name()).and_then(Weak::upgrade) {
+            return on_nic;
         }
         let register = |span| match &region.gpu_direct {
-            // SAFETY: the pin holds the region until it has dropped the registration.
+            // SAFETY: `OnNic` holds the region until it has dropped the registration.
             Some(gpu) => unsafe { register_gpu(nic, gpu, span) },
             // SAFETY: as above.
             None => unsafe { nic.register(span) },
@@ -123,19 +123,20 @@ impl Registry {
             }
             made => made.and_then(Result::ok),
         };
-        let pin = Arc::new(Pin {
+        let on_nic = Arc::new(OnNic {
             registration,
             _region: region.clone(),
         });
-        pins.insert(nic.name().to_owned(), Arc::downgrade(&pin));
-        pin
+        on_nics.insert(nic.name().to_owned(), Arc::downgrade(&on_nic));
+        on_nic
     }
 
     fn forget(&mut self, address: usize) {
-        let is_dead =
-            |pins: &FxHashMap<_, Weak<Pin>>| pins.values().all(|pin| pin.strong_count() == 0);
-        if self.pins.get(&address).is_some_and(is_dead) {
-            self.pins.remove(&address);
+        let is_dead = |on_nics: &FxHashMap<_, Weak<OnNic>>| {
+            on_nics.values().all(|on_nic| on_nic.strong_count() == 0)
+        };
+        if self.on_nics.get(&address).is_some_and(is_dead) {
+            self.on_nics.remove(&address);
         }
     }
 }
@@ -151,7 +152,7 @@ unsafe fn register_gpu(
         Some(dma_buf) => nic.register_dma_buf(dma_buf, span),
         None => Err("the GPU's driver exports no DMA-BUF for this memory".into()),
     };
-    let (way, registration) = match by_dma_buf {
+    let (class, registration) = match by_dma_buf {
         Ok(registration) => (GpuWay::DmaBuf, registration),
         Err(error) if gpu.is_here => {
             // SAFETY: the caller's promise.
@@ -165,7 +166,7 @@ unsafe fn register_gpu(
             return Err(why.into());
         }
     };
-    gpu.taken.get_or_init(|| way);
+    gpu.taken.get_or_init(|| class);
     Ok(registration)
 }
 
@@ -178,7 +179,7 @@ fn location_of(region: &Region) -> Location {
 }
 
 /// The rails among `allowed` that no other among them is nearer than.
-fn nearest(to: &Location, ports: &[Port], allowed: RailSet) -> RailSet {
+fn nearest(to: &Location, ports: &[RailEnd], allowed: RailSet) -> RailSet {
     let distance = |rail: usize| to.distance(&ports[rail].location);
     let least = allowed.iter().map(distance).min();
     allowed
