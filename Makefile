@@ -34,3 +34,4 @@ test:
 
 include bindings/targets.mk
 include engine/packaging/targets.mk
+include drivers/gpu/targets.mk

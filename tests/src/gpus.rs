@@ -173,7 +173,7 @@ impl StandIns {
         self
     }
 
-    /// Takes a feature from the GPUs: `ipc`, `dma_buf`, `gpu_direct`, `peer_memory` or `io_memory`.
+    /// Takes a feature from the GPUs: one that the stand-in's `STAND_IN_LACKS` may list.
     pub fn lacking(mut self, feature: &'static str) -> Self {
         self.lacking.push(feature);
         self

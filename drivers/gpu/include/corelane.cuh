@@ -75,7 +75,7 @@ namespace detail {
 
 // ---- What the host lays out. A test holds these against the Rust types.
 
-constexpr u32 layout_version = 1;
+constexpr u32 layout_version = 2;
 constexpr u32 may_write = 2, may_add = 4;
 
 struct Window {
@@ -101,6 +101,29 @@ struct Command {
     u64 stamp;   // (position + 1) << 1 | is an add. Written last.
 };
 
+// In host memory: an atomic that a peer has asked of this GPU's memory. Requests are numbered from 1.
+struct AtomicRequest {
+    alignas(128) u64 posted; // From the host: the request's number, or 0 once it is withdrawn.
+    u64 word;
+    u64 is_swap;
+    u64 expected;
+    u64 operand;
+    alignas(128) u64 taken; // From the GPU: the number of the request that a thread has begun.
+    u64 old;
+    u64 ended;              // From the GPU: number << 1 | whether it was applied.
+};
+
+// In device memory: which thread may serve requests.
+struct Turn {
+    u64 taken;
+    u32 is_busy;
+};
+
+struct Atomics {
+    AtomicRequest* request; // Null for a queue on host threads.
+    Turn* turn;
+};
+
 // In device memory. Positions count requests since the queue was opened, and never wrap.
 struct State {
     u32 version;
@@ -124,6 +147,8 @@ struct State {
     u32 entry_count;
     u32 scratch_key;
     u64 scratch; // Where the NIC drops the old value of a word that it added to.
+
+    Atomics atomics;
 
     alignas(128) u64 reserved;
     alignas(128) u32 unrung; // Bursts marked since the ringing thread last looked.
@@ -160,6 +185,8 @@ CORELANE_CALL void store_pair(u64* at, u64 first, u64 second) {
 }
 CORELANE_CALL void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 CORELANE_CALL void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+// Also keeps a later load behind an earlier store.
+CORELANE_CALL void fence_sequential() { asm volatile("fence.sc.sys;" ::: "memory"); }
 CORELANE_CALL u64 now_ns() {
     u64 time;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
@@ -182,6 +209,29 @@ CORELANE_CALL u64 big_endian(u64 value) {
 // Two big-endian words, as one store lays them down.
 CORELANE_CALL u64 words(u32 first, u32 second) { return big_endian(u64(first) << 32 | second); }
 
+// Carries out the posted atomic, unless another thread is at it. The host launches a kernel for this,
+// but a GPU that is full of waiting threads has no room for one, so those threads call it too.
+CORELANE_SHARED_CODE void serve(const Atomics atomics) {
+    if (!atomics.request || load(&atomics.turn->is_busy) != 0 || atomicExch(&atomics.turn->is_busy, 1u) != 0) return;
+    fence_gpu();
+    AtomicRequest& request = *atomics.request;
+    const u64 number = load(&request.posted);
+    if (number > load(&atomics.turn->taken)) {
+        store(&atomics.turn->taken, number);
+        // Either the host sees this, or we see that it has withdrawn the request.
+        store(&request.taken, number);
+        fence_sequential();
+        u64* word = reinterpret_cast<u64*>(load(&request.word));
+        const u64 is_swap = load(&request.is_swap), expected = load(&request.expected), operand = load(&request.operand);
+        const bool stands = load(&request.posted) == number;
+        if (stands) store(&request.old, is_swap ? atomicCAS(word, expected, operand) : atomicAdd(word, operand));
+        fence_system();
+        store(&request.ended, number << 1 | stands);
+    }
+    fence_gpu();
+    store(&atomics.turn->is_busy, 0u);
+}
+
 // Naps that grow, so that thousands of waiting threads leave the memory system to the others.
 struct Patience {
     u64 since = now_ns();
@@ -194,9 +244,10 @@ struct Patience {
         return now - since >= ns;
     }
 
-    CORELANE_CALL void nap() {
+    CORELANE_CALL void nap(const State& queue) {
         __nanosleep(nap_ns);
         if (nap_ns < 2048) nap_ns *= 2;
+        else serve(queue.atomics);
     }
 };
 
@@ -345,7 +396,7 @@ CORELANE_CALL void reap(State& queue) {
 CORELANE_CALL Status await(State& queue, u64 target) {
     u64 seen = load(&queue.completed);
     if (seen < target) {
-        for (Patience patience;; patience.nap()) {
+        for (Patience patience;; patience.nap(queue)) {
             reap(queue);
             const Status status = Status(load(&queue.status));
             if (status != Status::ok) fence_gpu();
@@ -499,7 +550,7 @@ CORELANE_CALL Status wait_signal(Queue queue, const u64* signal, u64 least, u64 
     if (!detail::is_usable(queue.state)) return Status::bad_handle;
     Status status = Status::ok;
     // The signal gets a last look after a failure, since a peer may signal and then leave.
-    for (detail::Patience patience; detail::load(signal) < least; patience.nap()) {
+    for (detail::Patience patience; detail::load(signal) < least; patience.nap(*queue.state)) {
         if (status != Status::ok) return status;
         detail::reap(*queue.state);
         status = Status(detail::load(&queue.state->status));

@@ -206,6 +206,7 @@ inline void fence_system() {
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
 #endif
 }
+inline void fence_sequential() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline unsigned long long now_ns() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }

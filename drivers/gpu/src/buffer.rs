@@ -7,6 +7,7 @@ use corelane::abi::device::DeviceMemory;
 use corelane::abi::memory::Direction;
 use corelane::{Client, ErrorKind, Piece, Region, RegionOptions, ThreadMode, ViewMut};
 
+use crate::allocation::Allocation;
 use crate::cuda::call;
 use crate::memory::Range;
 use crate::{Context, Error};
@@ -18,26 +19,15 @@ pub struct Buffer {
     _allocation: Allocation,
 }
 
-#[derive(Debug)]
-struct Allocation {
-    address: u64,
-    context: Arc<Context>,
-}
-
 impl Buffer {
     /// Allocates `len` zeroed bytes.
     pub fn new(context: &Arc<Context>, len: usize) -> Result<Self, Error> {
-        let (entered, mut address) = (context.enter()?, 0);
-        // SAFETY: writes one address.
-        unsafe { call!(cuMemAlloc_v2(&mut address, len.max(1))) }?;
-        let allocation = Allocation {
-            address,
-            context: context.clone(),
-        };
+        let (entered, allocation) = (context.enter()?, Allocation::new(context, len)?);
+        let address = allocation.address;
         // SAFETY: the allocation is dropped after the range.
         let range = unsafe { Range::at(address, len) }?
             .ok_or_else(|| Error::Range("CUDA does not know its own allocation".into()))?;
-        let stream = &range.copier.between_gpus;
+        let stream = &range.hold.copier.between_gpus;
         // SAFETY: the bytes are ours, and the stream is drained before anyone has their address.
         unsafe { call!(cuMemsetD8Async(address, 0, len, stream.handle.0)) }?;
         stream.drain(&entered)?;
@@ -95,13 +85,5 @@ impl Buffer {
                 "cannot copy {len} bytes at offset {offset} of a GPU buffer: {fault:?}"
             ))
         })
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        let _entered = self.context.enter();
-        // SAFETY: the memory is ours and is not used again.
-        let _ = unsafe { call!(cuMemFree_v2(self.address)) };
     }
 }

@@ -99,6 +99,24 @@ impl Context {
         }))
     }
 
+    /// The same context, without keeping it alive.
+    pub(crate) fn unheld(&self) -> Arc<Self> {
+        Arc::new(Self {
+            handle: self.handle,
+            device: self.device.clone(),
+            is_retained: false,
+        })
+    }
+
+    /// A number that no other context of this process ever has, from CUDA 12 on. A handle will not
+    /// do: a primary context keeps its own through a reset.
+    pub(crate) fn id(&self) -> Option<u64> {
+        let mut id = 0;
+        // SAFETY: the context is alive; writes one number.
+        unsafe { call!(cuCtxGetId(self.handle.0, &mut id)) }.ok()?;
+        Some(id)
+    }
+
     /// The GPU's UUID.
     pub fn uuid(&self) -> &Uuid {
         &self.device.uuid
@@ -112,6 +130,11 @@ impl Context {
     /// The GPU's address as sysfs spells it.
     pub(crate) fn pci_address(&self) -> Option<&str> {
         self.device.pci_address.as_deref()
+    }
+
+    /// CUDA's number for the GPU, which is also its handle.
+    pub(crate) fn ordinal(&self) -> i32 {
+        self.device.handle
     }
 
     pub(crate) fn attribute(&self, attribute: CUdevice_attribute) -> i32 {

@@ -9,7 +9,8 @@ use std::sync::LazyLock;
 
 use cudarc::driver::sys::{
     CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUipcMemHandle,
-    CUmemRangeHandleType, CUmemcpyAttributes, CUmodule, CUpointer_attribute, CUstream, CUuuid,
+    CUmemAccessDesc, CUmemAllocationHandleType, CUmemRangeHandleType, CUmemcpyAttributes, CUmodule,
+    CUpointer_attribute, CUstream, CUuuid,
 };
 
 use crate::Error;
@@ -50,6 +51,7 @@ functions! {
     cuDevicePrimaryCtxRelease_v2(CUdevice);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
+    cuCtxGetId(CUcontext, *mut u64);
     cuCtxGetDevice(*mut CUdevice);
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
 
@@ -67,6 +69,17 @@ functions! {
     cuIpcOpenMemHandle_v2(*mut CUdeviceptr, CUipcMemHandle, c_uint);
     cuIpcCloseMemHandle(CUdeviceptr);
 
+    cuMemGetAddressRange_v2(*mut CUdeviceptr, *mut usize, CUdeviceptr);
+    cuMemRetainAllocationHandle(*mut u64, *mut c_void);
+    cuMemRelease(u64);
+    cuMemExportToShareableHandle(*mut c_void, u64, CUmemAllocationHandleType, u64);
+    cuMemImportFromShareableHandle(*mut u64, *mut c_void, CUmemAllocationHandleType);
+    cuMemAddressReserve(*mut CUdeviceptr, usize, usize, CUdeviceptr, u64);
+    cuMemAddressFree(CUdeviceptr, usize);
+    cuMemMap(CUdeviceptr, usize, usize, u64, u64);
+    cuMemUnmap(CUdeviceptr, usize);
+    cuMemSetAccess(CUdeviceptr, usize, *const CUmemAccessDesc, usize);
+
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleUnload(CUmodule);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
@@ -75,7 +88,7 @@ functions! {
         *mut *mut c_void, *mut *mut c_void
     );
 
-    cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int);
     cuStreamGetCtx(CUstream, *mut CUcontext);
     cuStreamIsCapturing(CUstream, *mut c_uint);
     cuStreamQuery(CUstream);

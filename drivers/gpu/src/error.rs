@@ -36,6 +36,15 @@ pub enum Error {
         /// The GPU, if one was named.
         gpu: Option<String>,
     },
+    /// The library's own kernels could not be loaded.
+    #[error("atomics need compute capability 7.0 and the driver's PTX compiler: {0}")]
+    NoKernels(String),
+    /// The GPU ran no kernel of the library's in time.
+    #[error(
+        "running kernels left no room on the GPU for an atomic; leave one block free, or wait \
+         with corelane::wait_signal"
+    )]
+    NoRoom,
     /// A range is not the GPU memory that it was said to be.
     #[error("{0}")]
     Range(String),

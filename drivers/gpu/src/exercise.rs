@@ -1,19 +1,16 @@
 //! Runs the kernels of `kernels/exercise.cu` between two clients, for the self-test and the
 //! benchmark. The driver compiles their PTX, so neither needs a toolkit.
 
-use std::ffi::{CStr, c_void};
-use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
 use corelane::{Client, ErrorKind, Region, RegionOptions, Rights, ThreadMode};
-use cudarc::driver::sys::{CUfunction, CUmodule};
 
 use crate::batch::Stream;
-use crate::cuda::{Handle, call};
+use crate::context::Entered;
+use crate::module::{Kernel, ptx};
 use crate::{Buffer, Context, Error, Queue, QueueOptions};
 
-const PTX: &str = concat!(include_str!("../kernels/exercise.ptx"), "\0");
 const WARP: u32 = 32;
 
 /// One run. Every thread, or every warp, is a party with `rounds` records of `words` 64-bit words.
@@ -59,56 +56,10 @@ struct Argument {
     per_warp: u32,
 }
 
-struct Module {
-    handle: Handle<CUmodule>,
-    context: Arc<Context>,
-}
-
-impl Module {
-    fn load(context: &Arc<Context>) -> Result<Self, Error> {
-        let (_entered, mut handle) = (context.enter()?, null_mut());
-        // SAFETY: the text has its terminator; writes one handle.
-        unsafe { call!(cuModuleLoadData(&mut handle, PTX.as_ptr().cast())) }?;
-        Ok(Self {
-            handle: Handle(handle),
-            context: context.clone(),
-        })
-    }
-
-    /// This also loads the kernel's code, which at its launch could wait for a running kernel.
-    fn kernel(&self, name: &CStr) -> Result<Kernel, Error> {
-        let (_entered, mut function) = (self.context.enter()?, null_mut());
-        // SAFETY: the module is loaded; writes one handle.
-        unsafe {
-            call!(cuModuleGetFunction(
-                &mut function,
-                self.handle.0,
-                name.as_ptr()
-            ))
-        }?;
-        Ok(Kernel {
-            function: Handle(function),
-            stream: Stream::new(&self.context)?,
-        })
-    }
-}
-
-impl Drop for Module {
-    fn drop(&mut self) {
-        let _entered = self.context.enter();
-        // SAFETY: no kernel of the module is running, and the handle is not used again.
-        let _ = unsafe { call!(cuModuleUnload(self.handle.0)) };
-    }
-}
-
-struct Kernel {
-    function: Handle<CUfunction>,
-    stream: Stream,
-}
-
 /// A kernel with its client's queue and records.
 struct Side {
     kernel: Kernel,
+    stream: Stream,
     queue: Queue,
     records: Region,
 }
@@ -121,7 +72,7 @@ pub struct Trial {
     consumer: Side,
     signals: Region,
     outcome: Buffer,
-    module: Module,
+    context: Arc<Context>,
 }
 
 fn failed(error: impl std::fmt::Display) -> corelane::Error {
@@ -164,23 +115,26 @@ impl Trial {
             .local(&source)
             .remote(records.key())
             .remote(signals.key());
-        let module = Module::load(context).map_err(failed)?;
+        let names = [c"corelane_produce", c"corelane_consume"];
+        let [produce, consume] = Kernel::load(context, ptx!("exercise"), names).map_err(failed)?;
         Ok(Self {
             job,
             timeout,
             producer: Side {
-                kernel: module.kernel(c"corelane_produce").map_err(failed)?,
+                kernel: produce,
+                stream: Stream::new(context).map_err(failed)?,
                 queue: forth.open(near, &near.peer(&far.address())?)?,
                 records: source,
             },
             consumer: Side {
-                kernel: module.kernel(c"corelane_consume").map_err(failed)?,
+                kernel: consume,
+                stream: Stream::new(context).map_err(failed)?,
                 queue: options.open(far, &far.peer(&near.address())?)?,
                 records,
             },
             signals,
             outcome: Buffer::new(context, 8).map_err(failed)?,
-            module,
+            context: context.clone(),
         })
     }
 
@@ -204,13 +158,11 @@ impl Trial {
 
     fn run(&self, sides: &[(&Side, u64)]) -> corelane::Result<u32> {
         self.outcome.write(0, &[0; 8]).map_err(failed)?;
-        let entered = self.module.context.enter().map_err(failed)?;
+        let entered = self.context.enter().map_err(failed)?;
         let launched = sides
             .iter()
-            .try_for_each(|&(side, seed)| self.launch(side, seed));
-        let ended = sides
-            .iter()
-            .map(|(side, _)| side.kernel.stream.drain(&entered));
+            .try_for_each(|&(side, seed)| self.launch(&entered, side, seed));
+        let ended = sides.iter().map(|(side, _)| side.stream.drain(&entered));
         ended.fold(launched, Result::and).map_err(failed)?;
         let mut outcome = [0; 8];
         self.outcome.read(0, &mut outcome).map_err(failed)?;
@@ -226,8 +178,8 @@ impl Trial {
         }
     }
 
-    /// The caller has entered the context, and drains the side's stream.
-    fn launch(&self, side: &Side, seed: u64) -> Result<(), Error> {
+    /// The caller drains the side's stream.
+    fn launch(&self, entered: &Entered<'_>, side: &Side, seed: u64) -> Result<(), Error> {
         let Exercise {
             warps,
             per_warp,
@@ -235,7 +187,7 @@ impl Trial {
             words,
             signal_every,
         } = self.job;
-        let mut argument = Argument {
+        let argument = Argument {
             queue: side.queue.handle().into(),
             records: address(&side.records),
             signals: address(&self.signals),
@@ -247,24 +199,10 @@ impl Trial {
             signal_every,
             per_warp: per_warp.into(),
         };
-        let (function, stream) = (side.kernel.function.0, side.kernel.stream.handle.0);
-        let mut parameters = [(&raw mut argument).cast::<c_void>()];
-        let parameters = parameters.as_mut_ptr();
         // SAFETY: the argument is the kernel's, and the regions were made to the job's measure.
         unsafe {
-            call!(cuLaunchKernel(
-                function,
-                warps,
-                1,
-                1,
-                WARP,
-                1,
-                1,
-                0,
-                stream,
-                parameters,
-                null_mut()
-            ))
+            side.kernel
+                .launch(entered, &side.stream, [warps, 1], WARP, &argument)
         }
     }
 }

@@ -4,18 +4,24 @@
 //! libcuda and NVML are loaded at run time, and either may be missing. Items that are hidden from
 //! this documentation are internal to Corelane, and not a stable interface.
 
+mod allocation;
+mod atomics;
 mod batch;
 mod buffer;
+mod chunks;
 mod context;
 mod copier;
 mod cuda;
 mod error;
 mod exercise;
+mod exporter;
 #[doc(hidden)]
 pub mod identity;
+mod ipc;
 mod mapping;
 mod mark;
 mod memory;
+mod module;
 mod peer;
 mod pointer;
 mod probe;

@@ -15,14 +15,16 @@ use cudarc::driver::sys::CUdevice_attribute::{
 use cudarc::driver::sys::CUmemRangeHandleType;
 use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
 use rustix::io::{FdFlags, fcntl_setfd};
+use zerocopy::IntoBytes;
 
-use crate::copier::Copier;
+use crate::copier::Hold;
 use crate::cuda::call;
+use crate::exporter::Export;
 use crate::identity::Device;
+use crate::ipc::IpcHandle;
 use crate::mark::Mark;
-use crate::peer::{self, Peer};
+use crate::peer::Peer;
 use crate::pointer::Pointer;
-use crate::staging::Staging;
 use crate::watcher::Watched;
 use crate::{Context, Error};
 
@@ -31,7 +33,8 @@ use crate::{Context, Error};
 pub(crate) struct Range {
     pub facts: DeviceFacts,
     pub len: usize,
-    pub copier: Arc<Copier>,
+    _export: Option<Export>,
+    pub hold: Arc<Hold>,
 }
 
 /// The hook that [`enable`](crate::enable) installs.
@@ -80,42 +83,27 @@ impl Range {
                 address
             ))
         };
+        let (handle, export) = IpcHandle::of(&context, &pointer, address, len)?.unzip();
         let facts = DeviceFacts {
             gpu: context.uuid().to_string(),
             pci_address: context.pci_address().map(String::from),
             address,
             gpu_direct,
-            handle: peer::export(&entered, pointer.allocation.start, address),
+            handle: handle.map(|handle| handle.as_bytes().to_vec()),
         };
         drop(entered);
         Ok(Some(Self {
             facts,
             len,
-            copier: Copier::of(context)?,
+            _export: export.flatten(),
+            hold: Hold::on(context)?,
         }))
-    }
-
-    fn copy_with(
-        &self,
-        staging: &mut Staging,
-        direction: Direction,
-        buffer: ViewMut<'_>,
-        pieces: &[Piece],
-    ) -> Result<(), Fault> {
-        if !pieces
-            .iter()
-            .all(|piece| piece.fits(buffer.len() as u64, self.len as u64))
-        {
-            return Err(Fault::OutOfBounds);
-        }
-        // SAFETY: the pieces fit, and the memory is allocated by the promise made to `at`.
-        unsafe { staging.copy(direction, self.facts.address, buffer, pieces) }.map_err(inaccessible)
     }
 }
 
 /// A fault cannot carry CUDA's reason, so that is logged.
 pub(crate) fn inaccessible(error: Error) -> Fault {
-    tracing::warn!("cannot copy GPU memory: {error}");
+    tracing::warn!("cannot use GPU memory: {error}");
     Fault::Inaccessible
 }
 
@@ -129,7 +117,7 @@ impl DeviceMemory for Range {
     }
 
     fn dma_buf(&self) -> Option<DmaBuf> {
-        let context = &self.copier.context;
+        let context = &self.hold.context;
         if !self.facts.gpu_direct
             || self.len == 0
             || context.attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0
@@ -164,7 +152,7 @@ impl DeviceMemory for Range {
 
     fn mark(&self, stream: Stream, waker: &Waker) -> Result<Option<Box<dyn StreamMark>>, Fault> {
         let watch = |mark| Ok(Box::new(Watched::new(mark, waker)?) as _);
-        Mark::place(&self.copier.context, stream)?
+        Mark::place(&self.hold.context, stream)?
             .map(watch)
             .transpose()
     }
@@ -175,45 +163,32 @@ impl DeviceMemory for Range {
         buffer: ViewMut<'_>,
         pieces: &[Piece],
     ) -> Result<(), Fault> {
-        self.copy_with(&mut self.copier.staging(), direction, buffer, pieces)
+        let fits = |piece: &Piece| piece.fits(buffer.len() as u64, self.len as u64);
+        if !pieces.iter().all(fits) {
+            return Err(Fault::OutOfBounds);
+        }
+        let mut staging = self.hold.copier.staging();
+        // SAFETY: the pieces fit, and the memory is allocated by the promise made to `at`.
+        unsafe { staging.copy(direction, self.facts.address, buffer, pieces) }.map_err(inaccessible)
     }
 
     fn atomic(&self, offset: u64, atomic: Atomic) -> Result<u64, Fault> {
-        let piece = [Piece {
-            local: 0,
-            remote: offset,
-            len: 8,
-        }];
-        if piece[0].fits(8, self.len as u64) && !(self.facts.address + offset).is_multiple_of(8) {
+        if offset
+            .checked_add(8)
+            .is_none_or(|end| end > self.len as u64)
+        {
+            return Err(Fault::OutOfBounds);
+        }
+        let word = self.facts.address + offset;
+        if !word.is_multiple_of(8) {
             return Err(Fault::Misaligned);
         }
-        // The lock is what makes the read and the write one step.
-        let (mut staging, mut word) = (self.copier.staging(), [0; 8]);
-        self.copy_with(
-            &mut staging,
-            Direction::Read,
-            word.as_mut_slice().into(),
-            &piece,
-        )?;
-        let old = u64::from_ne_bytes(word);
-        let new = match atomic {
-            Atomic::FetchAdd(addend) => old.wrapping_add(addend),
-            Atomic::CompareSwap { expected, new } if expected == old => new,
-            Atomic::CompareSwap { .. } => old,
-        };
-        if new != old {
-            self.copy_with(
-                &mut staging,
-                Direction::Write,
-                new.to_ne_bytes().as_mut_slice().into(),
-                &piece,
-            )?;
-        }
-        Ok(old)
+        // SAFETY: the word is aligned, and allocated by the promise made to `at`.
+        unsafe { self.hold.copier.atomics().apply(word, atomic) }.map_err(inaccessible)
     }
 
     fn open(&self, handle: &[u8], len: usize) -> Result<Arc<dyn PeerMemory>, String> {
-        let peer = Peer::open(&self.copier, handle, len);
+        let peer = Peer::open(&self.hold, handle, len);
         Ok(Arc::new(peer.map_err(|error| error.to_string())?))
     }
 }

@@ -1,17 +1,16 @@
 //! Copies between a GPU and any host memory, through a ring of pinned buffers: the GPU works on
-//! some while the CPU fills or empties another.
+//! some while the CPU fills or empties another. No kernel takes part, as one would wait for room
+//! on a busy GPU at every buffer.
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
 use std::sync::Arc;
 
 use corelane::abi::memory::Direction;
 use corelane::abi::piece::Cursor;
 use corelane::{Piece, ViewMut};
 
+use crate::allocation::Pinned;
 use crate::batch::{Batch, Event, Stream};
 use crate::context::Entered;
-use crate::cuda::{Handle, call};
 use crate::{Context, Error};
 
 const BUFFERS: usize = 4;
@@ -24,7 +23,7 @@ pub(crate) struct Staging {
     stream: Stream,
     turns: Vec<Turn>,
     batch: Batch,
-    pinned: Handle<*mut c_void>,
+    pinned: Pinned,
     context: Arc<Context>,
 }
 
@@ -46,14 +45,11 @@ impl Staging {
         };
         let turns = (0..BUFFERS).map(turn).collect::<Result<_, Error>>()?;
         let stream = Stream::new(context)?;
-        let (_entered, mut pinned) = (context.enter()?, null_mut());
-        // SAFETY: writes one pointer.
-        unsafe { call!(cuMemHostAlloc(&mut pinned, BUFFERS * BUFFER_BYTES, 0)) }?;
         Ok(Self {
             stream,
             turns,
             batch: Batch::default(),
-            pinned: Handle(pinned),
+            pinned: Pinned::new(context, BUFFERS * BUFFER_BYTES)?,
             context: context.clone(),
         })
     }
@@ -126,7 +122,7 @@ impl Staging {
         // SAFETY: `copy` waits for the event, and its caller answers for the GPU's side.
         unsafe {
             self.stream
-                .copy(entered, &mut self.batch, &self.turns[index].done)
+                .copy(entered, &self.batch, None, &self.turns[index].done)
         }
     }
 
@@ -151,8 +147,7 @@ impl Staging {
         index: usize,
         host: ViewMut<'a>,
     ) -> impl Iterator<Item = (Piece, ViewMut<'a>, ViewMut<'a>)> {
-        // SAFETY: the buffers live as long as `self`, and are reached only through views.
-        let pinned = unsafe { ViewMut::from_raw(self.pinned.0.cast(), BUFFERS * BUFFER_BYTES) };
+        let pinned = self.pinned.bytes();
         let mut offset = index * BUFFER_BYTES;
         self.turns[index].runs.iter().map(move |&run| {
             let len = run.len as usize;
@@ -165,13 +160,5 @@ impl Staging {
                     .expect("the pieces were checked"),
             )
         })
-    }
-}
-
-impl Drop for Staging {
-    fn drop(&mut self) {
-        let _entered = self.context.enter();
-        // SAFETY: the buffers are ours, and no copy outlives the call that started it.
-        let _ = unsafe { call!(cuMemFreeHost(self.pinned.0)) };
     }
 }

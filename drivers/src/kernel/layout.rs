@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 /// Kernels are compiled apart from the library, and refuse a handle of another version.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// The longest put, in bytes.
 pub const MAX_PUT: u64 = 1 << 30;
 
@@ -84,6 +84,44 @@ pub struct Command {
     pub stamp: AtomicU64,
 }
 
+/// An atomic that a peer has asked of a GPU's memory, in host memory. Requests are numbered from 1.
+#[repr(C)]
+pub struct AtomicRequest {
+    /// From the host, written last: the request's number, or 0 once it is withdrawn.
+    pub posted: AtomicU64,
+    /// From the host: the word's device address.
+    pub word: AtomicU64,
+    /// From the host: 1 for a compare-swap, and 0 for an add.
+    pub is_swap: AtomicU64,
+    /// From the host: what a compare-swap expects.
+    pub expected: AtomicU64,
+    /// From the host: the addend, or the new value.
+    pub operand: AtomicU64,
+    _host: [AtomicU64; 11],
+    /// From the GPU: the number of the request that a thread has begun.
+    pub taken: AtomicU64,
+    /// From the GPU: the word's old value.
+    pub old: AtomicU64,
+    /// From the GPU, written last: `number << 1 | whether it was applied`.
+    pub ended: AtomicU64,
+    _gpu: [AtomicU64; 13],
+}
+
+/// Where a kernel finds the atomics that it may serve; zeros if there are none.
+#[derive(Clone, Copy, Debug, Default, FromZeros, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Atomics {
+    /// The address of the [`AtomicRequest`].
+    pub request: u64,
+    /// The address of zeroed GPU memory, by which threads take turns.
+    pub turn: u64,
+}
+
+impl Atomics {
+    /// The length of the memory at [`turn`](Self::turn).
+    pub const TURN_BYTES: usize = 16;
+}
+
 /// What a handle points at. The host writes it once; its addresses are the kernel's.
 #[derive(FromZeros, IntoBytes, Immutable)]
 #[repr(C)]
@@ -107,8 +145,9 @@ pub struct State {
     pub entry_count: u32,
     pub scratch_key: u32,
     pub scratch: u64,
+    pub atomics: Atomics,
     /// The kernel's counters, which start at zero.
-    _counters: [u64; 49],
+    _counters: [u64; 63],
 }
 
 #[cfg(test)]
@@ -136,6 +175,7 @@ mod tests {
     fn layouts_and_constants_match_the_cuda_header() {
         let constants = [
             ("layout_version", VERSION.into()),
+            ("sizeof(Turn)", Atomics::TURN_BYTES as u64),
             ("max_put", MAX_PUT),
             ("may_write", Rights::WRITE.bits().into()),
             ("may_add", Rights::ATOMIC.bits().into()),
@@ -149,9 +189,11 @@ mod tests {
         layout!(checks, Window: address len key rights);
         layout!(checks, Mailbox: completed host_status doorbell kernel_status syndrome);
         layout!(checks, Command: operand offset shape stamp);
+        layout!(checks, AtomicRequest: posted word is_swap expected operand taken old ended);
+        layout!(checks, Atomics: request turn);
         layout!(checks, State: version is_gda depth local_count remote_count pair timeout_ns locals
             remotes mailbox ring marks send_record doorbell entries entry_record entry_count
-            scratch_key scratch);
+            scratch_key scratch atomics);
 
         let header = concat!(env!("CARGO_MANIFEST_DIR"), "/gpu/include/corelane.cuh");
         let mut compiler = Process::new("c++")

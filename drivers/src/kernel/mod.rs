@@ -17,7 +17,7 @@ pub use absent::{GdaReceiver, GdaSender};
 pub use commands::{Carrier, CommandRing, Step};
 #[cfg(feature = "rdma")]
 pub use gda::{GdaReceiver, GdaSender};
-pub use layout::{Failure, MAX_PUT, Window};
+pub use layout::{AtomicRequest, Atomics, Failure, MAX_PUT, Window};
 pub use memory::{DEPTHS, QueueMemory};
 pub use state::{GdaRings, Plan};
 pub use terms::{GdaEndpoint, Reach, Reachable, Site};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::layout::{Mailbox, State, VERSION, Window};
+use super::layout::{Atomics, Mailbox, State, VERSION, Window};
 use super::memory::QueueMemory;
 
 /// Where libmlx5 put a GDA queue's rings, as offsets into its [`QueueMemory`].
@@ -42,6 +42,8 @@ pub struct Plan<'a> {
     pub remotes: &'a [Window],
     /// How long a wait may see no completion.
     pub timeout: Duration,
+    /// The atomics that its waiting threads serve.
+    pub atomics: Atomics,
 }
 
 impl Plan<'_> {
@@ -61,6 +63,7 @@ impl Plan<'_> {
         state.timeout_ns = self.timeout.as_nanos().try_into().unwrap_or(u64::MAX);
         state.locals = address + size_of::<State>() as u64;
         state.remotes = state.locals + size_of_val(self.locals) as u64;
+        state.atomics = self.atomics;
         state.mailbox = self.memory;
         state.ring = self.memory + QueueMemory::rings_offset() as u64;
         if let Some(rings) = self.gda {

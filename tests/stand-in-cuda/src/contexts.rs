@@ -123,6 +123,15 @@ pub extern "C" fn cuCtxGetCurrent(context: &mut Handle) -> Status {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn cuCtxGetId(context: Handle, id: &mut u64) -> Status {
+    answer("cuCtxGetId", |state| {
+        *id = context as u64;
+        let is_alive = state.contexts.contains_key(&context);
+        require(is_alive, INVALID_CONTEXT, "the context is not alive")
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn cuCtxGetDevice(device: &mut c_int) -> Status {
     in_context("cuCtxGetDevice", |state, context| {
         *device = state.contexts[&context].device;

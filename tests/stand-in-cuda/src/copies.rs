@@ -58,6 +58,11 @@ pub unsafe extern "C" fn cuMemcpyBatchAsync(
         )
     };
     in_context("cuMemcpyBatchAsync", |state, context| {
+        require(
+            count <= 8192,
+            INVALID_VALUE,
+            "real drivers have crashed on a batch of 51,828",
+        )?;
         let is_described = count > 0
             && attribute_count == 1
             && *first == 0

@@ -1,6 +1,6 @@
 //! Modules and kernels. No PTX is run: `STAND_IN_KERNELS` names a library built from the same source
 //! for the host, whose `launch_NAME` plays the kernel `NAME`. While one runs, the process can
-//! address device memory.
+//! address device memory. Those of Corelane's library need none: see [`library`].
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_uint, c_void};
@@ -10,7 +10,9 @@ use std::{env, slice};
 
 use libloading::Library;
 
+use crate::library;
 use crate::state::{FOREIGN, Handle, Refusal, STATE, in_context, require};
+use crate::streams::Work;
 use crate::{INVALID_VALUE, NOT_SUPPORTED, Status};
 
 const NOT_FOUND: Status = 500;
@@ -101,13 +103,24 @@ pub unsafe extern "C" fn cuLaunchKernel(
         if owners != (Some(context), Some(context)) {
             return Err(FOREIGN);
         }
+        // SAFETY: the parameter has the length that the PTX declares, and is a structure of words.
+        let argument = unsafe { slice::from_raw_parts(*parameters, len / 8) }.to_vec();
+        if let Some(play) = library::named(name) {
+            return state.queue(
+                context,
+                stream,
+                Work::Kernel {
+                    play,
+                    blocks,
+                    argument,
+                },
+            );
+        }
         let is_simple = [blocks_y, blocks_z, width_y, width_z] == [1; 4]
             && width <= 32
             && !kernels.running.contains_key(&stream);
         let library = env::var_os("STAND_IN_KERNELS").filter(|_| is_simple);
         let library = library.ok_or(Refusal::Error(NOT_SUPPORTED))?;
-        // SAFETY: the parameter has the length that the PTX declares, and is a structure of words.
-        let argument = unsafe { slice::from_raw_parts(*parameters, len / 8) }.to_vec();
         let launcher = format!("launch_{name}");
         // SAFETY: every launcher has this type, and the caller answers for the argument.
         let kernel = move || unsafe {

@@ -3,15 +3,17 @@
 //! Each function has the signature and the contract of its namesake in cuda.h, and is as strict as
 //! that contract allows. A broken rule is recorded as a line that starts with `violation:`.
 //! `STAND_IN_LACKS` lists, with commas, what the GPUs cannot do: `ipc`, `dma_buf`, `gpu_direct`,
-//! `peer_memory` and `io_memory`.
+//! `peer_memory`, `io_memory`, and `room`, for any kernel of Corelane's library.
 
 #![allow(non_snake_case, missing_docs, clippy::missing_safety_doc)]
 
+mod chunks;
 mod contexts;
 mod copies;
 #[allow(dead_code, reason = "each stand-in reads its own part")]
 mod host;
 mod kernels;
+mod library;
 mod memory;
 mod sharing;
 mod state;

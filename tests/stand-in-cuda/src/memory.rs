@@ -1,6 +1,7 @@
 //! Device memory and pinned host memory. A device address lies in a range that the host may neither
 //! read nor write; the bytes are a file that is mapped somewhere else.
 
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint, c_void};
 use std::fs::File;
 use std::ptr::null_mut;
@@ -9,6 +10,7 @@ use memmap2::{MmapMut, MmapRaw};
 use rustix::fs::{FlockOperation, MemfdFlags, flock, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
+use crate::chunks::Mapped;
 use crate::state::{Handle, Outcome, Refusal, STATE, State, answer, in_context, require};
 use crate::{ALREADY_REGISTERED, INVALID_VALUE, NOT_PERMITTED, NOT_SUPPORTED, Status, has};
 
@@ -17,18 +19,22 @@ pub enum Origin {
     Plain,
     Managed,
     Pool,
+    /// Addresses for chunks to be mapped at.
+    Reserved,
     /// Opened this many times through IPC.
     Imported(u32),
 }
 
 pub struct Allocation {
-    /// `None` for a pool's memory.
+    /// `None` for a pool's memory and for a reserved range.
     pub context: Option<Handle>,
     pub device: c_int,
     pub origin: Origin,
     pub len: usize,
     pub file: File,
     pub bytes: MmapRaw,
+    /// By offset, in a reserved range.
+    pub chunks: BTreeMap<usize, Mapped>,
     address: u64,
 }
 
@@ -76,12 +82,13 @@ impl State {
         };
         let address = address.expect("addresses are left") as u64;
         let allocation = Allocation {
-            context: (origin != Origin::Pool).then_some(context),
+            context: (!matches!(origin, Origin::Pool | Origin::Reserved)).then_some(context),
             device: self.contexts[&context].device,
             origin,
             len,
             file,
             bytes,
+            chunks: BTreeMap::new(),
             address,
         };
         self.allocations.insert(address, allocation);
@@ -92,7 +99,8 @@ impl State {
     pub fn allocation(&self, address: u64) -> Option<(&Allocation, usize)> {
         let (base, allocation) = self.allocations.range(..=address).next_back()?;
         let offset = (address - base) as usize;
-        (offset < allocation.len).then_some((allocation, offset))
+        let is_mapped = allocation.origin != Origin::Reserved || allocation.chunk(offset).is_some();
+        (offset < allocation.len && is_mapped).then_some((allocation, offset))
     }
 
     fn pinned_at(&self, address: u64, len: usize) -> Option<&Pinned> {
@@ -115,6 +123,18 @@ impl State {
             INVALID_VALUE,
             "the range leaves its allocation",
         )?;
+        let mut at = offset;
+        while allocation.origin == Origin::Reserved && at < offset + len {
+            let device = Some(self.contexts[&context].device);
+            let chunk = allocation.chunk(at).filter(|(_, it)| it.device == device);
+            at = chunk
+                .ok_or(Refusal::Violation(
+                    INVALID_VALUE,
+                    "the range is not mapped for this device",
+                ))?
+                .0
+                .end;
+        }
         let is_imported = matches!(allocation.origin, Origin::Imported(_));
         require(
             !is_imported || allocation.context == Some(context),
@@ -125,13 +145,17 @@ impl State {
     }
 }
 
+pub fn backing(len: usize) -> File {
+    let file = File::from(memfd_create("stand-in-gpu", MemfdFlags::CLOEXEC).expect("a memfd"));
+    file.set_len(len.next_multiple_of(rustix::param::page_size()) as u64)
+        .expect("a memfd can grow");
+    file
+}
+
 fn allocate(call: &str, origin: Origin, address: &mut u64, len: usize) -> Status {
     in_context(call, |state, context| {
         require(len > 0, INVALID_VALUE, "an allocation cannot be empty")?;
-        let file = File::from(memfd_create("stand-in-gpu", MemfdFlags::CLOEXEC).expect("a memfd"));
-        file.set_len(len.next_multiple_of(rustix::param::page_size()) as u64)
-            .expect("a memfd can grow");
-        *address = state.place(context, origin, len, file);
+        *address = state.place(context, origin, len, backing(len));
         Ok(())
     })
 }
@@ -153,7 +177,8 @@ pub extern "C" fn cuMemAllocAsync(address: &mut u64, len: usize, _stream: Handle
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemFree_v2(address: u64) -> Status {
-    in_context("cuMemFree_v2", |state, _| {
+    in_context("cuMemFree_v2", |state, context| {
+        state.require_no_stall(context)?;
         let allocation = state
             .allocations
             .remove(&address)
@@ -221,7 +246,8 @@ pub extern "C" fn cuMemHostRegister_v2(start: u64, len: usize, flags: c_uint) ->
 }
 
 fn unpin(call: &str, start: u64, was_allocated: bool) -> Status {
-    in_context(call, |state, _| {
+    in_context(call, |state, context| {
+        state.require_no_stall(context)?;
         let pinned = state.pinned.remove(&start);
         let matches = pinned.is_some_and(|pinned| pinned.allocated.is_some() == was_allocated);
         require(matches, INVALID_VALUE, "no such pinned range starts there")
@@ -307,7 +333,7 @@ pub extern "C" fn cuPointerSetAttribute(_value: &c_uint, name: c_int, address: u
     const SYNC_MEMOPS: c_int = 6;
     in_context("cuPointerSetAttribute", |state, _| {
         match state.allocation(address) {
-            Some((allocation, _)) if allocation.origin == Origin::Pool => {
+            Some((allocation, _)) if allocation.context.is_none() => {
                 Err(Refusal::Error(NOT_SUPPORTED))
             }
             found => require(

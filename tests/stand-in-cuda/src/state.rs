@@ -3,8 +3,9 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
+use crate::chunks::Chunk;
 use crate::host::record;
 use crate::memory::{Allocation, Pinned};
 use crate::streams::{Event, Stream};
@@ -39,19 +40,27 @@ pub struct State {
     pub contexts: BTreeMap<Handle, Context>,
     /// By device address.
     pub allocations: BTreeMap<u64, Allocation>,
+    /// Each reference to memory from `cuMemCreate`.
+    pub chunks: BTreeMap<Handle, Arc<Chunk>>,
     /// By host address.
     pub pinned: BTreeMap<u64, Pinned>,
     pub streams: BTreeMap<Handle, Stream>,
     pub events: BTreeMap<Handle, Event>,
+    /// The word that a kernel is adding to, and how often it has.
+    pub counter: Option<(u64, u64)>,
+    pub is_crowded: bool,
 }
 
 pub static STATE: Mutex<State> = Mutex::new(State {
     last_handle: 0x100,
     contexts: BTreeMap::new(),
     allocations: BTreeMap::new(),
+    chunks: BTreeMap::new(),
     pinned: BTreeMap::new(),
     streams: BTreeMap::new(),
     events: BTreeMap::new(),
+    counter: None,
+    is_crowded: false,
 });
 
 thread_local! {

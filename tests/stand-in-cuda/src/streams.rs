@@ -8,6 +8,7 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 use std::{mem, ptr};
 
+use crate::library::Play;
 use crate::state::{CAPTURE_MODE, FOREIGN, Handle, Outcome, Refusal, State, in_context, require};
 use crate::{INVALID_VALUE, NOT_PERMITTED, NOT_READY, Status};
 
@@ -24,6 +25,11 @@ pub enum Work {
         target: u64,
         byte: u8,
         len: usize,
+    },
+    Kernel {
+        play: Play,
+        blocks: u32,
+        argument: Vec<u64>,
     },
     Stall,
 }
@@ -52,6 +58,13 @@ pub struct Event {
 }
 
 impl State {
+    /// Refuses a call that would wait for a stalled stream, as freeing memory or loading code does.
+    pub fn require_no_stall(&self, context: Handle) -> Outcome {
+        let is_stalled = |it: &Stream| it.context == context && it.is_stalled;
+        let rule = "it would wait for a kernel that is still running";
+        require(!self.streams.values().any(is_stalled), NOT_PERMITTED, rule)
+    }
+
     fn add_stream(&mut self, context: Handle, kind: Kind) -> Handle {
         let (handle, queued) = (self.new_handle(), VecDeque::new());
         let stream = Stream {
@@ -130,7 +143,12 @@ impl State {
             && it.done < count
             && let Some(work) = it.queued.pop_front()
         {
-            if matches!(work, Work::Stall) && it.is_stalled {
+            let is_stuck = match work {
+                Work::Stall => it.is_stalled,
+                Work::Kernel { .. } => self.is_crowded || !crate::has("room"),
+                _ => false,
+            };
+            if is_stuck {
                 it.queued.push_front(work);
                 return Err(Refusal::Error(NOT_READY));
             }
@@ -146,9 +164,15 @@ impl State {
                         len,
                     } => ptr::copy(reach(source, len)?, reach(target, len)?, len),
                     Work::Fill { target, byte, len } => reach(target, len)?.write_bytes(byte, len),
+                    Work::Kernel {
+                        play,
+                        blocks,
+                        argument,
+                    } => play(self, context, blocks, &argument)?,
                     Work::Stall => {}
                 }
             }
+            self.count(context)?;
         }
         Ok(())
     }
@@ -171,6 +195,15 @@ fn blocking(call: impl Fn() -> Status) -> Status {
             status => return status,
         }
     }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuStreamCreateWithPriority(
+    stream: &mut Handle,
+    flags: c_uint,
+    _priority: i32,
+) -> Status {
+    cuStreamCreate(stream, flags)
 }
 
 #[unsafe(no_mangle)]

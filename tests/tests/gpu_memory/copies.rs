@@ -7,7 +7,7 @@ use corelane::Piece;
 use corelane::abi::device::{self, DeviceMemory};
 use corelane::abi::fault::Fault;
 use corelane::abi::memory::{Atomic, Direction};
-use corelane_tests::gpus::{self, Gpu, count};
+use corelane_tests::gpus::{self, Gpu, StandIns, count};
 
 use crate::application::{self, Tensor};
 use crate::{on, pattern, two_gpus};
@@ -19,7 +19,7 @@ fn recognise(address: u64, len: usize) -> Result<Option<Arc<dyn DeviceMemory>>, 
     unsafe { device::recognise(address, len) }
 }
 
-fn slice(tensor: &Tensor, offset: usize) -> Arc<dyn DeviceMemory> {
+pub fn slice(tensor: &Tensor, offset: usize) -> Arc<dyn DeviceMemory> {
     recognise(tensor.address + offset as u64, tensor.len - offset)
         .unwrap()
         .unwrap()
@@ -137,10 +137,11 @@ fn scattered_pages_are_staged_in_batches_that_overlap() {
     on(two_gpus, || {
         application::set_device(0);
         stage_both_ways(&Tensor::new(&pattern(1, 2 << 20)));
-        assert!(count("cuMemcpyBatchAsync") + count("cuMemcpyAsync") <= 24);
+        assert!(count("cuMemcpyBatchAsync") + count("cuMemcpyAsync") <= 25);
         let calls = gpus::calls();
         let before_a_wait = calls
             .iter()
+            .skip_while(|call| *call != "cuMemcpyBatchAsync")
             .take_while(|call| *call != "cuEventSynchronize");
         assert_eq!(
             before_a_wait
@@ -152,9 +153,14 @@ fn scattered_pages_are_staged_in_batches_that_overlap() {
 }
 
 #[test]
-fn a_driver_without_batches_copies_run_by_run() {
+fn an_old_driver_copies_run_by_run() {
     on(
-        || two_gpus().without_function("cuMemcpyBatchAsync"),
+        || {
+            let lacking = ["cuMemcpyBatchAsync", "cuModuleLoadData", "cuCtxGetId"];
+            lacking
+                .into_iter()
+                .fold(two_gpus(), StandIns::without_function)
+        },
         || {
             application::set_device(0);
             stage_both_ways(&Tensor::new(&pattern(1, 2 << 20)));
@@ -220,6 +226,55 @@ fn atomics_lose_no_update_and_accesses_stay_in_bounds() {
     });
 }
 
+#[test]
+fn an_atomic_that_finds_no_room_on_the_gpu_fails_and_is_never_applied() {
+    on(two_gpus, || {
+        application::set_device(0);
+        let tensor = Tensor::new(&[0; 8]);
+        let memory = slice(&tensor, 0);
+        application::crowd(true);
+        assert!(memory.atomic(0, Atomic::FetchAdd(1)).is_err());
+        application::crowd(false);
+        assert_eq!(memory.atomic(0, Atomic::FetchAdd(2)), Ok(0));
+        assert_eq!(tensor.bytes(), 2_u64.to_ne_bytes());
+    });
+}
+
+#[test]
+fn a_long_list_is_cut_into_batches_that_a_driver_survives() {
+    on(two_gpus,
+        || {
+            application::set_device(0);
+            let tensor = Tensor::new(&[0; 120_000]);
+            let piece = |at| Piece {
+                local: at,
+                remote: 2 * at,
+                len: 1,
+            };
+            let pieces: Vec<_> = (0..60_000).map(piece).collect();
+            let mut ones = vec![1; 60_000];
+            let copied =
+                slice(&tensor, 0).copy(Direction::Write, ones.as_mut_slice().into(), &pieces);
+            assert_eq!(copied, Ok(()));
+            assert!(tensor.bytes() == [1, 0].repeat(60_000));
+        },
+    );
+}
+
+#[test]
+fn no_kernel_copies_from_another_gpu_of_this_process() {
+    on(two_gpus, || {
+        application::set_device(1);
+        let theirs = Tensor::new(&pattern(1, 64 * PAGE));
+        application::set_device(0);
+        let ours = Tensor::new(&[0; 64 * PAGE]);
+        let (far, near) = (slice(&theirs, 0), slice(&ours, 0));
+        let peer = near.open(far.facts().handle.as_ref().unwrap(), theirs.len);
+        drop(peer.unwrap().start(Direction::Read, &near, &shuffled(64)));
+        assert!(scatter(&ours.bytes(), &ours.bytes(), &shuffled(64)) == theirs.bytes());
+    });
+}
+
 /// Writes shuffled pages into the range that `handle` names, and reads them back.
 fn use_handle(handle: &[u8]) {
     let tensors = [
@@ -239,8 +294,8 @@ fn use_handle(handle: &[u8]) {
     }
     assert!(tensors[0].bytes() == tensors[1].bytes());
     assert_eq!(
-        (count("cuMemcpyBatchAsync"), count("cuMemcpyAsync")),
-        (2, 0)
+        (count("cuMemcpyBatchAsync"), count("cuLaunchKernel")),
+        (0, 2 * 1000_usize.div_ceil(170))
     );
     let beyond = [Piece {
         local: 0,
@@ -263,7 +318,7 @@ fn share_a_slice(with: impl FnOnce(&[u8])) {
 }
 
 #[test]
-fn a_thousand_pages_reach_another_process_in_one_batch() {
+fn a_thousand_pages_reach_another_process_in_a_few_launches() {
     on(two_gpus, || {
         match serde_json::from_str::<Vec<u8>>(&gpus::role().unwrap()) {
             Ok(handle) => {

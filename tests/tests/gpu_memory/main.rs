@@ -1,5 +1,6 @@
 //! GPU memory and the GDA probe, on the stand-in for libcuda.
 
+mod any_gpu;
 mod application;
 mod copies;
 mod probe;
@@ -8,6 +9,12 @@ mod regions;
 mod verdict;
 
 use corelane_tests::gpus::{self, Gpu, StandIns};
+
+/// Whether [`any_gpu`] is to use this host's own GPU.
+fn is_real() -> bool {
+    let is_set = |name| std::env::var_os(name).is_some();
+    is_set("CORELANE_TEST_REAL_GPU") && !is_set("STAND_IN_GPUS")
+}
 
 fn two_gpus() -> StandIns {
     StandIns::new([Gpu::new(0), Gpu::new(1)])

@@ -85,6 +85,7 @@ impl Bare {
                 window(signals.address, signals.key, 4096, Rights::ATOMIC),
             ],
             timeout,
+            atomics: Default::default(),
         };
         let mut state = vec![Line([0; 128]); plan.state_len().div_ceil(128)];
         let bytes = plan.state(state.as_ptr() as u64);

@@ -2,6 +2,7 @@
 
 mod bare_gda;
 mod choosing;
+mod copying;
 mod delivery;
 mod dispatch;
 mod failures;

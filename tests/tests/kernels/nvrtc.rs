@@ -105,10 +105,11 @@ fn the_header_and_the_example_compile_to_machine_code_for_sm_80_and_sm_90() {
     let Some(nvrtc) = Nvrtc::load() else {
         skip!("{MISSING}")
     };
-    // Between them, the two files make every call in the header.
+    // Between them, the files make every call in the header.
     for (file, kernel) in [
         ("examples/moe_dispatch.cu", "moe_dispatch"),
         ("kernels/exercise.cu", "corelane_produce"),
+        ("kernels/library.cu", "corelane_copy"),
     ] {
         for architecture in ["sm_80", "sm_90"] {
             let cubin = nvrtc.compile(file, architecture, "CUBIN");
@@ -131,18 +132,26 @@ fn the_ptx_in_the_programs_is_that_of_the_present_header() {
     let Some(nvrtc) = Nvrtc::load() else {
         skip!("{MISSING}")
     };
+    for name in ["exercise", "library"] {
+        compare_ptx(&nvrtc, name);
+    }
+}
+
+fn compare_ptx(nvrtc: &Nvrtc, name: &str) {
     let ptx = nvrtc
-        .compile("kernels/exercise.cu", "compute_70", "PTX")
+        .compile(&format!("kernels/{name}.cu"), "compute_70", "PTX")
         .unwrap();
     let ptx = CStr::from_bytes_until_nul(&ptx).unwrap().to_string_lossy();
+    // Nothing here needs a later version, and an older driver would refuse one.
+    let ptx = ptx.replace(".version 8.1", ".version 6.3");
     // NVRTC keeps every constant as a global, though no instruction names one.
     let is_code =
         |line: &&str| !(line.is_empty() || line.starts_with("//") || line.starts_with(".global"));
     let code = ptx.lines().map(str::trim).filter(is_code);
-    let mut fresh = String::from("// Compiled from exercise.cu by NVRTC. Do not edit.\n");
+    let mut fresh = format!("// Compiled from {name}.cu by NVRTC. Do not edit.\n");
     fresh.extend(code.flat_map(|line| [line, "\n"]));
     assert!(!fresh.contains("_INTERNAL_"));
-    let kept = gpu_file("kernels/exercise.ptx");
+    let kept = gpu_file(&format!("kernels/{name}.ptx"));
     if env::var_os("RENEW_PTX").is_some() {
         fs::write(&kept, &fresh).unwrap();
     }

@@ -46,6 +46,18 @@ fn kernels_move_gpu_memory_on_each_transport_and_every_mapping_is_undone() {
 }
 
 #[test]
+fn kernels_that_fill_the_gpu_still_get_their_data_and_signals() {
+    isolated_with(
+        |gpus| gpus.lacking("room"),
+        || {
+            for way in [Way::Direct, Way::Remote("tcp")] {
+                exchange(way, QueueKind::CommandRing);
+            }
+        },
+    );
+}
+
+#[test]
 fn a_core_rings_the_doorbell_for_a_gpu_that_cannot_map_it() {
     isolated_with(
         |gpus| gpus.lacking("io_memory"),

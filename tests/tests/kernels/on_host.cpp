@@ -1,7 +1,15 @@
 // The shipped kernels and one that makes a single call, as a library that runs them on threads.
 
+#include <algorithm>
+
 #include "../../../drivers/gpu/examples/moe_dispatch.cu"
 #include "../../../drivers/gpu/kernels/exercise.cu"
+
+struct alignas(16) uint4 {
+    u32 words[4];
+};
+using std::min;
+#include "../../../drivers/gpu/kernels/library.cu"
 
 struct Call {
     corelane::Queue queue;
@@ -41,3 +49,7 @@ EXPORT(moe_dispatch, Dispatch)
 EXPORT(corelane_produce, Exercise)
 EXPORT(corelane_consume, Exercise)
 EXPORT(calls, Call*)
+
+extern "C" void launch_copy(u32 blocks, u32 width, const Run* run) {
+    for (u32 thread = 0; thread < blocks * width; thread++) copy_share(*run, thread, blocks * width);
+}

@@ -42,6 +42,7 @@ pub fn build() -> PathBuf {
         "include/corelane_host.h",
         "examples/moe_dispatch.cu",
         "kernels/exercise.cu",
+        "kernels/library.cu",
     ] {
         fs::read(gpu_file(file)).unwrap().hash(&mut sources);
     }

@@ -8,7 +8,7 @@ use corelane::{Client, Error, ErrorKind, Peer, Result, ThreadMode};
 use corelane_drivers::kernel::dialogue::{
     Answer, Ask, GdaRail, GdaWish, MAX_REGIONS, Opening, Refusal,
 };
-use corelane_drivers::kernel::{Failure, GdaRings, GdaSender, Plan, QueueMemory, Window};
+use corelane_drivers::kernel::{Atomics, Failure, GdaRings, GdaSender, Plan, QueueMemory, Window};
 
 use super::placed::{Placed, Processor};
 use super::source::Source;
@@ -324,9 +324,10 @@ impl<M: ThreadMode> Opener<'_, M> {
             locals: &wiring.locals,
             remotes: &wiring.remotes,
             timeout: self.options.timeout,
+            atomics: Atomics::default(),
         };
         let parts = Parts {
-            state: self.processor.place_state(&plan).map_err(system)?,
+            state: self.processor.place_state(plan).map_err(system)?,
             _rings: rings,
             _own: wiring.own,
             _tender: tender,

@@ -7,6 +7,7 @@ use corelane::abi::segment::Segment;
 use corelane_drivers::kernel::{Plan, QueueMemory};
 use rustix::param::page_size;
 
+use crate::copier::OpenQueue;
 use crate::mapping::{HostMapping, Kind};
 use crate::{Buffer, Context};
 
@@ -85,7 +86,7 @@ impl Processor {
     }
 
     /// The state's counters take a kernel's atomics, so on a GPU they are in its own memory.
-    pub fn place_state(&self, plan: &Plan<'_>) -> Result<Placed, String> {
+    pub fn place_state(&self, mut plan: Plan<'_>) -> Result<Placed, String> {
         let failed =
             |error: &dyn std::fmt::Display| format!("cannot allocate the queue's state: {error}");
         let Self::Gpu(context) = self else {
@@ -97,10 +98,12 @@ impl Processor {
         };
         // CUDA aligns an allocation to 256 bytes, and the state needs 128.
         let buffer = Buffer::new(context, plan.state_len()).map_err(|error| failed(&error))?;
+        let open = OpenQueue::new(context).map_err(|error| failed(&error))?;
+        plan.atomics = open.0.copier.atomics().addresses();
         let address = buffer.address();
         buffer
             .write(0, &plan.state(address))
             .map_err(|error| failed(&error))?;
-        Ok(Placed::new(address, buffer))
+        Ok(Placed::new(address, (buffer, open)))
     }
 }

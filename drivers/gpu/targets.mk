@@ -1,0 +1,8 @@
+# The checks that need a real GPU, for the Makefile at the top.
+
+.PHONY: test-gpu
+
+test-gpu: build
+	cp "$$(cargo test --release -p corelane-tests --test gpu_memory --no-run 2>&1 | tee /dev/stderr | \
+	    sed -n 's/.*Executable.*(\(.*\))$$/\1/p')" "$(TARGET)/release/gpu_memory"
+	drivers/gpu/check "$(TARGET)/release"
