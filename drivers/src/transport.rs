@@ -72,6 +72,7 @@ pub struct Region {
     /// How a NIC may reach the bytes, if they are a GPU's and it allows that.
     pub gpu_direct: Option<GpuDirect>,
     retired: AtomicBool,
+    ready: AtomicBool,
 }
 
 /// The ways from a NIC to a region of GPU memory.
@@ -98,6 +99,7 @@ impl Region {
             gpu_pci_address: None,
             gpu_direct: None,
             retired: false.into(),
+            ready: true.into(),
         }
     }
 
@@ -111,6 +113,16 @@ impl Region {
             })
         };
         self.memory.bytes().map(Span::from).or_else(on_gpu)
+    }
+
+    /// Says whether a NIC may touch the bytes, which it may not while their GPU has earlier work.
+    pub fn set_ready(&self, is_ready: bool) {
+        self.ready.store(is_ready, Ordering::Release);
+    }
+
+    /// Whether there is no such work to wait for.
+    pub fn is_ready(&self) -> bool {
+        self.ready.load(Ordering::Acquire) || self.is_retired()
     }
 
     /// Marks the region as being deregistered. Each core is then told to recall its leases.

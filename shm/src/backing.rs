@@ -8,11 +8,25 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::abi::control::Place;
 use crate::abi::device::{self, GpuWay};
+use crate::abi::fault::Fault;
 use crate::abi::memory::Memory;
+use crate::abi::readable::first_unreadable;
 use crate::abi::segment::Segment;
 use crate::{Error, ErrorKind, Result};
 
 type Owner = Box<dyn Any + Send>;
+
+/// Why a GPU's stream could not be waited for.
+pub(crate) fn stream_failure(fault: Fault) -> Error {
+    match fault {
+        Fault::Unsupported => Error::new(
+            ErrorKind::InvalidInput,
+            "the stream is being captured into a CUDA graph; call after the capture, or name \
+             another stream",
+        ),
+        _ => Error::from(fault).because("CUDA reported an error, such as a failed kernel"),
+    }
+}
 
 /// Outlives every peer's and NIC's use of the bytes.
 pub(crate) struct Backing {
@@ -66,8 +80,17 @@ impl Backing {
     pub unsafe fn anywhere(start: *mut u8, len: usize, owner: Owner) -> Result<Self> {
         // SAFETY: the caller's promise; the memory is dropped before its owner.
         match unsafe { device::recognise(start.addr() as u64, len) } {
-            // SAFETY: the caller's promise.
-            Ok(None) => Ok(unsafe { Self::foreign(start, len, owner) }),
+            Ok(None) => match first_unreadable(start.addr(), len) {
+                // SAFETY: the caller's promise.
+                None => Ok(unsafe { Self::foreign(start, len, owner) }),
+                Some(address) => Err(Error::new(
+                    ErrorKind::InvalidInput,
+                    format!(
+                        "cannot register {len} bytes at {start:p}: this process cannot read the \
+                         address {address:#x}; if that is GPU memory, call corelane_gpu::enable() first"
+                    ),
+                )),
+            },
             Ok(Some(memory)) => Ok(Self::new(Memory::on_device(memory), None, Some(owner))),
             Err(why) => Err(Error::new(
                 ErrorKind::InvalidInput,

@@ -1,7 +1,7 @@
 //! Memory that an operation owns until it completes.
 
 use crate::abi::device::GpuWay;
-use crate::{Region, Result, View, ViewMut};
+use crate::{Region, Result, Stream, View, ViewMut};
 
 /// What a message is sent from or received into: a `Vec<u8>`, or a part of a [`Region`].
 ///
@@ -81,7 +81,7 @@ impl Buffer {
         let (region, offset) = self.region().expect("only a region is on a GPU");
         region.note(GpuWay::Staged);
         scratch.resize(len, 0);
-        region.read(offset + start, scratch)?;
+        region.read_after(Stream::Unordered, offset + start, scratch)?;
         Ok((&*scratch).into())
     }
 
@@ -94,7 +94,7 @@ impl Buffer {
         }
         let (region, offset) = self.region().expect("only a region is on a GPU");
         region.note(GpuWay::Staged);
-        region.write(offset + start, data)
+        region.write_after(Stream::Unordered, offset + start, data)
     }
 
     /// The bytes, unless they are a GPU's.

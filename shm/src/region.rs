@@ -4,15 +4,16 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::task::Poll;
 
 use crate::abi::control::Registration;
-use crate::abi::device::{DeviceMemory, GpuWay};
-use crate::abi::memory::{Direction, Ticket};
-use crate::abi::stage::at_once;
-use crate::backing::Backing;
+use crate::abi::device::{DeviceMemory, GpuWay, await_stream};
+use crate::abi::memory::{Direction, Memory};
+use crate::abi::table::Tag;
+use crate::backing::{Backing, stream_failure};
 use crate::buffer::Held;
 use crate::session::{Context, random};
-use crate::{AtomicDomain, Buffer, Key, Piece, Result, Rights, View, ViewMut};
+use crate::{AtomicDomain, Buffer, Error, ErrorKind, Key, Piece, Result, Rights, Stream, View, ViewMut};
 
 /// How a region may be used.
 #[derive(Clone, Debug)]
@@ -20,6 +21,7 @@ use crate::{AtomicDomain, Buffer, Key, Piece, Result, Rights, View, ViewMut};
 pub struct RegionOptions {
     rights: Rights,
     domain: AtomicDomain,
+    stream: Stream,
 }
 
 impl Default for RegionOptions {
@@ -27,6 +29,7 @@ impl Default for RegionOptions {
         Self {
             rights: Rights::ALL,
             domain: AtomicDomain::Cpu,
+            stream: Stream::Default,
         }
     }
 }
@@ -45,6 +48,13 @@ impl RegionOptions {
     /// Sets who carries out atomics.
     pub fn atomic_domain(self, domain: AtomicDomain) -> Self {
         Self { domain, ..self }
+    }
+
+    /// For GPU memory: no peer touches the region until the work that `stream` holds at its
+    /// registration has ended. Registering does not wait for that. By default it is the work of the
+    /// default streams.
+    pub fn stream(self, stream: Stream) -> Self {
+        Self { stream, ..self }
     }
 }
 
@@ -90,6 +100,7 @@ impl Region {
             rights: options.rights,
             domain: options.domain.clone(),
             place: backing.place(),
+            awaits_stream: false,
         };
         let Registration {
             id,
@@ -108,7 +119,7 @@ impl Region {
                 is_live: true.into(),
             },
         }));
-        context.register(registration, Arc::clone(&region.0.backing))?;
+        context.register(registration, Arc::clone(&region.0.backing), options.stream)?;
         Ok(region)
     }
 
@@ -145,32 +156,58 @@ impl Region {
         Some(&self.device()?.facts().gpu)
     }
 
-    /// Copies out the bytes at `offset`, also from a GPU.
+    /// Copies out the bytes at `offset`. On a GPU it first waits for the default streams.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        self.copy(Direction::Read, offset, into.into())
+        self.read_after(Stream::Default, offset, into)
     }
 
-    /// Copies `from` to `offset`, also on a GPU.
+    /// Copies `from` to `offset`. On a GPU it first waits for the default streams.
     pub fn write<'a>(&self, offset: usize, from: impl Into<View<'a>>) -> Result<()> {
+        self.write_after(Stream::Default, offset, from)
+    }
+
+    /// As [`Region::read`], after the work that `stream` holds.
+    pub fn read_after(&self, stream: Stream, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.copy(stream, Direction::Read, offset, into.into())
+    }
+
+    /// As [`Region::write`], after the work that `stream` holds.
+    pub fn write_after<'a>(
+        &self,
+        stream: Stream,
+        offset: usize,
+        from: impl Into<View<'a>>,
+    ) -> Result<()> {
         let from = from.into();
         // SAFETY: a write to the region only reads the other side.
         let from = unsafe { ViewMut::from_raw(from.as_ptr().cast_mut(), from.len()) };
-        self.copy(Direction::Write, offset, from)
+        self.copy(stream, Direction::Write, offset, from)
     }
 
-    fn copy(&self, direction: Direction, offset: usize, host: ViewMut<'_>) -> Result<()> {
+    fn copy(
+        &self,
+        stream: Stream,
+        direction: Direction,
+        offset: usize,
+        host: ViewMut<'_>,
+    ) -> Result<()> {
+        if let Some(device) = self.device() {
+            let patience = self.0.registered.context.patience;
+            let Poll::Ready(outcome) = await_stream(&**device, stream, patience) else {
+                let why = format!(
+                    "the GPU's stream was still busy after {patience:?}; if a kernel is waiting \
+                     for this copy, use Stream::Unordered"
+                );
+                return Err(Error::new(ErrorKind::TimedOut, why));
+            };
+            outcome.map_err(stream_failure)?;
+        }
         let piece = Piece {
             local: 0,
             remote: offset as u64,
             len: host.len() as u64,
         };
-        let memory = &self.0.backing.memory;
-        Ok(at_once(memory.copy(
-            &mut Ticket::default(),
-            direction,
-            host,
-            &[piece],
-        ))?)
+        Ok(self.memory().copy_here(direction, host, &[piece])?)
     }
 
     /// The GPU memory, if that is what this is.
@@ -249,8 +286,17 @@ impl Region {
         Ok(vec.expect("the owner was just seen to be a vector"))
     }
 
-    pub(crate) fn offer_id(&self) -> u128 {
-        self.0.offer_id
+    /// What names the region in the offer of a large message. On a direct link that is no secret,
+    /// and opens nothing.
+    pub(crate) fn offer_id(&self, is_direct: bool) -> u128 {
+        match is_direct {
+            true => Tag::of(self.0.key.id).0.into(),
+            false => self.0.offer_id,
+        }
+    }
+
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.0.backing.memory
     }
 
     pub(crate) fn context(&self) -> &Context {

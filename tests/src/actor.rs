@@ -6,5 +6,9 @@ pub const ECHO: u64 = 1;
 pub const KEYS: u64 = 2;
 /// Forks. The child reports what its calls return, and lives until its input closes.
 pub const FORK: u64 = 3;
+/// Reads the region whose key it is sent, and answers.
+pub const READ: u64 = 4;
+/// Writes ones to the region whose key it is sent, again and again, and answers once that fails.
+pub const SCRIBBLE: u64 = 5;
 /// The length of each region.
 pub const REGION_LEN: usize = 1 << 20;

@@ -12,6 +12,7 @@ pub fn identity(namespace: &str, name: &str) -> Attach {
         allows_direct: false,
         gpu: None,
         visible_devices: None,
+        locator: None,
         // It proves nothing, so the engine never reaches into this process by address.
         cookie: Cookie {
             address: 0,

@@ -64,9 +64,9 @@ impl Registered {
         registered
     }
 
-    /// The keys, once the registration has been tried.
+    /// The keys, once the registration has been tried and the region is ready.
     pub fn keys(&self) -> Option<&Keys> {
-        self.keys.get()
+        self.keys.get().filter(|_| self.region.is_ready())
     }
 }
 

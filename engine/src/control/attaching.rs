@@ -7,12 +7,13 @@ use std::sync::{Arc, Once};
 
 use corelane::abi::address::LaneName;
 use corelane::abi::control::{Attach, Reply};
-use corelane::abi::memory::Process;
+use corelane::abi::process::Process;
 use corelane::abi::stage::Port;
 
 use super::Control;
 use super::clients::{Client, Life, Member, Reach};
 use super::descriptors::{descriptor, explain};
+use super::lending::Kept;
 use super::siblings::Siblings;
 use crate::placement::allowed_cpus_of;
 use crate::plane::ClientId;
@@ -85,6 +86,11 @@ impl Control {
                 .unwrap_or_default(),
             port,
             reach: client.probe(attach.cookie.address, attach.cookie.value),
+            locator: attach.locator,
+            // An embedded engine is paused whenever its client is.
+            table: (fds.get(1))
+                .filter(|_| attach.allows_direct && !client.is_embedded)
+                .and_then(Kept::new),
         };
         tracing::debug!("{name} has attached");
         client.life = Life::Attached(Box::new(member));
@@ -106,7 +112,7 @@ impl Client {
         let pid = self.pid.filter(|_| self.user.owns_engine);
         match pid {
             _ if self.is_embedded => Reach::InProcess,
-            Some(pid) if (Process { pid, address }).holds(cookie) => Reach::ProcessVm(pid),
+            Some(pid) if (Process { pid, address }).read_cookie() == Some(cookie) => Reach::ProcessVm(pid),
             _ => {
                 DENIED.call_once(|| {
                     tracing::info!(

@@ -10,11 +10,13 @@ use corelane::ThreadLevel;
 use corelane::abi::address::{Address, LaneName};
 use corelane::abi::channel::Channel;
 use corelane::abi::control::Reply;
+use corelane::abi::process::Locator;
 use corelane::abi::socket::Socket;
 use corelane::abi::stage::Port;
 
 use super::Control;
 use super::lanes::Lane;
+use super::lending::Kept;
 use super::listener::Listener;
 use super::regions::Registered;
 use super::users::User;
@@ -56,6 +58,9 @@ pub(super) struct Member {
     pub cpus: CpuSet,
     pub port: Arc<Port>,
     pub reach: Reach,
+    pub locator: Option<Locator>,
+    /// Its table of regions, to lend them with.
+    pub table: Option<Kept>,
 }
 
 /// How the engine gets at a client's foreign memory.

@@ -10,6 +10,8 @@ use corelane::abi::address::{Address, LaneName};
 use corelane::abi::control::{Introduction, Reply};
 use corelane::abi::duplex::{self, Side};
 use corelane::abi::fork::NoFork;
+use corelane::abi::loan;
+use corelane::abi::process::Locator;
 use corelane::abi::socket::Socket;
 use corelane_config::Transport;
 use serde::{Deserialize, Serialize};
@@ -28,6 +30,7 @@ const BUSY: usize = 64;
 pub(super) struct Card {
     pub id: u64,
     pub address: Address,
+    pub locator: Option<Locator>,
 }
 
 impl Card {
@@ -41,6 +44,7 @@ impl Card {
             addresses: addresses.collect(),
             transport: Transport::Shm.to_string(),
             is_trusted,
+            locator: self.locator.filter(|_| is_trusted),
         }
     }
 }
@@ -48,9 +52,10 @@ impl Card {
 /// The descriptors for each [`Side`] of a direct link.
 pub(super) fn direct_link() -> io::Result<[Vec<OwnedFd>; 2]> {
     let ([near, far], (near_control, far_control)) = (duplex::create()?, Socket::pair()?);
+    let loans = loan::create()?;
     Ok([
-        near.into_iter().chain([near_control]).collect(),
-        far.into_iter().chain([far_control]).collect(),
+        near.into_iter().chain([near_control, loans.try_clone()?]).collect(),
+        far.into_iter().chain([far_control, loans]).collect(),
     ])
 }
 
@@ -86,6 +91,7 @@ impl Control {
         Some(Card {
             id: client.lanes.get(&key.lane)?.id,
             address: name.at(self.net.advertised()),
+            locator: client.member()?.locator,
         })
     }
 

@@ -11,6 +11,7 @@ mod hosts;
 mod joining;
 mod kernel_queues;
 mod lanes;
+mod lending;
 mod listener;
 mod regions;
 mod remote;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use corelane::abi::control::{Place, Registration, Reply};
 use corelane::abi::device::{DeviceFacts, DmaBuf, GpuWay};
-use corelane::abi::memory::Process;
+use corelane::abi::process::Process;
 use corelane::abi::segment::Segment;
 use corelane_config::format_size;
 use corelane_drivers::transport::{GpuDirect, Memory, Region, RegionId, Rights};
@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::clients::{Life, Member, Reach};
 use super::descriptors::{descriptor, explain};
+use super::lending::Kept;
 use super::{Control, TICK};
 use crate::plane::{ClientId, Command};
 
@@ -24,6 +25,8 @@ const MOST_BYTES: u64 = 32 << 40;
 pub(super) struct Registered {
     pub region: Arc<Region>,
     offer_id: RegionId,
+    /// A shared region's, to lend it with.
+    pub segment: Option<Kept>,
     /// The UUID of the GPU that holds it.
     gpu: Option<String>,
     /// The ways that its owner has reported.
@@ -156,6 +159,9 @@ impl Control {
             .as_ref()
             .map_or(core.and_then(|core| core.numa_node), |gpu| gpu.numa_node);
         region.gpu_pci_address = member.gpu.as_ref().and_then(|gpu| gpu.pci_address.clone());
+        let is_lent = member.table.is_some() && registration.place == Place::Shared;
+        let segment = fds.first().filter(|_| is_lent).and_then(Kept::new);
+        region.set_ready(!registration.awaits_stream);
         let mut gpu = None;
         if let Place::Gpu(facts) = registration.place {
             put_on_gpu(&mut region, &facts, member.reach, fds);
@@ -188,6 +194,7 @@ impl Control {
             Registered {
                 region,
                 offer_id,
+                segment,
                 gpu,
                 ways: Vec::new(),
             },

@@ -228,6 +228,7 @@ impl Control {
         };
         let hosts = self.hosts.spellings(remote, SPELLINGS);
         let peer = Introduction {
+            locator: None,
             id: theirs.id,
             addresses: hosts.map(|host| name.at(Some(&host))).collect(),
             transport: remote.transport.to_string(),

@@ -88,6 +88,14 @@ impl Control {
                 });
             }
             (Life::Attached(_), Request::Deregister { id: region }) => self.deregister(id, region),
+            (Life::Attached(_), Request::Ready { id }) => {
+                if let Some(registered) = client.regions.get(&id) {
+                    registered.region.set_ready(true);
+                }
+            }
+            (Life::Attached(_), Request::Borrow { link, owner, id: region }) => {
+                self.lend(id, link, &owner, region)
+            }
             (Life::Attached(_), Request::Linked { link, lane, peer }) if peer.check().is_ok() => {
                 if client.links.len() < MOST_LINKS {
                     client.links.insert(link, (lane, peer));

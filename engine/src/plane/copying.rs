@@ -3,15 +3,13 @@
 
 #![forbid(unsafe_code)]
 
-use std::mem;
 use std::sync::Arc;
-use std::task::{Poll, ready};
+use std::task::Poll;
 
 use corelane::abi::access::Terms;
-use corelane::abi::stage::pack;
+use corelane::abi::copier::Copier;
 use corelane_drivers::transport::{
-    AtomicDomain, CopyWork, Cursor, Direction, Failure, Fault, Host, Piece, Region, RegionId,
-    Rights, Ticket, Transfer, Work,
+    AtomicDomain, CopyWork, Direction, Failure, Fault, Host, Region, RegionId, Rights, Transfer, Work,
 };
 
 use super::ClientId;
@@ -19,123 +17,48 @@ use super::switch::Switch;
 
 /// A copy of at most so many bytes waits for no other.
 const SMALL: u64 = 4 << 10;
-/// The most pieces in one slice.
-pub(super) const RUNS: usize = 128;
+/// The most pieces of one.
+const SMALL_PIECES: usize = 128;
+/// The most copiers that a core keeps for later, each with up to 1 MiB.
+const SPARE_COPIERS: usize = 16;
 
-/// Room for a slice's pieces, and for them again as they lie in a bounce buffer.
-pub(super) type Runs = [[Piece; RUNS]; 2];
+/// Boxed, as jobs move from queue to queue.
+pub(super) type Copiers = Vec<Box<Copier>>;
 
 pub(super) struct Job {
     pub transfer: Transfer,
     remote: Arc<Region>,
-    /// Stays before the slice in hand until that is done, so that it can be cut again.
-    cursor: Cursor,
-    ticket: Ticket,
-    /// Holds a slice between two regions of which the engine can address neither.
-    bounce: Vec<u8>,
-    is_bounced: bool,
-    has_started: bool,
+    /// Only a job that has started has one.
+    copier: Option<Box<Copier>>,
     stop: Option<Fault>,
 }
 
-enum Step {
-    /// So many bytes have moved, and more remain.
-    Moved(u64),
-    Done {
-        bytes: u64,
-        value: u64,
-    },
-}
-
-fn opposite(direction: Direction) -> Direction {
-    match direction {
-        Direction::Read => Direction::Write,
-        Direction::Write => Direction::Read,
-    }
-}
-
-fn swap_sides(runs: &mut [Piece]) {
-    runs.iter_mut()
-        .for_each(|run| mem::swap(&mut run.local, &mut run.remote));
-}
-
 impl Job {
-    fn step(&mut self, slice: u64, [runs, in_remote]: &mut Runs) -> Poll<Result<Step, Fault>> {
+    /// Gives the bytes that have moved, and once the job is done an atomic's result or 0.
+    fn step(
+        &mut self,
+        slice: u64,
+        spares: &mut Copiers,
+    ) -> Poll<Result<(u64, Option<u64>), Fault>> {
         if let Some(fault) = self.stop {
             // The lane must not get its buffer back while its own service thread may write it.
-            return if self.may_write_local() {
-                Poll::Pending
-            } else {
-                Poll::Ready(Err(fault))
+            let is_read = matches!(&self.transfer.work, Work::Copy(it) if it.direction == Direction::Read);
+            return match &self.copier {
+                Some(copier) if is_read && copier.may_write_sink() => Poll::Pending,
+                _ => Poll::Ready(Err(fault)),
             };
         }
-        self.has_started = true;
-        let copy = match &self.transfer.work {
-            Work::Copy(copy) => copy,
-            Work::Atomic { offset, atomic, .. } => {
-                let progress = self
-                    .remote
-                    .memory
-                    .atomic(&mut self.ticket, *offset, *atomic);
-                return progress.map_ok(|value| Step::Done { bytes: 0, value });
-            }
+        let copier = (self.copier).get_or_insert_with(|| spares.pop().unwrap_or_default());
+        let remote = &self.remote.memory;
+        match &self.transfer.work {
+            Work::Copy(copy) => copier
+                .step(copy.direction, [&copy.local.memory, remote], &copy.pieces, slice)
+                .map_ok(|step| (step.bytes, step.is_done.then_some(0))),
+            Work::Atomic { offset, atomic, .. } => remote
+                .atomic(copier.ticket(), *offset, *atomic)
+                .map_ok(|value| (0, Some(value))),
             Work::Flush => unreachable!("a local flush has nothing to wait for"),
-        };
-        let mut cursor = self.cursor;
-        let runs = cursor.take_many(&copy.pieces, slice, runs);
-        let bytes = runs.iter().map(|run| run.len).sum();
-        let (local, remote, ticket) = (&copy.local.memory, &self.remote.memory, &mut self.ticket);
-        if let Some(buffer) = local.bytes() {
-            ready!(remote.copy(ticket, copy.direction, buffer, runs))?;
-        } else if let Some(buffer) = remote.bytes() {
-            swap_sides(runs);
-            ready!(local.copy(ticket, opposite(copy.direction), buffer, runs))?;
-        } else {
-            pack(runs, |index, half| in_remote[index] = half);
-            swap_sides(runs);
-            let mut ends = [(local, &*runs), (remote, &in_remote[..runs.len()])];
-            if copy.direction == Direction::Read {
-                ends.reverse();
-            }
-            let [(source, from), (sink, into)] = ends;
-            self.bounce.resize(self.bounce.len().max(bytes as usize), 0);
-            if !self.is_bounced {
-                ready!(source.copy(
-                    ticket,
-                    Direction::Read,
-                    self.bounce.as_mut_slice().into(),
-                    from
-                ))?;
-                self.is_bounced = true;
-            }
-            ready!(sink.copy(
-                ticket,
-                Direction::Write,
-                self.bounce.as_mut_slice().into(),
-                into
-            ))?;
-            self.is_bounced = false;
         }
-        self.cursor = cursor;
-        Poll::Ready(Ok(if cursor.at_end(&copy.pieces) {
-            Step::Done { bytes, value: 0 }
-        } else {
-            Step::Moved(bytes)
-        }))
-    }
-
-    fn may_write_local(&self) -> bool {
-        let Work::Copy(CopyWork {
-            direction: Direction::Read,
-            local,
-            ..
-        }) = &self.transfer.work
-        else {
-            return false;
-        };
-        let is_writing = local.memory.bytes().is_none()
-            && (self.is_bounced || self.remote.memory.bytes().is_some());
-        is_writing && self.ticket.is_with_owner()
     }
 }
 
@@ -150,7 +73,7 @@ fn check(work: &Work, remote: &Region, rights: Rights) -> Result<bool, Failure> 
         Work::Copy(copy) => {
             terms.allow_copy(copy.direction, &copy.pieces)?;
             let bytes = || copy.pieces.iter().map(|piece| piece.len).sum::<u64>();
-            Ok(copy.pieces.len() <= RUNS && bytes() <= SMALL)
+            Ok(copy.pieces.len() <= SMALL_PIECES && bytes() <= SMALL)
         }
         Work::Atomic { offset, .. } => terms.allow_atomic(*offset).map(|()| true),
         Work::Flush => Ok(true),
@@ -177,11 +100,7 @@ impl Switch {
         let job = Job {
             transfer,
             remote,
-            cursor: Cursor::default(),
-            ticket: Ticket::default(),
-            bounce: Vec::new(),
-            is_bounced: false,
-            has_started: false,
+            copier: None,
             stop: None,
         };
         let unfinished = if is_small {
@@ -199,30 +118,24 @@ impl Switch {
 
     /// Takes one step of a job. Gives the job back unless it has ended, and says whether it moved.
     fn work_on(&mut self, mut job: Job) -> (Option<Job>, bool) {
-        let is_foreign = |region: &Region| region.memory.bytes().is_none();
-        if let Work::Copy(copy) = &job.transfer.work
-            && job.bounce.capacity() == 0
-            && is_foreign(&copy.local)
-            && is_foreign(&job.remote)
-        {
-            job.bounce = self.spare_bounces.pop().unwrap_or_default();
-        }
         let copied = &self.shared.cores[self.index].counters.bytes_copied;
-        let outcome = match job.step(self.shared.slice, &mut self.runs) {
+        let outcome = match job.step(self.shared.slice, &mut self.spare_copiers) {
             Poll::Pending => return (Some(job), false),
-            Poll::Ready(Ok(Step::Moved(bytes))) => {
+            Poll::Ready(Ok((bytes, value))) => {
                 copied.add(bytes);
-                return (Some(job), true);
-            }
-            Poll::Ready(Ok(Step::Done { bytes, value })) => {
-                copied.add(bytes);
+                let Some(value) = value else {
+                    return (Some(job), true);
+                };
                 Ok(value)
             }
-            Poll::Ready(Err(fault)) if job.has_started => Err(fault.outcome_unknown()),
+            Poll::Ready(Err(fault)) if job.copier.is_some() => Err(fault.outcome_unknown()),
             Poll::Ready(Err(fault)) => Err(fault.not_started()),
         };
-        if job.bounce.capacity() > 0 {
-            self.spare_bounces.push(job.bounce);
+        if let Some(mut copier) = job.copier.take()
+            && self.spare_copiers.len() < SPARE_COPIERS
+        {
+            copier.reset();
+            self.spare_copiers.push(copier);
         }
         if let (
             Ok(_),

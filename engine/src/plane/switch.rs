@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 use zerocopy::IntoBytes;
 
 use super::backlog::Backlog;
-use super::copying::{RUNS, Runs};
+use super::copying::Copiers;
 use super::directory::Cache;
 use super::draining::Draining;
 use super::lane::{Ending, Flight, Lane};
@@ -50,9 +50,7 @@ pub(super) struct Switch {
     pub copying: VecDeque<usize>,
     pub spare_pieces: Pool<Piece>,
     pub spare_bytes: Pool<u8>,
-    pub spare_bounces: Vec<Vec<u8>>,
-    /// Holds the pieces of the slice in hand.
-    pub runs: Box<Runs>,
+    pub spare_copiers: Copiers,
     pub tokens_used: u64,
 }
 
@@ -74,8 +72,7 @@ impl Switch {
             copying: Default::default(),
             spare_pieces: Pool::default(),
             spare_bytes: Pool::default(),
-            spare_bounces: Vec::new(),
-            runs: Box::new([[Piece::default(); RUNS]; 2]),
+            spare_copiers: Vec::new(),
             tokens_used: 0,
             shared,
         }

@@ -8,9 +8,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::address::Address;
+use super::address::{Address, LaneName};
 use super::device::{DeviceFacts, GpuWay};
 use super::duplex::Side;
+use super::process::Locator;
 use super::level::ThreadLevel;
 use super::rights::{AtomicDomain, Rights};
 
@@ -21,7 +22,7 @@ pub enum Request {
     Hello {
         version: u32,
     },
-    /// Comes with the descriptor of the client's stage.
+    /// Comes with the descriptors of the client's stage, and of its table of regions.
     Attach(Attach),
     OpenLane {
         lane: u32,
@@ -37,7 +38,18 @@ pub enum Request {
     },
     /// Comes with the segment, for a shared region, and maybe with a DMA-BUF, for a GPU's.
     Register(Registration),
+    /// The GPU work that a region was registered after has ended.
+    Ready {
+        id: u128,
+    },
     Deregister {
+        id: u128,
+    },
+    /// Asks for the region with the key `id` of `owner`, a direct peer that may be paused. Only an
+    /// engine that has it answers.
+    Borrow {
+        link: u64,
+        owner: LaneName,
         id: u128,
     },
     /// Tells `stat` of a direct link, which the engine has no other way to see.
@@ -86,7 +98,7 @@ pub enum Reply {
         lane: u32,
         refusal: Option<String>,
     },
-    /// Comes with the rings, the wake-up socket and the control socket of a direct link.
+    /// Comes with the rings, the wake-up socket, the control socket and the loans of a direct link.
     Joined {
         lane: u32,
         side: Side,
@@ -102,6 +114,11 @@ pub enum Reply {
     Registered {
         id: u128,
         refusal: Option<String>,
+    },
+    /// Comes with the owner's table of regions, and with the segment if the region is shared.
+    Lent {
+        link: u64,
+        id: u128,
     },
     /// Nothing of the engine's, and no NIC, touches the region any more.
     Released {
@@ -127,6 +144,8 @@ pub struct Attach {
     /// The client's own `CUDA_VISIBLE_DEVICES`.
     pub visible_devices: Option<String>,
     pub cookie: Cookie,
+    /// For its direct peers.
+    pub locator: Option<Locator>,
 }
 
 /// A random value at a known address. Whoever can read it there can reach the process's memory.
@@ -147,6 +166,8 @@ pub struct Registration {
     pub rights: Rights,
     pub domain: AtomicDomain,
     pub place: Place,
+    /// Whether no NIC may touch the bytes before [`Request::Ready`].
+    pub awaits_stream: bool,
 }
 
 /// Where a region's bytes are.
@@ -170,4 +191,7 @@ pub struct Introduction {
     pub transport: String,
     /// Whether it may be given a region's `offer_id`: it is this user's.
     pub is_trusted: bool,
+    /// Its client's, on this host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub locator: Option<Locator>,
 }

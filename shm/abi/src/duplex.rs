@@ -91,7 +91,7 @@ impl End {
 
 /// The way to the other end's flag, with what the data path needs kept one pointer away.
 #[derive(Clone, Debug)]
-struct Waker {
+pub struct Waker {
     flag: *const WakeFlag,
     barrier: Barrier,
     end: Arc<End>,
@@ -103,8 +103,9 @@ unsafe impl Send for Waker {}
 unsafe impl Sync for Waker {}
 
 impl Waker {
+    /// Wakes the other end if it sleeps.
     #[inline(always)]
-    fn wake(&self) {
+    pub fn wake(&self) {
         if self.flag().must_wake(self.barrier) {
             self.rouse();
         }
@@ -133,6 +134,11 @@ pub struct Outlet {
 }
 
 impl Outlet {
+    /// For news that does not come through the ring.
+    pub fn waker(&self) -> Waker {
+        self.waker.clone()
+    }
+
     /// The outgoing ring. Follow what you publish with [`Outlet::wake`].
     #[inline(always)]
     pub fn ring(&self) -> &Producer {

@@ -27,10 +27,7 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Maps the first `len` bytes of a file, which must have them and be unable to shrink.
     pub fn new(fd: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses a free address.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, 0) }?;
-        let mut mapping = Self { start, len };
+        let mut mapping = Self::anywhere(fd, len, ProtFlags::READ | ProtFlags::WRITE)?;
         if len >= HUGE_PAGE {
             // Both only help, so either may fail.
             let _ = mapping.align();
@@ -38,6 +35,22 @@ impl Mapping {
             let _ = unsafe { mm::madvise(mapping.start, len, Advice::LinuxHugepage) };
         }
         Ok(mapping)
+    }
+
+    /// The same for a file of which few pages are ever touched, and which a core dump leaves out.
+    pub fn sparse(fd: BorrowedFd<'_>, len: usize, access: ProtFlags) -> io::Result<Self> {
+        let mapping = Self::anywhere(fd, len, access)?;
+        for advice in [Advice::LinuxNoHugepage, Advice::LinuxDontDump] {
+            // SAFETY: the range is ours, and keeps its contents.
+            let _ = unsafe { mm::madvise(mapping.start, len, advice) };
+        }
+        Ok(mapping)
+    }
+
+    fn anywhere(fd: BorrowedFd<'_>, len: usize, access: ProtFlags) -> io::Result<Self> {
+        // SAFETY: the kernel chooses a free address.
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, 0) }?;
+        Ok(Self { start, len })
     }
 
     /// Moves to the boundary of a huge page. The kernel chooses one only where it would also choose
@@ -83,7 +96,8 @@ impl Mapping {
 
     #[inline]
     pub fn bytes(&self) -> ViewMut<'_> {
-        // SAFETY: the mapping is writable, lives as long as `self`, and its file cannot shrink.
+        // SAFETY: the mapping lives as long as `self`, and its file cannot shrink. The one that is
+        // not writable, a peer's table, is private to a module that only loads from it.
         unsafe { ViewMut::from_raw(self.start.cast(), self.len) }
     }
 }

@@ -8,11 +8,17 @@ use std::task::Poll;
 
 use super::device::DeviceMemory;
 use super::fault::Fault;
-use super::piece::{Cursor, Piece};
+use super::loan::Loan;
+use super::piece::Piece;
+use super::process::Process;
 use super::segment::Segment;
-use super::stage::{Claim, Port};
+pub use super::stage::Ticket;
+use super::stage::{self, Port};
 use super::uncached::{Uncached, WORTHWHILE};
 use super::view::ViewMut;
+
+/// From this many bytes, the owner of a lent region is asked to help with a copy.
+const WORTH_HELP: u64 = 1 << 20;
 
 /// Which way bytes move, seen from the one who accesses the memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,12 +69,7 @@ pub fn copy_pieces(
     buffer: ViewMut<'_>,
     pieces: &[Piece],
 ) -> Result<(), Fault> {
-    let bytes = || {
-        pieces
-            .iter()
-            .fold(0, |sum, piece| piece.len.saturating_add(sum))
-    };
-    let uncached = (pieces.len() > 1 && bytes() >= WORTHWHILE)
+    let uncached = (pieces.len() > 1 && has_bytes(pieces, WORTHWHILE))
         .then(Uncached::new)
         .flatten();
     for (index, piece) in pieces.iter().enumerate() {
@@ -111,38 +112,66 @@ enum Place {
     Here(usize),
     /// On one of this process's GPUs.
     Device(Arc<dyn DeviceMemory>),
-    Foreign {
-        id: u128,
-        port: Arc<Port>,
-        process: Option<Process>,
-    },
+    Foreign(Box<Foreign>),
 }
 
-/// Where foreign memory lies, for `process_vm_readv` and `process_vm_writev`.
-#[derive(Clone, Copy, Debug)]
-pub struct Process {
-    /// The owner.
-    pub pid: i32,
-    /// The region's address in the owner.
-    pub address: u64,
+/// Memory of another process.
+#[derive(Debug)]
+pub struct Foreign {
+    /// The id in the region's key, without which the owner serves nothing.
+    pub id: Option<u128>,
+    /// The way to the owner.
+    pub port: Arc<Port>,
+    /// The way past it, where this process has the right.
+    pub process: Option<Process>,
+    /// On a direct link, where the owner may take the region back at any time.
+    pub loan: Option<Loan>,
 }
 
-/// The progress of one copy or atomic on foreign memory. Start with the default, pass the same
-/// ticket and arguments until the call is ready, and the ticket is then as new.
-#[derive(Debug, Default)]
-pub struct Ticket {
-    pub(super) cursor: Cursor,
-    pub(super) claim: Option<Claim>,
+impl Foreign {
+    fn copy(
+        &self,
+        ticket: &mut Ticket,
+        direction: Direction,
+        buffer: ViewMut<'_>,
+        pieces: &[Piece],
+    ) -> Poll<Result<(), Fault>> {
+        let loan = self.loan.as_ref();
+        let unaided = self.process.map(|process| {
+            move |pieces: &[Piece]| match self.port.is_closed() {
+                // Its process id may be another's by now.
+                true => Err(Fault::PeerLost),
+                false => process.copy(direction, buffer, pieces, loan),
+            }
+        });
+        let is_alone = self.id.is_none() || loan.is_none() || !has_bytes(pieces, WORTH_HELP);
+        if let Some(unaided) = unaided.filter(|_| is_alone) {
+            return Poll::Ready(unaided(pieces));
+        }
+        let copy = stage::Copy {
+            region: self.id.ok_or(Fault::Denied)?,
+            direction,
+            buffer,
+            pieces,
+            unaided: unaided.as_ref().map(|it| it as _),
+        };
+        self.port.copy(ticket, &copy)
+    }
 }
 
-impl Ticket {
-    /// Whether the memory's owner holds a request that may still touch the memory. Dropping such a
-    /// ticket is safe, but does not recall the request. The caller's buffer is touched only
-    /// during calls.
-    pub fn is_with_owner(&self) -> bool {
-        self.claim
-            .as_ref()
-            .is_some_and(|claim| !claim.is_answered())
+/// Whether the pieces have at least `least` bytes. It looks no further than it must.
+fn has_bytes(pieces: &[Piece], least: u64) -> bool {
+    let left = |left: u64, piece: &Piece| left.checked_sub(piece.len).filter(|&left| left > 0);
+    pieces.iter().try_fold(least, left).is_none()
+}
+
+impl Direction {
+    /// The same copy, seen from its other side.
+    pub fn opposite(self) -> Self {
+        match self {
+            Self::Read => Self::Write,
+            Self::Write => Self::Read,
+        }
     }
 }
 
@@ -186,10 +215,27 @@ impl Memory {
 
     /// The region `id` of the process behind `port`; staged unless `process` is given.
     pub fn foreign(id: u128, len: usize, port: Arc<Port>, process: Option<Process>) -> Self {
+        let (id, loan) = (Some(id), None);
+        let foreign = Foreign {
+            id,
+            port,
+            process,
+            loan,
+        };
+        Self::of_another(foreign, len)
+    }
+
+    /// The first `len` bytes there.
+    pub fn of_another(foreign: Foreign, len: usize) -> Self {
         Self {
             len,
-            place: Place::Foreign { id, port, process },
+            place: Place::Foreign(Box::new(foreign)),
         }
+    }
+
+    /// Whether every copy waits for the memory's owner.
+    pub fn is_staged(&self) -> bool {
+        matches!(&self.place, Place::Foreign(foreign) if foreign.process.is_none())
     }
 
     /// The length in bytes.
@@ -207,13 +253,13 @@ impl Memory {
             Place::Here(start) => Some(unsafe {
                 ViewMut::from_raw(std::ptr::with_exposed_provenance_mut(*start), self.len)
             }),
-            Place::Device(_) | Place::Foreign { .. } => None,
+            Place::Device(_) | Place::Foreign(_) => None,
         }
     }
 
     /// Copies each piece between this memory, at its `remote` offset, and `buffer`, at its `local`
-    /// one. Only staged memory is ever pending, and nothing wakes the caller when it is ready:
-    /// poll again within a millisecond or so.
+    /// one. Only foreign memory is ever pending: call again at once if the ticket shows progress,
+    /// and otherwise when the owner has answered.
     #[inline]
     pub fn copy(
         &self,
@@ -222,26 +268,28 @@ impl Memory {
         buffer: ViewMut<'_>,
         pieces: &[Piece],
     ) -> Poll<Result<(), Fault>> {
-        let (id, port, process) = match &self.place {
-            Place::Foreign { id, port, process } => (id, port, process),
-            Place::Device(memory) => return Poll::Ready(memory.copy(direction, buffer, pieces)),
-            Place::Shared(_) | Place::Here(_) => {
-                let bytes = self.bytes().ok_or(Fault::OutOfBounds);
-                return Poll::Ready(
-                    bytes.and_then(|bytes| copy_pieces(direction, bytes, buffer, pieces)),
-                );
-            }
+        let Place::Foreign(foreign) = &self.place else {
+            return Poll::Ready(self.copy_here(direction, buffer, pieces));
         };
-        if !pieces
-            .iter()
-            .all(|piece| piece.fits(buffer.len() as u64, self.size()))
-        {
+        let fits = |piece: &Piece| piece.fits(buffer.len() as u64, self.size());
+        if ticket.is_new() && !pieces.iter().all(fits) {
             return Poll::Ready(Err(Fault::OutOfBounds));
         }
-        match process {
-            Some(_) if port.is_closed() => Poll::Ready(Err(Fault::PeerLost)),
-            Some(process) => Poll::Ready(process.copy(direction, buffer, pieces)),
-            None => port.copy(ticket, *id, direction, buffer, pieces),
+        foreign.copy(ticket, direction, buffer, pieces)
+    }
+
+    /// As [`Memory::copy`], for memory that is not foreign.
+    #[inline]
+    pub fn copy_here(
+        &self,
+        direction: Direction,
+        buffer: ViewMut<'_>,
+        pieces: &[Piece],
+    ) -> Result<(), Fault> {
+        match (self.bytes(), self.device()) {
+            (Some(bytes), _) => copy_pieces(direction, bytes, buffer, pieces),
+            (_, Some(memory)) => memory.copy(direction, buffer, pieces),
+            _ => Err(Fault::Unsupported),
         }
     }
 
@@ -254,114 +302,17 @@ impl Memory {
         atomic: Atomic,
     ) -> Poll<Result<u64, Fault>> {
         match &self.place {
-            Place::Foreign { id, port, .. } => port.atomic(ticket, *id, offset, atomic),
-            Place::Device(memory) => Poll::Ready(memory.atomic(offset, atomic)),
-            _ => Poll::Ready(
-                self.bytes()
-                    .ok_or(Fault::OutOfBounds)
-                    .and_then(|bytes| atomic.apply(bytes, offset)),
-            ),
-        }
-    }
-}
-
-impl Process {
-    /// Whether this process may read that one, and finds `expected` at the address. That also
-    /// proves that the process id means here what it means to its owner.
-    pub fn holds(self, expected: u128) -> bool {
-        let mut found = [0; 16];
-        let whole = [Piece {
-            local: 0,
-            remote: 0,
-            len: 16,
-        }];
-        self.copy(Direction::Read, found.as_mut_slice().into(), &whole)
-            .is_ok()
-            && u128::from_ne_bytes(found) == expected
-    }
-
-    fn copy(
-        self,
-        direction: Direction,
-        buffer: ViewMut<'_>,
-        pieces: &[Piece],
-    ) -> Result<(), Fault> {
-        const BATCH: usize = 256;
-        /// The kernel moves just under 2 GiB a call at most.
-        const BATCH_BYTES: u64 = 1 << 30;
-        let mut cursor = Cursor::default();
-        while !cursor.at_end(pieces) {
-            let (mut here, mut there) = (Vectors::<BATCH>::new(), Vectors::<BATCH>::new());
-            let mut total = 0;
-            while here.len < BATCH && there.len < BATCH {
-                let Some(run) = cursor.take(pieces, BATCH_BYTES - total) else {
-                    break;
-                };
-                let local = buffer
-                    .get(run.local as usize, run.len as usize)
-                    .ok_or(Fault::OutOfBounds)?;
-                here.push(local.as_ptr(), local.len());
-                there.push(std::ptr::without_provenance_mut(self.address.wrapping_add(run.remote) as usize), local.len());
-                total += run.len;
-            }
-            let call = match direction {
-                Direction::Read => libc::process_vm_readv,
-                Direction::Write => libc::process_vm_writev,
-            };
-            // SAFETY: the local vectors lie inside `buffer`; the kernel checks the remote ones.
-            let moved = unsafe {
-                call(
-                    self.pid,
-                    here.list.as_ptr(),
-                    here.len as _,
-                    there.list.as_ptr(),
-                    there.len as _,
-                    0,
-                )
-            };
-            if moved != total as isize {
-                let gone = moved < 0
-                    && std::io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH);
-                return Err(if gone {
-                    Fault::PeerLost
-                } else {
-                    Fault::Inaccessible
-                });
-            }
-        }
-        Ok(())
-    }
-}
-
-/// I/O vectors, with neighbours joined: the kernel pins pages one vector at a time.
-struct Vectors<const N: usize> {
-    list: [libc::iovec; N],
-    len: usize,
-}
-
-impl<const N: usize> Vectors<N> {
-    fn new() -> Self {
-        Self {
-            list: [libc::iovec {
-                iov_base: std::ptr::null_mut(),
-                iov_len: 0,
-            }; N],
-            len: 0,
+            Place::Foreign(it) => (it.port).atomic(ticket, it.id.ok_or(Fault::Denied)?, offset, atomic),
+            _ => Poll::Ready(self.atomic_here(offset, atomic)),
         }
     }
 
-    fn push(&mut self, start: *mut u8, len: usize) {
-        match self.list[..self.len].last_mut() {
-            Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == start.cast() => {
-                last.iov_len += len
-            }
-            _ => {
-                self.list[self.len] = libc::iovec {
-                    iov_base: start.cast(),
-                    iov_len: len,
-                };
-                self.len += 1;
-            }
+    #[inline]
+    pub(super) fn atomic_here(&self, offset: u64, atomic: Atomic) -> Result<u64, Fault> {
+        match (self.bytes(), self.device()) {
+            (Some(bytes), _) => atomic.apply(bytes, offset),
+            (_, Some(memory)) => memory.atomic(offset, atomic),
+            _ => Err(Fault::Unsupported),
         }
     }
 }

@@ -87,3 +87,18 @@ impl Cursor {
         self.index >= pieces.len()
     }
 }
+
+/// Splits each run in two at a buffer where the runs lie end to end. The run keeps its `local`
+/// side and has the buffer as its `remote` one; `other_half` gets the index and the converse.
+pub(super) fn pack(runs: &mut [Piece], mut other_half: impl FnMut(usize, Piece)) {
+    let mut offset = 0;
+    for (index, run) in runs.iter_mut().enumerate() {
+        let half = Piece {
+            local: offset,
+            ..*run
+        };
+        other_half(index, half);
+        run.remote = offset;
+        offset += run.len;
+    }
+}

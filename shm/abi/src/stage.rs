@@ -1,60 +1,72 @@
-//! Staging: access to foreign memory through shared buffers, served by a thread of its owner.
+//! Staging: access to foreign memory through shared buffers, served by a thread of its owner. One
+//! copy keeps several buffers in flight, so that the two ends work at once.
 
 use std::cell::UnsafeCell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, ready};
 
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::fault::Fault;
-use super::memory::{Atomic, Direction, Memory, Ticket, copy_pieces};
-use super::piece::Piece;
-use super::segment::Segment;
+use super::memory::{Atomic, Direction, Memory, copy_pieces};
+use super::piece::{Cursor, Piece, pack};
+use super::rights::Rights;
+use super::segment::{Part, Segment};
 use super::socket::Socket;
 use super::view::ViewMut;
 
 const SLOTS: usize = 8;
-const SLOT_BYTES: usize = 256 << 10;
+/// The most slots of one copy, so that it leaves some for other work.
+const SLOTS_A_COPY: usize = 6;
+const SLOT_BYTES: usize = 128 << 10;
 const SLOT_PIECES: usize = 128;
+/// What the owner serves before it sees to its other work.
+const SLOTS_A_TURN: usize = 32;
+/// The bytes of a stage.
+pub(super) const LEN: usize = size_of::<Layout>();
 
 const READ: u32 = 1;
 const WRITE: u32 = 2;
 const FETCH_ADD: u32 = 3;
 const COMPARE_SWAP: u32 = 4;
 
-/// The accessor fills a slot and sets `asked`; the owner serves it, sets `fault`, and clears `asked`.
-#[repr(C, align(4096))]
-struct Slot {
-    asked: AtomicU32,
-    fault: AtomicU32,
-    request: UnsafeCell<[u8; size_of::<Request>()]>,
-    data: UnsafeCell<[u8; SLOT_BYTES]>,
+// A slot's state. Any other value is a request, and the lowest is the oldest.
+const IDLE: u64 = 0;
+const SERVING: u64 = u64::MAX;
+
+#[repr(C)]
+struct Layout {
+    /// Not 0 while the owner will look at the slots again unasked.
+    is_attended: AtomicU32,
+    slots: [Slot; SLOTS],
 }
 
-/// A piece's `local` offset is in the slot's data. An atomic's offset is the first piece's
-/// `remote`, and its result is the first word of the data.
+/// The accessor fills an idle slot and numbers it. The owner makes it `SERVING`, sets `fault`, and
+/// makes it idle. The accessor may withdraw a request until the owner has taken it.
+#[repr(C, align(4096))]
+struct Slot {
+    data: UnsafeCell<[u8; SLOT_BYTES]>,
+    state: AtomicU64,
+    fault: AtomicU64,
+    request: UnsafeCell<[u8; size_of::<Request>()]>,
+    /// Each one's `local` offset is in `data`.
+    pieces: UnsafeCell<[u8; size_of::<[Piece; SLOT_PIECES]>()]>,
+}
+
+/// An atomic's result is the first word of the slot's data.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Request {
     region: [u8; 16],
     action: u32,
+    /// A copy's pieces.
     count: u32,
-    operands: [u64; 2],
-    pieces: [Piece; SLOT_PIECES],
-}
-
-impl Request {
-    fn new(region: u128, action: u32) -> Self {
-        Self {
-            region: region.to_ne_bytes(),
-            action,
-            ..Self::new_zeroed()
-        }
-    }
+    /// An atomic's offset and operands.
+    words: [u64; 3],
 }
 
 fn bytes_of<const N: usize>(cell: &UnsafeCell<[u8; N]>) -> ViewMut<'_> {
@@ -62,132 +74,232 @@ fn bytes_of<const N: usize>(cell: &UnsafeCell<[u8; N]>) -> ViewMut<'_> {
     unsafe { ViewMut::from_raw(cell.get().cast(), N) }
 }
 
-fn slots(segment: &Segment) -> &[Slot; SLOTS] {
-    // SAFETY: a slot is atomic integers and cells of bytes.
-    unsafe { segment.layout() }
+fn layout(part: &Part) -> &Layout {
+    // SAFETY: the layout is atomic integers and cells of bytes.
+    unsafe { part.layout() }
 }
+
+fn map(fd: BorrowedFd<'_>) -> io::Result<Part> {
+    Ok(Part::new(Arc::new(Segment::map_sparse(fd, LEN, true)?), 0))
+}
+
+/// The memory behind a region's id for an access that needs these rights, or why not. While it is
+/// pending the request waits, and the owner must serve again by itself.
+pub type Admission<'a> = Poll<Result<&'a Memory, Fault>>;
 
 /// The owner's end.
 #[derive(Debug)]
-pub struct Stage(Segment);
+pub struct Stage(Part);
 
 impl Stage {
     /// Makes the buffers, and the descriptor that a [`Port`] is opened from.
     pub fn create() -> io::Result<(Self, OwnedFd)> {
-        let fd = Segment::sparse("corelane-stage", size_of::<[Slot; SLOTS]>())?;
-        Ok((
-            Self(Segment::map(fd.as_fd(), size_of::<[Slot; SLOTS]>())?),
-            fd,
-        ))
+        let fd = Segment::sparse("corelane-stage", LEN)?;
+        Ok((Self(map(fd.as_fd())?), fd))
     }
 
-    /// Serves each waiting request. `region` finds this process's memory that the accessor may touch.
+    pub(super) fn within(part: Part) -> Self {
+        Self(part)
+    }
+
+    /// Serves every request, for an accessor that checks rights itself and needs no waking.
     pub fn serve<'a>(&self, region: impl Fn(u128) -> Option<&'a Memory>) {
-        for slot in slots(&self.0)
-            .iter()
-            .filter(|slot| slot.asked.load(Acquire) != 0)
-        {
-            let outcome = Self::carry_out(slot, &region);
-            slot.fault
-                .store(outcome.err().map_or(0, |fault| fault as u32), Relaxed);
-            slot.asked.store(0, Release);
+        let admit = |id, _| Poll::Ready(region(id).ok_or(Fault::BadKey));
+        while self.serve_some(admit, || ()).is_pending() {}
+    }
+
+    /// Serves requests, oldest first, and calls `answered` after each. While it is pending there
+    /// are more, for which the accessor does not wake the owner again.
+    pub fn serve_some<'a>(
+        &self,
+        admit: impl Fn(u128, Rights) -> Admission<'a>,
+        answered: impl Fn(),
+    ) -> Poll<()> {
+        let Layout { is_attended, slots } = layout(&self.0);
+        let mut after = IDLE;
+        let oldest = |after| {
+            let asked = slots.iter().map(|slot| (slot.state.load(Relaxed), slot));
+            let asked = asked.filter(|&(number, _)| number > after && number != SERVING);
+            asked.min_by_key(|&(number, _)| number)
+        };
+        for _ in 0..SLOTS_A_TURN {
+            let next = oldest(after).or_else(|| {
+                is_attended.store(0, Relaxed);
+                fence(SeqCst);
+                oldest(after)
+            });
+            let Some((number, slot)) = next else {
+                return Poll::Ready(());
+            };
+            is_attended.store(1, Relaxed);
+            if (slot.state.compare_exchange(number, SERVING, Acquire, Relaxed)).is_err() {
+                continue;
+            }
+            let Poll::Ready(outcome) = Self::carry_out(slot, &admit) else {
+                slot.state.store(number, Release);
+                after = number;
+                continue;
+            };
+            let code = outcome.err().map_or(0, |fault| fault as u64);
+            slot.fault.store(code, Relaxed);
+            slot.state.store(IDLE, Release);
+            answered();
         }
+        Poll::Pending
     }
 
     fn carry_out<'a>(
         slot: &Slot,
-        region: impl Fn(u128) -> Option<&'a Memory>,
-    ) -> Result<(), Fault> {
-        let request: Request = bytes_of(&slot.request)
-            .view()
-            .load()
-            .ok_or(Fault::Unsupported)?;
-        let memory = region(u128::from_ne_bytes(request.region)).ok_or(Fault::BadKey)?;
-        let pieces = request
-            .pieces
-            .get(..request.count as usize)
-            .ok_or(Fault::OutOfBounds)?;
-        let data = bytes_of(&slot.data);
-        let ticket = &mut Ticket::default();
-        let atomic = match (request.action, request.operands) {
-            (READ, _) => return at_once(memory.copy(ticket, Direction::Read, data, pieces)),
-            (WRITE, _) => return at_once(memory.copy(ticket, Direction::Write, data, pieces)),
-            (FETCH_ADD, [addend, _]) => Atomic::FetchAdd(addend),
-            (COMPARE_SWAP, [expected, new]) => Atomic::CompareSwap { expected, new },
-            _ => return Err(Fault::Unsupported),
+        admit: impl Fn(u128, Rights) -> Admission<'a>,
+    ) -> Poll<Result<(), Fault>> {
+        let request = bytes_of(&slot.request).view().load();
+        let request: Request = request.ok_or(Fault::Unsupported)?;
+        let (region, data) = (u128::from_ne_bytes(request.region), bytes_of(&slot.data));
+        let copy = |direction: Direction| {
+            let memory = ready!(admit(region, direction.right()))?;
+            let mut pieces = [Piece::default(); SLOT_PIECES];
+            let pieces = pieces.get_mut(..request.count as usize);
+            let pieces = pieces.ok_or(Fault::OutOfBounds)?;
+            bytes_of(&slot.pieces).view().read(0, pieces.as_mut_bytes());
+            Poll::Ready(memory.copy_here(direction, data, pieces))
         };
-        let old = at_once(memory.atomic(ticket, request.pieces[0].remote, atomic))?;
+        let (offset, atomic) = match (request.action, request.words) {
+            (READ, _) => return copy(Direction::Read),
+            (WRITE, _) => return copy(Direction::Write),
+            (FETCH_ADD, [offset, addend, _]) => (offset, Atomic::FetchAdd(addend)),
+            (COMPARE_SWAP, [offset, expected, new]) => {
+                (offset, Atomic::CompareSwap { expected, new })
+            }
+            _ => return Poll::Ready(Err(Fault::Unsupported)),
+        };
+        let old = ready!(admit(region, Rights::ATOMIC))?.atomic_here(offset, atomic)?;
         data.write(0, &old.to_ne_bytes());
-        Ok(())
-    }
-}
-
-/// The outcome of an access to this process's own memory, which is never pending.
-pub fn at_once<T>(progress: Poll<Result<T, Fault>>) -> Result<T, Fault> {
-    match progress {
-        Poll::Ready(outcome) => outcome,
-        Poll::Pending => Err(Fault::Unsupported),
+        Poll::Ready(Ok(()))
     }
 }
 
 /// The accessor's end, which any threads may share.
 #[derive(Debug)]
 pub struct Port {
-    segment: Segment,
+    part: Part,
     owner: Arc<Socket>,
     claimed: [AtomicBool; SLOTS],
+    /// Where in its list each claimed slot's batch starts.
+    starts: [Mutex<Cursor>; SLOTS],
+    requests: AtomicU64,
     closed: AtomicBool,
 }
 
-/// A slot in use.
-#[derive(Debug)]
-pub(super) struct Claim {
-    port: Arc<Port>,
-    index: usize,
+/// The progress of one copy or atomic on foreign memory. Start with the default, pass the same
+/// ticket and arguments until the call is ready, and the ticket is then as new. Dropping it
+/// withdraws what the owner has not begun. The caller's buffer is touched only during calls.
+#[derive(Debug, Default)]
+pub struct Ticket {
+    /// Before the first batch that has not been asked for.
+    cursor: Cursor,
+    port: Option<Arc<Port>>,
+    /// The first `count` are the claimed slots, oldest first.
+    slots: [u8; SLOTS_A_COPY],
+    count: u8,
+    has_moved: bool,
 }
 
-impl Claim {
-    fn slot(&self) -> &Slot {
-        &slots(&self.port.segment)[self.index]
+impl Ticket {
+    /// Whether the memory's owner holds a request that may still touch the memory.
+    pub fn is_with_owner(&self) -> bool {
+        let is_open = |port: &&Arc<Port>| !port.is_closed();
+        let is_busy = |port: &Port, index| port.slot(index).state.load(Acquire) != IDLE;
+        let port = self.port.as_ref().filter(is_open);
+        port.is_some_and(|port| self.held().any(|index| is_busy(port, index)))
     }
 
-    fn ask(&self, request: &Request) {
-        bytes_of(&self.slot().request).write(0, request.as_bytes());
-        self.slot().asked.store(1, Release);
-        self.port.owner.nudge();
+    /// Whether a copy that is still pending has got further since this was last asked.
+    pub fn take_progress(&mut self) -> bool {
+        std::mem::take(&mut self.has_moved)
     }
 
-    pub(super) fn is_answered(&self) -> bool {
-        self.slot().asked.load(Acquire) == 0 || self.port.is_closed()
+    pub(super) fn is_new(&self) -> bool {
+        self.cursor.at_start()
     }
 
-    fn answer(&self) -> Poll<Result<ViewMut<'_>, Fault>> {
-        let slot = self.slot();
-        match (slot.asked.load(Acquire), slot.fault.load(Relaxed)) {
-            (0, 0) => Poll::Ready(Ok(bytes_of(&slot.data))),
-            (0, code) => Poll::Ready(Err(Fault::from_code(code as u8))),
-            _ if self.port.is_closed() => Poll::Ready(Err(Fault::PeerLost)),
-            _ => Poll::Pending,
+    fn held(&self) -> impl Iterator<Item = usize> {
+        self.slots[..self.count.into()].iter().map(|&it| it.into())
+    }
+
+    fn claim(&mut self, port: &Arc<Port>) -> Option<usize> {
+        let is_mine = |&index: &usize| {
+            if port.claimed[index].load(Relaxed) || port.claimed[index].swap(true, Acquire) {
+                return false;
+            }
+            // A slot whose ticket was dropped may still be with the owner.
+            let is_idle = port.withdraw(index) != Withdrawal::TooLate;
+            port.claimed[index].store(is_idle, Release);
+            is_idle
+        };
+        let place = self.slots.get_mut(usize::from(self.count))?;
+        let index = (0..SLOTS).find(is_mine)?;
+        *place = index as u8;
+        self.count += 1;
+        self.port.get_or_insert_with(|| Arc::clone(port));
+        Some(index)
+    }
+
+    /// Gives up the slot at `position` among the claimed ones.
+    fn release(&mut self, port: &Port, position: usize) {
+        port.claimed[usize::from(self.slots[position])].store(false, Release);
+        self.slots[position..].rotate_left(1);
+        self.count -= 1;
+        self.has_moved = true;
+    }
+}
+
+impl Drop for Ticket {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(port) = &self.port {
+            for index in self.held() {
+                port.withdraw(index);
+                port.claimed[index].store(false, Release);
+            }
         }
     }
 }
 
-impl Drop for Claim {
-    fn drop(&mut self) {
-        self.port.claimed[self.index].store(false, Release);
-    }
+#[derive(PartialEq)]
+enum Withdrawal {
+    Withdrawn,
+    Answered,
+    TooLate,
+}
+
+/// Copies pieces without the owner.
+pub(super) type Unaided<'a> = &'a dyn Fn(&[Piece]) -> Result<(), Fault>;
+
+/// The arguments of one staged copy.
+pub(super) struct Copy<'a> {
+    pub region: u128,
+    pub direction: Direction,
+    pub buffer: ViewMut<'a>,
+    pub pieces: &'a [Piece],
+    /// With it the owner only helps, and is waited for only in the middle of a write.
+    pub unaided: Option<Unaided<'a>>,
 }
 
 impl Port {
     /// Opens the buffers of a [`Stage`], whose server is woken through `owner`.
     pub fn open(fd: BorrowedFd<'_>, owner: Arc<Socket>) -> io::Result<Arc<Self>> {
-        let segment = Segment::map(fd, size_of::<[Slot; SLOTS]>())?;
-        Ok(Arc::new(Self {
-            segment,
+        Ok(Self::within(map(fd)?, owner))
+    }
+
+    pub(super) fn within(part: Part, owner: Arc<Socket>) -> Arc<Self> {
+        Arc::new(Self {
+            part,
             owner,
             claimed: Default::default(),
+            starts: Default::default(),
+            requests: 0.into(),
             closed: false.into(),
-        }))
+        })
     }
 
     /// Fails all access from now on, because the owner is gone.
@@ -199,78 +311,157 @@ impl Port {
         self.closed.load(Acquire)
     }
 
-    fn claim(self: &Arc<Self>) -> Poll<Result<Claim, Fault>> {
-        if self.is_closed() {
-            return Poll::Ready(Err(Fault::PeerLost));
+    fn slot(&self, index: usize) -> &Slot {
+        &layout(&self.part).slots[index]
+    }
+
+    fn start(&self, index: usize) -> MutexGuard<'_, Cursor> {
+        (self.starts[index].lock()).unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn ask(&self, index: usize, request: &Request) {
+        let slot = self.slot(index);
+        bytes_of(&slot.request).write(0, request.as_bytes());
+        let number = self.requests.fetch_add(1, Relaxed) + 1;
+        slot.state.store(number, Release);
+    }
+
+    fn wake_owner(&self) {
+        let is_attended = &layout(&self.part).is_attended;
+        fence(SeqCst);
+        if is_attended.load(Relaxed) == 0 && is_attended.swap(1, Relaxed) == 0 {
+            self.owner.nudge();
         }
-        (0..SLOTS)
-            .filter(|&index| !self.claimed[index].swap(true, Acquire))
-            .map(|index| Claim {
-                port: Arc::clone(self),
-                index,
-            })
-            // A slot whose ticket was dropped may still be with the owner.
-            .find(Claim::is_answered)
-            .map_or(Poll::Pending, |claim| Poll::Ready(Ok(claim)))
+    }
+
+    fn withdraw(&self, index: usize) -> Withdrawal {
+        let is_asked = |state| (state != IDLE && state != SERVING).then_some(IDLE);
+        let state = &self.slot(index).state;
+        match state.fetch_update(Acquire, Acquire, is_asked) {
+            Ok(_) => Withdrawal::Withdrawn,
+            Err(IDLE) => Withdrawal::Answered,
+            Err(_) => Withdrawal::TooLate,
+        }
+    }
+
+    fn answer(&self, index: usize) -> Poll<Result<ViewMut<'_>, Fault>> {
+        let slot = self.slot(index);
+        match (slot.state.load(Acquire), slot.fault.load(Relaxed)) {
+            (IDLE, 0) => Poll::Ready(Ok(bytes_of(&slot.data))),
+            (IDLE, code) => Poll::Ready(Err(Fault::from_code(code as u8))),
+            _ => self.unanswered(),
+        }
+    }
+
+    fn unanswered<T>(&self) -> Poll<Result<T, Fault>> {
+        match self.is_closed() {
+            true => Poll::Ready(Err(Fault::PeerLost)),
+            false => Poll::Pending,
+        }
     }
 
     pub(super) fn copy(
         self: &Arc<Self>,
         ticket: &mut Ticket,
-        region: u128,
-        direction: Direction,
-        buffer: ViewMut<'_>,
-        pieces: &[Piece],
+        copy: &Copy<'_>,
     ) -> Poll<Result<(), Fault>> {
-        let outcome = ready!(self.advance(ticket, region, direction, buffer, pieces));
+        let outcome = ready!(self.advance(ticket, copy));
         *ticket = Ticket::default();
         Poll::Ready(outcome)
     }
 
-    fn advance(
-        self: &Arc<Self>,
-        ticket: &mut Ticket,
-        region: u128,
-        direction: Direction,
-        buffer: ViewMut<'_>,
-        pieces: &[Piece],
-    ) -> Poll<Result<(), Fault>> {
-        let mut runs = [Piece::default(); SLOT_PIECES];
-        // The cursor stays before the batch that is with the owner, so that it can be cut again.
-        if let Some(claim) = &ticket.claim {
-            let data = ready!(claim.answer())?;
-            let runs = ticket
-                .cursor
-                .take_many(pieces, SLOT_BYTES as u64, &mut runs);
-            if direction == Direction::Read {
-                pack(runs, |_, _| ());
-                copy_pieces(direction, data, buffer, runs)?;
+    fn advance(self: &Arc<Self>, ticket: &mut Ticket, copy: &Copy<'_>) -> Poll<Result<(), Fault>> {
+        let (pieces, most) = (copy.pieces, SLOT_BYTES as u64);
+        let mut runs = None;
+        let new_runs = || [Piece::default(); SLOT_PIECES];
+        let mut unannounced = 0;
+        for _ in 0..SLOTS_A_TURN {
+            while !ticket.cursor.at_end(pieces)
+                && let Some(index) = ticket.claim(self)
+            {
+                *self.start(index) = ticket.cursor;
+                let runs = runs.get_or_insert_with(new_runs);
+                self.ask_copy(index, copy, ticket.cursor.take_many(pieces, most, runs))?;
+                unannounced += 1;
+                // An owner that keeps up would otherwise sleep, and be woken, for every slot.
+                if unannounced >= SLOTS_A_COPY / 2 {
+                    self.wake_owner();
+                    unannounced = 0;
+                }
+            }
+            let oldest = ticket.held().next();
+            if let Some(index) = oldest
+                && let Poll::Ready(data) = self.answer(index)?
+            {
+                if copy.direction == Direction::Read {
+                    let runs = runs.get_or_insert_with(new_runs);
+                    let runs = self.start(index).take_many(pieces, most, runs);
+                    pack(runs, |_, _| ());
+                    copy_pieces(Direction::Read, data, copy.buffer, runs)?;
+                }
+                ticket.release(self, 0);
+                continue;
+            }
+            if std::mem::take(&mut unannounced) > 0 {
+                self.wake_owner();
+            }
+            if oldest.is_none() && ticket.cursor.at_end(pieces) {
+                return Poll::Ready(Ok(()));
+            }
+            let Some(unaided) = copy.unaided else {
+                return self.unanswered();
+            };
+            let runs = runs.get_or_insert_with(new_runs);
+            if !ticket.cursor.at_end(pieces) {
+                unaided(ticket.cursor.take_many(pieces, most, runs))?;
+            } else if let Some((position, mut start)) = self.take_back(ticket, copy.direction) {
+                ticket.release(self, position);
+                unaided(start.take_many(pieces, most, runs))?;
+            } else {
+                return self.unanswered();
             }
         }
-        if ticket.cursor.at_end(pieces) {
-            return Poll::Ready(Ok(()));
+        if unannounced > 0 {
+            self.wake_owner();
         }
-        let claim = match ticket.claim.take() {
-            Some(claim) => claim,
-            None => ready!(self.claim())?,
-        };
-        let runs = { ticket.cursor }.take_many(pieces, SLOT_BYTES as u64, &mut runs);
-        let mut request = Request::new(
-            region,
-            if direction == Direction::Read {
-                READ
-            } else {
-                WRITE
-            },
-        );
-        request.count = runs.len() as u32;
-        pack(runs, |index, in_slot| request.pieces[index] = in_slot);
-        if direction == Direction::Write {
-            copy_pieces(direction, bytes_of(&claim.slot().data), buffer, runs)?;
-        }
-        claim.ask(&request);
-        ticket.claim = Some(claim);
+        ticket.has_moved = true;
         Poll::Pending
+    }
+
+    fn ask_copy(&self, index: usize, copy: &Copy<'_>, runs: &mut [Piece]) -> Result<(), Fault> {
+        let slot = self.slot(index);
+        pack(runs, |at, in_slot| {
+            bytes_of(&slot.pieces).write(at * size_of::<Piece>(), in_slot.as_bytes())
+        });
+        let action = match copy.direction {
+            Direction::Read => READ,
+            Direction::Write => {
+                copy_pieces(Direction::Write, bytes_of(&slot.data), copy.buffer, runs)?;
+                WRITE
+            }
+        };
+        let request = Request {
+            region: copy.region.to_ne_bytes(),
+            action,
+            count: runs.len() as u32,
+            words: [0; 3],
+        };
+        self.ask(index, &request);
+        Ok(())
+    }
+
+    /// The newest unanswered batch that the accessor may do itself: its position, and its start.
+    fn take_back(&self, ticket: &Ticket, direction: Direction) -> Option<(usize, Cursor)> {
+        (0..ticket.count.into()).rev().find_map(|position: usize| {
+            let index = ticket.slots[position].into();
+            let is_free = match self.withdraw(index) {
+                Withdrawal::Withdrawn => true,
+                Withdrawal::Answered => false,
+                // The owner of a read writes only the slot.
+                Withdrawal::TooLate => direction == Direction::Read,
+            };
+            is_free.then(|| (position, *self.start(index)))
+        })
     }
 
     pub(super) fn atomic(
@@ -280,40 +471,27 @@ impl Port {
         offset: u64,
         atomic: Atomic,
     ) -> Poll<Result<u64, Fault>> {
-        if let Some(claim) = &ticket.claim {
-            let outcome = ready!(claim.answer()).map(|data| data.view().load().unwrap_or_default());
-            ticket.claim = None;
+        let asked = ticket.held().next();
+        if let Some(index) = asked {
+            let data = ready!(self.answer(index));
+            let outcome = data.map(|data| data.view().load().unwrap_or_default());
+            *ticket = Ticket::default();
             return Poll::Ready(outcome);
         }
-        let claim = ready!(self.claim())?;
-        let (action, operands) = match atomic {
-            Atomic::FetchAdd(addend) => (FETCH_ADD, [addend, 0]),
-            Atomic::CompareSwap { expected, new } => (COMPARE_SWAP, [expected, new]),
-        };
-        let mut request = Request {
-            operands,
-            ..Request::new(region, action)
-        };
-        request.pieces[0].remote = offset;
-        claim.ask(&request);
-        ticket.claim = Some(claim);
-        Poll::Pending
-    }
-}
-
-/// Splits each run in two at a buffer where the runs lie end to end. The run keeps its `local`
-/// side and has the buffer as its `remote` one; `other_half` gets the index and the converse.
-pub fn pack(runs: &mut [Piece], mut other_half: impl FnMut(usize, Piece)) {
-    let mut offset = 0;
-    for (index, run) in runs.iter_mut().enumerate() {
-        other_half(
-            index,
-            Piece {
-                local: offset,
-                ..*run
-            },
-        );
-        run.remote = offset;
-        offset += run.len;
+        if let Some(index) = ticket.claim(self) {
+            let (action, words) = match atomic {
+                Atomic::FetchAdd(addend) => (FETCH_ADD, [offset, addend, 0]),
+                Atomic::CompareSwap { expected, new } => (COMPARE_SWAP, [offset, expected, new]),
+            };
+            let request = Request {
+                region: region.to_ne_bytes(),
+                action,
+                count: 0,
+                words,
+            };
+            self.ask(index, &request);
+            self.wake_owner();
+        }
+        self.unanswered()
     }
 }

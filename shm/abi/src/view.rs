@@ -1,13 +1,14 @@
-//! Bounds-checked access to bytes that another process or a device may change at any time.
+//! Bounds-checked access to bytes that another thread, process or device may change at any time.
 //!
-//! No reference to such bytes is ever formed: they are only copied, or used as atomics. A racing
-//! writer can therefore change what is read, and nothing else.
+//! No reference to such bytes is ever formed: they are only copied, as if atomically byte by byte,
+//! or used as atomics. A racing writer can therefore change what is read, and nothing else.
 
 use std::marker::PhantomData;
-use std::ptr;
 use std::sync::atomic::AtomicU64;
 
 use zerocopy::FromBytes;
+
+use super::racy::{self, copy};
 
 /// Bytes that can be read, by copying them out.
 #[derive(Clone, Copy, Debug)]
@@ -40,25 +41,6 @@ fn require(offset: usize, len: usize, total: usize) {
     }
     if !fits(offset, len, total) {
         out_of_bounds(offset, len, total)
-    }
-}
-
-/// `ptr::copy`, without the call for the lengths that small messages have.
-///
-/// # Safety
-/// `from` must be readable and `to` writable for `len` bytes.
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise; both words lie within the first `len` bytes.
-    unsafe {
-        if (8..=16).contains(&len) {
-            let first = from.cast::<u64>().read_unaligned();
-            let last = from.add(len - 8).cast::<u64>().read_unaligned();
-            to.cast::<u64>().write_unaligned(first);
-            to.add(len - 8).cast::<u64>().write_unaligned(last);
-        } else {
-            ptr::copy(from, to, len);
-        }
     }
 }
 
@@ -115,7 +97,8 @@ impl<'a> View<'a> {
         unsafe { copy(self.start.add(offset), into.as_mut_ptr(), into.len()) }
     }
 
-    /// A copy of the value at the start, or `None` if the view is too short.
+    /// A copy of the value at the start, or `None` if the view is too short. For rings and
+    /// stages, whose bytes only another process could change meanwhile; not for regions.
     #[doc(hidden)]
     #[inline]
     pub fn load<T: FromBytes>(&self) -> Option<T> {
@@ -220,7 +203,7 @@ impl<'a> ViewMut<'a> {
     /// Sets every byte to `value`.
     pub fn fill(&self, value: u8) {
         // SAFETY: the whole range is writable.
-        unsafe { self.start.write_bytes(value, self.len) }
+        unsafe { racy::fill(self.start, value, self.len) }
     }
 
     /// The word at `offset`, or `None` if it is not inside or not aligned to 8 bytes.

@@ -5,24 +5,26 @@
 use std::sync::{Arc, Weak};
 use std::task::{Poll, ready};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::crossing::Crossing;
 use super::link::Life;
 use super::pending::{Kind, Payload, Stage, Token};
 use super::transfers::Queue;
 use super::worker::Worker;
-use crate::abi::access::Terms;
 use crate::abi::fault::{Failure, Fault};
-use crate::abi::memory::{Direction, Ticket, copy_pieces};
+use crate::abi::memory::{Direction, copy_pieces};
+use crate::abi::table::Tag;
 use crate::op::What;
-use crate::session::{Grant, Membership};
-use crate::{Buffer, Error, Op, Piece, Result};
+use crate::session::{Context, Grant, Membership, Name};
+use crate::{Buffer, Error, Op, Result, Rights};
 
 pub(super) struct Direct {
     pub membership: Membership,
-    /// Weak, so that a lane that is never called again keeps nothing from its owner.
+    /// By the id in the key. Weak, so that a lane that is never called again keeps nothing mapped.
     grants: FxHashMap<u128, Weak<Grant>>,
+    /// The regions whose oldest work is waiting, during one pass over a queue.
+    waiting: FxHashSet<u128>,
 }
 
 impl Direct {
@@ -30,24 +32,22 @@ impl Direct {
         Self {
             membership,
             grants: FxHashMap::default(),
+            waiting: FxHashSet::default(),
         }
     }
 
-    /// The peer's region `id`, if it has been used before and is still lent.
+    /// The peer's region with the key `id`, if it has been used before.
     #[inline(always)]
-    pub fn known(&self, id: u128) -> Option<Arc<Grant>> {
-        self.grants
-            .get(&id)?
-            .upgrade()
-            .filter(|grant| !grant.is_revoked())
+    fn known(&self, id: u128) -> Option<Arc<Grant>> {
+        self.grants.get(&id)?.upgrade()
     }
 
-    /// The peer's region `id`, asked for if need be.
-    pub fn grant(&mut self, id: u128) -> Poll<Result<Arc<Grant>>> {
-        if let Some(grant) = self.known(id) {
+    /// The same, borrowed if need be.
+    fn grant(&mut self, id: u128, context: &Context) -> Poll<Result<Arc<Grant>>> {
+        if let Some(grant) = self.known(id).filter(|grant| grant.loan.is_live()) {
             return Poll::Ready(Ok(grant));
         }
-        let grant = ready!(self.membership.0.find(id))?;
+        let grant = ready!(self.membership.0.find(Name::Key(id), context))?;
         if self.grants.len() == self.grants.capacity() {
             self.grants.retain(|_, grant| grant.strong_count() > 0);
         }
@@ -56,73 +56,78 @@ impl Direct {
     }
 }
 
-impl Grant {
-    #[inline]
-    fn terms(&self) -> Terms {
-        Terms {
-            len: self.memory.size(),
-            rights: self.rights,
-            has_cpu_atomics: self.has_cpu_atomics,
-        }
-    }
-
-    #[inline]
-    pub(super) fn allow_copy(&self, direction: Direction, pieces: &[Piece]) -> Result<()> {
-        self.terms().allow_copy(direction, pieces).map_err(refusal)
-    }
-
-    #[inline]
-    pub(super) fn allow_atomic(&self, offset: u64) -> Result<()> {
-        self.terms().allow_atomic(offset).map_err(refusal)
-    }
-}
-
 #[cold]
 fn refusal(failure: Failure) -> Error {
+    let error = Error::from(failure.fault).started(failure.started);
     match failure.detail {
-        "" => failure.fault.into(),
-        detail => Error::from(failure.fault).because(detail),
+        "" => error,
+        detail => error.because(detail),
     }
 }
 
-/// Goes on with a copy whose buffer is on a GPU.
-#[cold]
-fn cross(
+/// Takes one step of a copy that is allowed.
+fn copy(
     grant: &Grant,
     direction: Direction,
-    buffer: &Buffer,
+    buffer: &mut Buffer,
     payload: &mut Payload,
 ) -> Poll<Result<(), Fault>> {
+    let pieces = &payload.pieces;
+    if let Some(bytes) = buffer.view_mut() {
+        return (grant.memory).copy(&mut payload.ticket, direction, bytes, pieces);
+    }
     let (local, _) = buffer.region().expect("only a region is on a GPU");
     let crossing = match &mut payload.crossing {
         Some(crossing) => crossing,
-        none => none.insert(Box::new(Crossing::start(
-            grant,
-            direction,
-            local,
-            &payload.pieces,
-        )?)),
+        none => none.insert(Box::new(Crossing::start(grant, direction, local, pieces)?)),
     };
-    let outcome = ready!(crossing.poll(grant, direction, local, &payload.pieces));
+    let outcome = ready!(crossing.poll(grant, direction, local, pieces));
     payload.crossing = None;
     Poll::Ready(outcome)
 }
 
+impl Grant {
+    /// Takes a step of an access, and fails it if the owner has taken the region back.
+    fn access<T>(
+        &self,
+        direction: Direction,
+        step: impl FnOnce() -> Poll<Result<T, Fault>>,
+    ) -> Poll<Result<T, Fault>> {
+        match direction {
+            Direction::Read => {
+                let outcome = ready!(step());
+                Poll::Ready(self.loan.confirm_read().and(outcome))
+            }
+            Direction::Write if self.memory.bytes().is_some() => {
+                self.loan.write(step).ok_or_else(|| self.loan.fault())?
+            }
+            // Each system call, and the owner's thread, checks for itself.
+            Direction::Write => step(),
+        }
+    }
+}
+
 impl Worker {
-    /// The fast path: work on a mapped region that nothing waits before. `None` if it is not that.
+    fn direct(&mut self, index: usize) -> Option<&mut Direct> {
+        match &mut self.link(index).life {
+            Life::Direct(direct) => Some(direct),
+            _ => None,
+        }
+    }
+
+    /// The fast path: work on a mapped region that nothing waits before. `None` if it is not that,
+    /// or fails.
     #[inline(always)]
     pub fn finish_direct(&mut self, op: &Op<'_>) -> Option<Result<u64>> {
-        let mut mapped = |peer, id| {
+        let mut known = |peer, id| {
             let index = self.index_of(peer)?;
             let link = self.link(index);
-            let Life::Direct(direct) = &link.life else {
-                return None;
-            };
-            direct
-                .known(id)
-                .filter(|grant| link.transfers.is_empty() && grant.memory.bytes().is_some())
+            match &link.life {
+                Life::Direct(direct) if link.transfers.is_empty() => direct.known(id),
+                _ => None,
+            }
         };
-        match &op.what {
+        let value = match &op.what {
             What::Copy {
                 peer,
                 direction,
@@ -130,10 +135,20 @@ impl Worker {
                 key,
                 pieces,
             } if op.notice.is_none() => {
-                let (grant, pieces) = (mapped(peer, key.id)?, pieces.as_slice());
+                let (grant, pieces) = (known(peer, key.id)?, pieces.as_slice());
                 let (memory, local) = (grant.memory.bytes()?, local.host_bytes()?);
-                let copy = || Ok(copy_pieces(*direction, memory, local, pieces).map(|()| 0)?);
-                Some(grant.allow_copy(*direction, pieces).and_then(|()| copy()))
+                grant.terms.allow_copy(*direction, pieces).ok()?;
+                let copy = || copy_pieces(*direction, memory, local, pieces);
+                match direction {
+                    Direction::Write => grant.loan.write(copy)?.ok()?,
+                    Direction::Read => {
+                        grant.loan.is_live().then(copy)?.ok()?;
+                        if let Err(fault) = grant.loan.confirm_read() {
+                            return Some(Err(refusal(fault.outcome_unknown())));
+                        }
+                    }
+                }
+                0
             }
             What::Atomic {
                 peer,
@@ -141,32 +156,53 @@ impl Worker {
                 offset,
                 atomic,
             } => {
-                let grant = mapped(peer, key.id)?;
-                if let Err(error) = grant.allow_atomic(*offset) {
-                    return Some(Err(error));
-                }
-                match grant
-                    .memory
-                    .atomic(&mut Ticket::default(), *offset, *atomic)
-                {
-                    Poll::Ready(outcome) => Some(outcome.map_err(Error::from)),
-                    Poll::Pending => unreachable!("mapped memory needs no owner"),
-                }
+                let grant = known(peer, key.id)?;
+                let memory = grant.memory.bytes()?;
+                grant.terms.allow_atomic(*offset).ok()?;
+                grant.loan.write(|| atomic.apply(memory, *offset))?.ok()?
             }
-            _ => None,
-        }
+            _ => return None,
+        };
+        Some(Ok(value))
     }
 
-    /// Carries out what can be of the work in one of a direct link's queues, and says whether any ended.
+    /// Carries out what can be of the work in one of a direct link's queues, and says whether any
+    /// moved. Work that waits holds up only what follows it on its own region, or after a flush.
     pub fn advance_direct(&mut self, index: usize, queue: Queue) -> bool {
-        let mut moved = false;
-        while let Some(&token) = queue(self.link(index)).front()
-            && self.may_start(index, token)
-            && let Poll::Ready(outcome) = self.carry_out(index, token)
-        {
-            queue(self.link(index)).pop_front();
+        let (mut moved, mut position) = (false, 0);
+        while let Some(&token) = queue(self.link(index)).get(position) {
+            let payload = self.table.get(token).payload.as_ref();
+            let outcome = match payload.map(|payload| payload.remote) {
+                None if position == 0 && self.may_start(index, token) => Ok(0),
+                None => break,
+                Some(region) => {
+                    let is_behind = |it: &mut Direct| it.waiting.contains(&region);
+                    if position > 0 && self.direct(index).is_some_and(is_behind) {
+                        position += 1;
+                        continue;
+                    }
+                    let Poll::Ready(outcome) = self.carry_out(index, token) else {
+                        let payload = self.table.get(token).payload.as_mut();
+                        if payload.is_some_and(|it| it.ticket.take_progress()) {
+                            moved = true;
+                        }
+                        self.direct(index).map(|it| it.waiting.insert(region));
+                        position += 1;
+                        continue;
+                    };
+                    outcome
+                }
+            };
+            if let (Err(_), Some(payload)) = (&outcome, &mut self.table.get(token).payload) {
+                // A receive goes on by fragments, which nothing of this attempt may overwrite.
+                (payload.ticket, payload.crossing) = Default::default();
+            }
+            queue(self.link(index)).remove(position);
             self.end_direct(index, token, outcome);
             moved = true;
+        }
+        if position > 0 && let Some(direct) = self.direct(index) {
+            direct.waiting.clear();
         }
         moved
     }
@@ -177,38 +213,45 @@ impl Worker {
             &mut pending.payload,
             self.links[index].as_mut().map(|link| &mut link.life),
         ) else {
-            return Poll::Ready(Ok(0));
+            unreachable!("the work has a payload, and its link is direct");
         };
         let started = pending.stage == Stage::Staging;
-        let grant = ready!(direct.grant(payload.remote)).map_err(|error| error.started(started))?;
+        let grant = match pending.kind {
+            Kind::Recv => {
+                let name = Name::Offered(Tag(payload.remote as u64));
+                direct.membership.0.find(name, &self.context)
+            }
+            _ => direct.grant(payload.remote, &self.context),
+        };
+        let grant = ready!(grant).map_err(|error| error.started(started))?;
+        let mut terms = grant.terms;
         let progress = match (pending.kind, payload.atomic, &mut pending.buffer) {
             (Kind::Atomic, Some((offset, atomic)), _) => {
-                grant.allow_atomic(offset)?;
-                grant.memory.atomic(&mut payload.ticket, offset, atomic)
+                terms.allow_atomic(offset).map_err(refusal)?;
+                let step = || grant.memory.atomic(&mut payload.ticket, offset, atomic);
+                grant.access(Direction::Write, step)
             }
             (kind, _, Some(buffer)) => {
-                let direction = if let Kind::Copy(direction) = kind {
-                    direction
-                } else {
-                    Direction::Read
+                let direction = match kind {
+                    Kind::Copy(direction) => direction,
+                    _ => {
+                        terms.rights = Rights::READ;
+                        Direction::Read
+                    }
                 };
                 if !started {
-                    grant.allow_copy(direction, &payload.pieces)?;
+                    let allowed = terms.allow_copy(direction, &payload.pieces);
+                    allowed.map_err(refusal)?;
                 }
-                let progress = match buffer.view_mut() {
-                    Some(bytes) => {
-                        grant
-                            .memory
-                            .copy(&mut payload.ticket, direction, bytes, &payload.pieces)
-                    }
-                    None => cross(&grant, direction, buffer, payload),
-                };
-                progress.map_ok(|()| 0)
+                let step = || copy(&grant, direction, buffer, payload);
+                grant.access(direction, step).map_ok(|()| 0)
             }
             _ => unreachable!("a copy has a buffer"),
         };
         if progress.is_pending() {
-            (pending.stage, self.is_staging) = (Stage::Staging, true);
+            pending.stage = Stage::Staging;
+            // An owner's answer wakes the lane; a GPU's end does not.
+            self.is_staging |= matches!(payload.crossing.as_deref(), Some(Crossing::OnGpu { .. }));
         }
         let is_atomic = pending.kind == Kind::Atomic;
         progress.map_err(|fault| Error::from(fault).started(!is_atomic || fault == Fault::PeerLost))

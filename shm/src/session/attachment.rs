@@ -1,6 +1,7 @@
 //! The conversation with the engine: attaching, its answers, and its end.
 
-use std::os::fd::OwnedFd;
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -11,7 +12,8 @@ use crate::abi::VERSION;
 use crate::abi::channel::{Channel, Incoming};
 use crate::abi::control::{Reply, Request};
 use crate::abi::device::GpuWay;
-use crate::abi::duplex::{self, Side};
+use crate::abi::duplex::{self, Side, Waker};
+use crate::abi::fork::NoFork;
 use crate::abi::socket::Socket;
 use crate::abi::stage::Stage;
 use crate::{Error, ErrorKind, Result};
@@ -25,6 +27,8 @@ pub(super) struct Attachment {
     pub token: u64,
     pub is_accepted: bool,
     stage: Stage,
+    /// By lane: each wakes its core, which may be waiting for the stage.
+    pub wakers: BTreeMap<u32, Waker>,
     /// The engine's process, where it can be seen from here.
     process: Option<OwnedFd>,
     /// When its socket closed. Its NIC queues may outlive that, but not its process.
@@ -53,6 +57,7 @@ impl Context {
     pub(super) fn greet(&self, state: &mut State, socket: Socket) -> Result<()> {
         let failed = |cause| Error::system("attach", cause);
         let (stage, stage_fd) = Stage::create().map_err(failed)?;
+        let table = self.table.as_fd().try_clone_to_owned().map_err(failed)?;
         let pid = socket.peer_credentials().map_err(failed)?.1;
         let pid = pid
             .filter(|&pid| pid != std::process::id() as i32)
@@ -60,7 +65,7 @@ impl Context {
         let token = state.new_token();
         let channel = Channel::new(socket, &self.poller, token).map_err(failed)?;
         channel.send(&Request::Hello { version: VERSION }, Vec::new());
-        channel.send(&Request::Attach(self.identity.clone()), vec![stage_fd]);
+        channel.send(&Request::Attach(self.identity.clone()), vec![stage_fd, table]);
         // Regions go first, so that a peer that finds a lane also finds its keys working.
         state.regions.present_all(&channel);
         for (&lane, entry) in &state.lanes {
@@ -74,6 +79,7 @@ impl Context {
             token,
             is_accepted: false,
             stage,
+            wakers: BTreeMap::new(),
             process: pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()),
             closed_at: None,
         });
@@ -89,6 +95,8 @@ impl Context {
                 .filter(|it| it.token == token && !it.is_dying())
         {
             engine.channel.flush();
+            // A message may bring sockets.
+            let _guard = NoFork::begin();
             match engine.channel.receive() {
                 Incoming::Message(reply, fds) => self.take_reply(state, reply, fds),
                 Incoming::Nudge => {}
@@ -109,14 +117,14 @@ impl Context {
             .as_ref()
             .filter(|it| it.token == token && !it.is_dying())
         {
-            engine.stage.serve(|id| {
-                Some(
-                    state
-                        .regions
-                        .held_by_engine(id)?
-                        .take(GpuWay::Staged, Some(engine)),
-                )
-            });
+            // The engine checks rights itself, and reaches this client's own buffers too.
+            let admit = |id, _| {
+                let entry = state.regions.ready(id);
+                entry.map_ok(|entry| entry.take(GpuWay::Staged, Some(engine)))
+            };
+            let wake = || engine.wakers.values().for_each(Waker::wake);
+            let served = engine.stage.serve_some(admit, wake);
+            state.regions.unfinished.extend(served.is_pending().then_some(token));
         }
     }
 
@@ -150,6 +158,9 @@ impl Context {
                         .map_err(|cause| Error::system("open a lane", cause))
                 };
                 let rings = refusal.map_or_else(open, |why| Err(refused(why)));
+                if let (Ok((outlet, _)), Some(engine)) = (&rings, &mut state.engine) {
+                    engine.wakers.insert(lane, outlet.waker());
+                }
                 entry.verdict = Some(rings.as_ref().map(drop).map_err(Error::clone));
                 entry
                     .events
@@ -177,6 +188,11 @@ impl Context {
                 }
             }
             Reply::Registered { id, refusal } => state.regions.judge(id, refusal.map(refused)),
+            Reply::Lent { link, id } => {
+                if let Some(contact) = state.contacts.get(&link) {
+                    contact.take_loan_by_engine(id, &fds);
+                }
+            }
             Reply::Released { id } => state.regions.release_by_engine(id),
             Reply::KernelQueue { queue, answer } => state.answer_kernel_line(queue, answer),
             Reply::Stat => {}

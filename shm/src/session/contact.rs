@@ -1,43 +1,48 @@
-//! The service thread's side of a direct link: two clients lend each other regions and take them
-//! back, without the engine.
+//! The service thread's side of a direct link: it answers the peer's wants, and stages for it.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Once};
+use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use super::attachment::out_of_descriptors;
-use super::word::Word;
+use super::regions::Regions;
+use super::word::{Claim, MOST_WANTS, Word};
 use super::{Context, Event, EventQueue, HEARD_AT_ONCE, Membership, Neighbour, State};
 use crate::abi::address::Address;
 use crate::abi::channel::{Channel, Incoming};
-use crate::abi::control::{Cookie, Introduction, Place, Request};
+use crate::abi::control::{Introduction, Place, Request};
 use crate::abi::device::GpuWay;
-use crate::abi::duplex::{self, Side};
-use crate::abi::memory::{Memory, Process};
-use crate::abi::segment::Segment;
-use crate::abi::stage::{Port, Stage};
-use crate::{AtomicDomain, Error, ErrorKind};
+use crate::abi::duplex::{self, Side, Waker};
+use crate::abi::fault::Fault;
+use crate::abi::loan::{self, Ledger};
+use crate::abi::stage::Stage;
+use crate::abi::table::{Slot, Tag};
+use crate::{Error, ErrorKind};
+
+/// The most messages that wait for a peer that keeps to the limit on wants: the answers to its own,
+/// this end's, and the news of openings that follows them.
+const MOST_BACKLOG: usize = 4 * MOST_WANTS;
 
 pub(super) struct Contact {
-    token: u64,
     neighbour: Arc<Neighbour>,
     events: Arc<EventQueue>,
     lane: u32,
     address: Address,
+    /// The peer's marks on this client's regions.
+    ledger: Ledger,
     /// For the peer's access to this client's foreign memory.
-    stage: Option<Stage>,
-    /// For this client's access to the peer's, and its process if that can be reached.
-    port: Option<(Arc<Port>, Option<i32>)>,
+    stage: Stage,
+    /// Wakes the peer's lane.
+    waker: Waker,
+    /// Those that are unanswered, as they wait for a stream.
+    wants: Vec<(Tag, Claim)>,
 }
 
 impl Contact {
-    pub fn say(&self, word: &Word) {
-        self.neighbour.channel.send(word, Vec::new());
-    }
-
     pub fn announcement(&self) -> Request {
         Request::Linked {
-            link: self.token,
+            link: self.neighbour.token,
             lane: self.lane,
             peer: self.address.clone(),
         }
@@ -47,45 +52,29 @@ impl Contact {
     /// the peer that nothing here touches its memory any more.
     pub fn close(&self) {
         self.neighbour.channel.ignore();
-        self.port.iter().for_each(|(port, _)| port.close());
-        self.neighbour.forget_loans();
+        self.neighbour.close();
     }
 
-    fn open_port(&mut self, pid: i32, cookie: Cookie, fds: &[OwnedFd]) {
-        static DENIED: Once = Once::new();
-        let is_reachable = Process {
-            pid,
-            address: cookie.address,
+    /// Has the peer let go of a revoked region, when it next runs.
+    pub fn recall(&self, slot: Slot) {
+        if self.ledger.recall(slot) {
+            self.neighbour.channel.socket().nudge();
         }
-        .holds(cookie.value);
-        if !is_reachable {
-            DENIED.call_once(|| {
-                tracing::info!(
-                    "process_vm_readv cannot reach {}; its foreign memory is staged",
-                    self.address
-                );
-            });
-        }
-        let open =
-            |fd: &OwnedFd| Port::open(fd.as_fd(), Arc::clone(self.neighbour.channel.socket())).ok();
-        self.port = fds
-            .first()
-            .and_then(open)
-            .map(|port| (port, is_reachable.then_some(pid)));
     }
 
-    fn reach(&self, id: u128, len: usize, place: &Place, fds: &[OwnedFd]) -> io::Result<Memory> {
-        match (place, fds.first(), &self.port) {
-            (Place::Shared, Some(fd), _) => Ok(Memory::shared(Segment::map(fd.as_fd(), len)?, len)),
-            (&Place::Foreign { address }, _, Some((port, pid))) => {
-                let process = pid.map(|pid| Process { pid, address });
-                Ok(Memory::foreign(id, len, Arc::clone(port), process))
-            }
-            (Place::Gpu(_), _, Some((port, _))) => {
-                Ok(Memory::foreign(id, len, Arc::clone(port), None))
-            }
-            _ => Err(out_of_descriptors()),
+    /// Whether the peer may still write a revoked region.
+    pub fn holds(&self, slot: Slot, place: &Place) -> bool {
+        let is_stopped = || self.neighbour.locator.is_some_and(|it| it.is_stopped());
+        match place {
+            Place::Shared => self.ledger.stop_writing(slot),
+            Place::Foreign { .. } => self.ledger.stop_writing(slot) && !is_stopped(),
+            Place::Gpu(_) => self.ledger.is_opened(slot),
         }
+    }
+
+    pub fn take_loan_by_engine(&self, id: u128, fds: &[OwnedFd]) {
+        self.neighbour.note_loan_by_engine(id, fds);
+        self.events.poller.wake();
     }
 }
 
@@ -103,11 +92,14 @@ impl Context {
             return;
         };
         let open = || {
-            let [segment, socket, control] = fds.try_into().map_err(|_| out_of_descriptors())?;
+            let [segment, socket, control, loans] =
+                fds.try_into().map_err(|_| out_of_descriptors())?;
             let rings = duplex::open([segment, socket], side)?;
-            io::Result::Ok((rings, Channel::new(control.into(), &self.poller, token)?))
+            let channel = Channel::new(control.into(), &self.poller, token)?;
+            let loans = loan::open(loans.as_fd(), side, Arc::clone(channel.socket()))?;
+            io::Result::Ok((rings, channel, loans))
         };
-        let ((outlet, inlet), channel) = match open() {
+        let ((outlet, inlet), channel, ((ledger, stage), borrowing)) = match open() {
             Ok(opened) => opened,
             Err(cause) => {
                 let reason = Error::system("open a link", cause).to_string();
@@ -121,14 +113,19 @@ impl Context {
                 return;
             }
         };
+        // The peer may have had the link for long, and have borrowed regions that have gone since.
+        ledger.recall_all();
+        channel.socket().nudge();
+        let neighbour = Neighbour::new(token, channel, &address.lane, peer.locator, borrowing);
         let contact = Contact {
-            token,
-            neighbour: Arc::new(Neighbour::new(channel)),
+            neighbour: Arc::new(neighbour),
             events: Arc::clone(&entry.events),
             lane,
             address: address.clone(),
-            stage: None,
-            port: None,
+            ledger,
+            stage,
+            waker: outlet.waker(),
+            wants: Vec::new(),
         };
         let membership = Membership(Arc::clone(&contact.neighbour));
         entry
@@ -143,113 +140,105 @@ impl Context {
         while heard.next().is_some()
             && let Some(contact) = state.contacts.get_mut(&token)
         {
-            contact.neighbour.channel.flush();
-            match contact.neighbour.channel.receive() {
-                Incoming::Message(word, fds) => self.take_word(state, token, word, &fds),
-                Incoming::Nudge => {}
+            let channel = &contact.neighbour.channel;
+            channel.flush();
+            let is_flooding = contact.wants.len() > MOST_WANTS || channel.backlog() > MOST_BACKLOG;
+            match channel.receive() {
                 Incoming::Nothing => break,
-                Incoming::Closed | Incoming::Garbage => state.part(token),
+                Incoming::Message(word, fds) if !is_flooding => state.take_word(token, word, &fds),
+                Incoming::Nudge => {}
+                _ => state.part(token),
             }
         }
         // Whatever was heard: a nudge is dropped when the socket is full of other messages.
-        if let Some(stage) = state.contacts.get(&token).and_then(|it| it.stage.as_ref()) {
-            let (regions, engine) = (&state.regions, state.engine.as_ref());
-            stage.serve(|id| {
-                Some(
-                    regions
-                        .held_by_contact(token, id)?
-                        .take(GpuWay::Staged, engine),
-                )
-            });
-        }
-    }
-
-    fn take_word(&self, state: &mut State, token: u64, word: Word, fds: &[OwnedFd]) {
         let Some(contact) = state.contacts.get_mut(&token) else {
             return;
         };
-        match word {
-            Word::Want { id } => {
-                if let Err(cause) = self.lend(state, token, id) {
-                    state.regions.release_by_contact(token, id);
-                    let why = Some(Error::system("lend a region", cause).to_string());
-                    state.contacts[&token].say(&Word::Refuse { id, why });
-                }
-            }
-            Word::Stage { pid, cookie } => contact.open_port(pid, cookie, fds),
-            Word::Grant {
-                id,
-                len,
-                rights,
-                place,
-                has_cpu_atomics,
-            } => {
-                match contact.reach(id, len as usize, &place, fds) {
-                    Ok(memory) => {
-                        let neighbour = &contact.neighbour;
-                        neighbour.note_grant(id, memory, rights, place, has_cpu_atomics);
-                    }
-                    Err(cause) => {
-                        contact.say(&Word::Released { id });
-                        let why = Error::system("map a peer's region", cause);
-                        contact.neighbour.note_refusal(id, why);
-                    }
-                }
-                contact.events.poller.wake();
-            }
-            Word::Refuse { id, why } => {
-                let failed = |why| Error::new(ErrorKind::System, "the peer failed").because(why);
-                let why = why.map_or(ErrorKind::BadKey.into(), failed);
-                contact.neighbour.note_refusal(id, why);
-                contact.events.poller.wake();
-            }
-            Word::Opened { id } => {
-                if let Some(entry) = state.regions.held_by_contact(token, id) {
-                    entry.take(GpuWay::CudaIpc, state.engine.as_ref());
-                }
-            }
-            Word::Revoke { id } => contact.neighbour.note_revocation(id),
-            Word::Released { id } => state.regions.release_by_contact(token, id),
-            Word::Goodbye => {
-                contact.neighbour.note_goodbye();
-                state.part(token);
-            }
+        contact.neighbour.heed_recall();
+        let (regions, engine) = (&state.regions, state.engine.as_ref());
+        contact.wants.retain(|&(tag, claim)| {
+            let Poll::Ready((word, fds)) = self.answer(regions, tag, claim) else {
+                return true;
+            };
+            contact.neighbour.channel.send(&word, fds);
+            false
+        });
+        let admit = |id, needed| {
+            let entry = ready!(regions.ready(id))?;
+            Poll::Ready(match entry.registration.rights.contains(needed) {
+                true => Ok(entry.take(GpuWay::Staged, engine)),
+                false => Err(Fault::Denied),
+            })
+        };
+        let served = contact.stage.serve_some(admit, || contact.waker.wake());
+        state.regions.unfinished.extend(served.is_pending().then_some(token));
+    }
+
+    fn answer(&self, regions: &Regions, tag: Tag, claim: Claim) -> Poll<(Word, Vec<OwnedFd>)> {
+        let refusal = |why| Poll::Ready((Word::Refuse { tag, why }, Vec::new()));
+        let is_proven = |&id: &u128| match claim {
+            Claim::Key(claimed) => claimed == id,
+            Claim::Cookie(cookie) => cookie == self.identity.cookie.value,
+        };
+        let Some(id) = regions.id_of(tag).filter(is_proven) else {
+            return refusal(None);
+        };
+        let Ok(entry) = ready!(regions.ready(id)) else {
+            return refusal(None);
+        };
+        let handle = match &entry.registration.place {
+            Place::Gpu(facts) => facts.handle.clone(),
+            _ => None,
+        };
+        let fds = [self.table.as_fd()].into_iter().chain(entry.segment());
+        match fds.map(|fd| fd.try_clone_to_owned()).collect() {
+            Ok(fds) => Poll::Ready((Word::Grant { id, handle }, fds)),
+            Err(cause) => refusal(Some(Error::system("lend a region", cause).to_string())),
         }
     }
 
-    fn lend(&self, state: &mut State, token: u64, id: u128) -> io::Result<()> {
-        let Some(contact) = state.contacts.get_mut(&token) else {
-            return Ok(());
-        };
-        let Some((entry, rights)) = state.regions.lend(token, id) else {
-            contact.say(&Word::Refuse { id, why: None });
-            return Ok(());
-        };
-        let (region, channel) = (&entry.registration, &contact.neighbour.channel);
-        if region.place != Place::Shared && contact.stage.is_none() {
-            let (stage, fd) = Stage::create()?;
-            let (pid, cookie) = (std::process::id() as i32, self.identity.cookie);
-            channel.send(&Word::Stage { pid, cookie }, vec![fd]);
-            contact.stage = Some(stage);
+    /// Sends a request that need not arrive, unless the engine is behind with its reading.
+    pub(super) fn ask_idle_engine(&self, request: &Request) {
+        let state = self.lock();
+        if (state.engine.as_ref()).is_some_and(|it| it.channel.backlog() < MOST_WANTS) {
+            state.tell_engine(request);
         }
-        let has_cpu_atomics = region.domain == AtomicDomain::Cpu;
-        let grant = Word::Grant {
-            id,
-            len: region.len,
-            rights,
-            place: region.place.clone(),
-            has_cpu_atomics,
-        };
-        channel.send(&grant, entry.descriptors()?);
-        Ok(())
     }
 }
 
 impl State {
+    fn take_word(&mut self, token: u64, word: Word, fds: &[OwnedFd]) {
+        let Some(contact) = self.contacts.get_mut(&token) else {
+            return;
+        };
+        match word {
+            Word::Want { tag, claim } => contact.wants.push((tag, claim)),
+            Word::Grant { id, handle } => {
+                contact.neighbour.note_grant(id, handle, fds);
+                contact.events.poller.wake();
+            }
+            Word::Refuse { tag, why } => {
+                let failed = |why| Error::new(ErrorKind::System, "the peer failed").because(why);
+                let why = why.map_or(ErrorKind::BadKey.into(), failed);
+                contact.neighbour.note_refusal(tag, why);
+                contact.events.poller.wake();
+            }
+            Word::Opened { tag } => {
+                let found = self.regions.id_of(tag).map(|id| self.regions.ready(id));
+                if let Some(Poll::Ready(Ok(entry))) = found {
+                    entry.take(GpuWay::CudaIpc, self.engine.as_ref());
+                }
+            }
+            Word::Goodbye => {
+                contact.neighbour.note_goodbye();
+                self.part(token);
+            }
+        }
+    }
+
     fn part(&mut self, token: u64) {
         if let Some(contact) = self.contacts.remove(&token) {
             contact.close();
-            self.regions.forget_contact(token);
             self.tell_engine(&Request::Unlinked { link: token });
             contact.events.post(Event::Parted(contact.neighbour));
         }

@@ -17,7 +17,7 @@ mod service;
 mod word;
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -26,7 +26,7 @@ use std::{env, fmt, mem, process};
 
 pub(crate) use events::{Event, EventQueue};
 pub use kernel_line::KernelLine;
-pub(crate) use neighbour::{Grant, Membership, Neighbour};
+pub(crate) use neighbour::{Grant, Membership, Name, Neighbour};
 
 use crate::abi::address::{Address, LaneName};
 use crate::abi::control::{Attach, Cookie, Request};
@@ -36,6 +36,8 @@ use crate::abi::inline::InlineCore;
 use crate::abi::poller::Poller;
 use crate::abi::record::MAX_DEPTH;
 use crate::lane::Progress;
+use crate::abi::process::{Descriptor, Locator};
+use crate::abi::table::{Table, Tag};
 use crate::{Error, ErrorKind, Options, Result, ThreadLevel};
 use attachment::Attachment;
 use contact::Contact;
@@ -43,7 +45,8 @@ use regions::Regions;
 
 /// The least time that the engine gets to answer, however short the client's deadlines are.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// How long detaching waits for others to let go of foreign memory, before it leaks that instead.
+/// How long detaching waits for others to let go of foreign memory. After that the service thread
+/// waits alone.
 const FAREWELL: Duration = Duration::from_secs(2);
 
 /// Messages taken from one socket before the others, and the application, get their turn.
@@ -90,7 +93,8 @@ pub(crate) struct Context {
     identity: Attach,
     /// What `identity.cookie` points at.
     _cookie: Box<u128>,
-    patience: Duration,
+    table: Table,
+    pub patience: Duration,
     pub birthplace: Birthplace,
     pub progress: Progress,
     pub gpus: gpus::Gpus,
@@ -174,11 +178,11 @@ impl Drop for Session {
             // The thread does not exist here, and may have held the lock at the fork.
             return mem::forget(service);
         }
-        let retired = context.lock().retire_all();
-        drop(retired);
-        context.wait(FAREWELL, |state| {
+        context.retire_all();
+        let is_free = context.wait(FAREWELL, |state| {
             (!state.regions.has_foreign()).then_some(())
         });
+        let service = service.filter(|_| is_free.is_some());
         context.lock().is_stopping = true;
         context.poller.wake();
         // Dropping a region's owner on the service thread may be what dropped the last lane.
@@ -216,8 +220,18 @@ impl Context {
             );
             return Err(Error::new(ErrorKind::InvalidInput, why));
         }
-        let poller = Arc::new(Poller::new().map_err(|cause| Error::system("attach", cause))?);
+        
         let cookie = Box::new(random()?);
+        let cookie_address = (&raw const *cookie).expose_provenance() as u64;
+        let failed = |cause| Error::system("attach", cause);
+        let poller = Arc::new(Poller::new().map_err(failed)?);
+let table = Table::create(&name).map_err(failed)?;
+        let locator = Locator {
+            pid: process::id() as i32,
+            table: Descriptor::of(table.as_fd()).map_err(failed)?,
+            cookie_address,
+            cookie_tag: Tag::owned(*cookie, &name),
+        };
         Ok(Self {
             state: Mutex::default(),
             changed: Condvar::new(),
@@ -232,11 +246,13 @@ impl Context {
                 gpu: options.gpu.clone(),
                 visible_devices: env::var("CUDA_VISIBLE_DEVICES").ok(),
                 cookie: Cookie {
-                    address: (&raw const *cookie).expose_provenance() as u64,
+                    address: cookie_address,
                     value: *cookie,
                 },
+                locator: Some(locator),
             },
             _cookie: cookie,
+            table,
             patience: options.timeout.max(PATIENCE),
             birthplace: Birthplace::here(),
         })
@@ -334,6 +350,7 @@ impl Context {
     pub fn close_lane(&self, lane: u32) {
         if let Ok(mut state) = self.enter() {
             state.lanes.remove(&lane);
+            state.engine.as_mut().map(|it| it.wakers.remove(&lane));
             state.tell_engine(&Request::CloseLane { lane });
         }
     }

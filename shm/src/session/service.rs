@@ -22,15 +22,23 @@ impl Context {
             ready.clear();
             self.poller.wait(timeout, |token| ready.push(token));
             let mut state = self.lock();
-            if state.is_stopping {
+            // Foreign memory is freed only once nobody can touch it, however late that is.
+            if state.is_stopping && !state.regions.has_foreign() {
                 break;
             }
+            ready.append(&mut state.regions.unfinished);
+            ready.sort_unstable();
+            ready.dedup();
             for &token in &ready {
                 self.hear_engine(&mut state, token);
                 self.hear_contact(&mut state, token);
             }
             state.outwait_engine();
+            if state.is_stopping && !state.regions.has_foreign_with_engine() {
+                state.engine.take().inspect(|engine| engine.channel.close());
+            }
             if let Some(path) = &daemon
+                && !state.is_stopping
                 && state.engine.is_none()
                 && tried_at.elapsed() >= RETRY
             {
@@ -44,8 +52,9 @@ impl Context {
                 .engine
                 .as_ref()
                 .map_or(daemon.is_none(), |it| !it.is_dying());
-            timeout = (!is_settled).then_some(RETRY);
-            let released = state.regions.take_released();
+            let released = self.tend_regions(&mut state);
+            let retry = (!is_settled || state.is_stopping).then_some(RETRY);
+            timeout = state.regions.next_check().or(retry);
             drop(state);
             // Their owners' destructors are the application's code.
             drop(released);
@@ -60,6 +69,6 @@ impl Context {
         for contact in mem::take(&mut state.contacts).values() {
             contact.close();
         }
-        state.regions.abandon();
+        self.forget_regions(&mut state);
     }
 }

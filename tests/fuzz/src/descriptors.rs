@@ -123,6 +123,7 @@ fn attach(daemon: &Daemon, stranger: &Stranger) -> [OwnedFd; 2] {
     let (segment, fd) = Segment::backed("fuzz", LEN).expect("a segment");
     segment.bytes().fill(0xee);
     let own = Registration {
+        awaits_stream: false,
         id: u128::from_le_bytes(OWN),
         offer_id: 1,
         len: LEN as u64,

@@ -3,8 +3,8 @@
 //! `actor NAME direct|engine` attaches and answers messages by their tags; see
 //! `corelane_tests::actor`.
 
-use corelane::{Client, Filter, Options, Received, Region};
-use corelane_tests::actor::{ECHO, FORK, KEYS, REGION_LEN};
+use corelane::{Client, Filter, Key, Op, Options, Piece, Received, Region};
+use corelane_tests::actor::{ECHO, FORK, KEYS, READ, REGION_LEN, SCRIBBLE};
 
 fn main() -> corelane::Result<()> {
     let args: Vec<_> = std::env::args().collect();
@@ -43,6 +43,18 @@ fn answer(
                 .flat_map(|it| it.key().to_bytes())
                 .collect::<Vec<_>>(),
         ),
+        READ | SCRIBBLE => {
+            let key = Key::from_bytes(&data)?;
+            let (local, remote, len) = (0, 0, key.region_len());
+            let whole = Piece { local, remote, len };
+            if tag == READ {
+                client.run(Op::read(&peer, &regions[0], &key, whole))?;
+            } else {
+                regions[0].bytes().fill(1);
+                while client.run(Op::write(&peer, &regions[0], &key, whole)).is_ok() {}
+            }
+            client.send(&peer, tag, b"")
+        }
         FORK => {
             // SAFETY: the child takes no lock that another thread of the parent could have held,
             // but the allocator's, which the C library makes safe across a fork.

@@ -3,6 +3,7 @@
 mod cast;
 mod containers;
 mod hostile;
+mod lending;
 mod limits;
 mod lives;
 mod rogue;

@@ -30,6 +30,7 @@ pub fn id_of(key: &Key) -> u128 {
 pub fn shared(id: u128, len: u64) -> Request {
     let (rights, domain, place) = (Rights::ALL, AtomicDomain::Cpu, Place::Shared);
     Request::Register(Registration {
+        awaits_stream: false,
         id,
         offer_id: !id,
         len,
