@@ -13,7 +13,9 @@ use crate::abi::table::Tag;
 use crate::backing::{Backing, stream_failure};
 use crate::buffer::Held;
 use crate::session::{Context, random};
-use crate::{AtomicDomain, Buffer, Error, ErrorKind, Key, Piece, Result, Rights, Stream, View, ViewMut};
+use crate::{
+    AtomicDomain, Buffer, Error, ErrorKind, Key, Piece, Result, Rights, Stream, View, ViewMut,
+};
 
 /// How a region may be used.
 #[derive(Clone, Debug)]

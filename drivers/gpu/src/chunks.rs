@@ -15,7 +15,8 @@ use crate::context::Entered;
 use crate::cuda::call;
 use crate::{Context, Error};
 
-const DESCRIPTOR: CUmemAllocationHandleType = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+const DESCRIPTOR: CUmemAllocationHandleType =
+    CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 /// A reference to a chunk's physical memory.
 struct Physical(u64);

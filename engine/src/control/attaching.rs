@@ -112,7 +112,9 @@ impl Client {
         let pid = self.pid.filter(|_| self.user.owns_engine);
         match pid {
             _ if self.is_embedded => Reach::InProcess,
-            Some(pid) if (Process { pid, address }).read_cookie() == Some(cookie) => Reach::ProcessVm(pid),
+            Some(pid) if (Process { pid, address }).read_cookie() == Some(cookie) => {
+                Reach::ProcessVm(pid)
+            }
             _ => {
                 DENIED.call_once(|| {
                     tracing::info!(

@@ -3,9 +3,13 @@
 //! Each engine listens at `ID.sock` and lists its CPUs in `ID.cpus`. Each client is a link from a
 //! hash of its name to its engine's socket. An entry counts while that socket answers, so a crash
 //! frees its names at once, and the next engine to start sweeps up.
+//!
+//! Two more kinds of link serve [`siblings`](super::siblings), and put a note before the socket's
+//! name: the card of an embedded engine's lane, and the claim on making a direct link.
 
 #![forbid(unsafe_code)]
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::symlink;
@@ -27,6 +31,8 @@ pub(super) struct Folder {
     id: EngineId,
     /// What `ID.cpus` holds.
     cpus: String,
+    /// Where each card is, and what it points at.
+    cards: HashMap<PathBuf, String>,
     /// When the folder had last changed, at the last two looks that found it whole. Two, because a
     /// change within one tick of the kernel's clock leaves the time as it is.
     seen_whole: [Option<SystemTime>; 2],
@@ -59,6 +65,17 @@ fn engine_of(file: &Path) -> Option<EngineId> {
     u64::from_str_radix(stem, 16).ok().map(EngineId)
 }
 
+fn note_in(entry: &Path) -> Option<String> {
+    Some(
+        fs::read_link(entry)
+            .ok()?
+            .to_str()?
+            .rsplit_once('/')?
+            .0
+            .into(),
+    )
+}
+
 impl Folder {
     pub fn join(id: EngineId) -> io::Result<Self> {
         let path = runtime_folder();
@@ -69,9 +86,10 @@ impl Folder {
             path,
             id,
             cpus: String::new(),
+            cards: HashMap::new(),
             seen_whole: [None; 2],
         };
-        let mut verdicts = std::collections::HashMap::new();
+        let mut verdicts = HashMap::new();
         for (entry, engine) in folder.entries() {
             if !*verdicts
                 .entry(engine)
@@ -104,6 +122,9 @@ impl Folder {
         if !self.cpus_file().exists() {
             self.write_cpus();
         }
+        for (entry, target) in &self.cards {
+            let _ = symlink(target, entry);
+        }
         let is_listed = |client| {
             fs::read_link(self.link(client)).is_ok_and(|to| engine_of(&to) == Some(self.id))
         };
@@ -134,7 +155,7 @@ impl Folder {
             .map(|entry| entry.path());
         paths.filter_map(|path| {
             let engine = match path.extension()?.to_str()? {
-                "name" => engine_of(&fs::read_link(&path).ok()?),
+                "name" | "card" | "link" => engine_of(&fs::read_link(&path).ok()?),
                 "sock" | "cpus" => engine_of(&path),
                 _ => None,
             };
@@ -184,12 +205,60 @@ impl Folder {
     }
 
     fn link(&self, client: &LaneName) -> PathBuf {
-        let hash = Blake2s256::digest(format!("{}:{}", client.namespace, client.name));
-        let hex: String = hash[..16]
+        self.entry(&format!("{}:{}", client.namespace, client.name), "name")
+    }
+
+    fn entry(&self, subject: &str, kind: &str) -> PathBuf {
+        let hex: String = Blake2s256::digest(subject)[..16]
             .iter()
             .map(|byte| format!("{byte:02x}"))
             .collect();
-        self.path.join(hex + ".name")
+        self.path.join(format!("{hex}.{kind}"))
+    }
+
+    /// Publishes the card of one of this engine's lanes, or with `None` withdraws it.
+    pub fn publish_card(&mut self, name: &LaneName, card: Option<String>) {
+        let entry = self.entry(&format!("{} {name}", self.id), "card");
+        if self.cards.remove(&entry).is_some() {
+            let _ = fs::remove_file(&entry);
+        }
+        if let Some(target) = card.map(|card| format!("{card}/{}.sock", self.id)) {
+            // Without it, the lane is linked only while this engine runs.
+            let _ = symlink(&target, &entry);
+            self.cards.insert(entry, target);
+        }
+    }
+
+    /// What `engine` has published for its lane `name`.
+    pub fn card(&self, engine: EngineId, name: &LaneName) -> Option<String> {
+        note_in(&self.entry(&format!("{engine} {name}"), "card"))
+    }
+
+    fn claim_entry(&self, other: EngineId, [mine, theirs]: [u64; 2]) -> PathBuf {
+        let mut ends = [(self.id, mine), (other, theirs)];
+        ends.sort();
+        self.entry(&format!("{ends:?}"), "link")
+    }
+
+    /// Says whether it is for this engine to link its lane and that of `other`, whose ids are
+    /// `lanes`. It is so from now until `other` has taken the link.
+    pub fn claim_link(&self, other: EngineId, lanes: [u64; 2]) -> bool {
+        let entry = self.claim_entry(other, lanes);
+        match symlink(format!("{}/{other}.sock", self.id), &entry) {
+            Ok(()) => true,
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                note_in(&entry) == Some(self.id.to_string())
+            }
+            Err(_) => self.id < other,
+        }
+    }
+
+    /// Follows the taking of a link that `other` has made.
+    pub fn release_link(&self, other: EngineId, lanes: [u64; 2]) {
+        let entry = self.claim_entry(other, lanes);
+        if note_in(&entry) == Some(other.to_string()) {
+            let _ = fs::remove_file(entry);
+        }
     }
 
     /// The other engine that has, or had, a client of this name.

@@ -36,6 +36,8 @@ pub(super) struct Offer {
 
 pub(super) type GdaReceivers = BTreeMap<(ConnectionId, QueueId), Receiver>;
 
+pub(super) type GdaOffers = BTreeMap<(ConnectionId, QueueId), Offer>;
+
 pub(super) struct Receiver {
     pub client: ClientId,
     pub route: RouteId,
@@ -46,13 +48,35 @@ pub(super) struct Receiver {
 impl Control {
     pub(super) fn take_gda_letter(&mut self, connection: ConnectionId, letter: GdaLetter) {
         match letter {
+            GdaLetter::Offer(id, offer) if self.awaits_stream(connection, &offer) => {
+                self.early_gda_offers.insert((connection, id), offer);
+            }
             GdaLetter::Offer(id, offer) => {
                 let answer = self.accept_gda(connection, id, offer);
                 self.tell_gda(connection, GdaLetter::Answer(id, answer));
             }
             GdaLetter::Answer(id, answer) => self.take_gda_answer(connection, id, answer),
-            GdaLetter::SenderGone(id) => drop(self.gda_receivers.remove(&(connection, id))),
+            GdaLetter::SenderGone(id) => {
+                self.early_gda_offers.remove(&(connection, id));
+                self.gda_receivers.remove(&(connection, id));
+            }
             GdaLetter::ReceiverGone(id, why) => self.lose_gda_receiver(connection, id, why),
+        }
+    }
+
+    /// Whether an offer must wait, as the GPU of one of its targets has earlier work.
+    fn awaits_stream(&self, connection: ConnectionId, offer: &Offer) -> bool {
+        let route = self.route_on(connection, offer.to);
+        let client = route.and_then(|route| self.clients.get(&route.lane.client));
+        let is_early = |id| Some(!client?.regions.get(id)?.region.is_ready());
+        self.early_gda_offers.len() < MOST_QUEUES
+            && offer.targets.iter().any(|id| is_early(id) == Some(true))
+    }
+
+    /// Follows a region's becoming ready, or its end.
+    pub(super) fn retry_gda_offers(&mut self) {
+        for ((connection, id), offer) in std::mem::take(&mut self.early_gda_offers) {
+            self.take_gda_letter(connection, GdaLetter::Offer(id, offer));
         }
     }
 
@@ -96,6 +120,9 @@ impl Control {
             let (region, rights) = entry.ok_or_else(|| {
                 format!("the key of remote region {number} is stale or another client's")
             })?;
+            if !region.is_ready() {
+                return Err(format!("remote region {number} still waits for its stream").into());
+            }
             let owner = match &region.domain {
                 AtomicDomain::Nic(name) => Some(name.clone()),
                 _ => None,

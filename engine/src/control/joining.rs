@@ -54,7 +54,9 @@ pub(super) fn direct_link() -> io::Result<[Vec<OwnedFd>; 2]> {
     let ([near, far], (near_control, far_control)) = (duplex::create()?, Socket::pair()?);
     let loans = loan::create()?;
     Ok([
-        near.into_iter().chain([near_control, loans.try_clone()?]).collect(),
+        near.into_iter()
+            .chain([near_control, loans.try_clone()?])
+            .collect(),
         far.into_iter().chain([far_control, loans]).collect(),
     ])
 }

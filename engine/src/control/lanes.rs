@@ -58,10 +58,12 @@ impl Control {
             },
             near.into(),
         );
+        self.publish_lane(key, true);
         Ok(())
     }
 
     pub(super) fn close_lane(&mut self, key: LaneKey, cause: &'static str) {
+        self.publish_lane(key, false);
         if let Some(Lane { core, .. }) = self
             .clients
             .get_mut(&key.client)

@@ -49,7 +49,10 @@ impl Control {
                 && borrower.member()?.allows_direct
                 && borrower.channel.backlog() < BUSY;
             let table = owner.member()?.table.as_ref().filter(|_| may_borrow)?;
-            let found = owner.regions.get(&id).filter(|it| !it.region.is_retired())?;
+            let found = owner
+                .regions
+                .get(&id)
+                .filter(|it| !it.region.is_retired())?;
             let kept = [table].into_iter().chain(&found.segment);
             kept.map(|it| it.0.try_clone().ok()).collect()
         };

@@ -42,7 +42,7 @@ use crate::net::{EngineId, Event, Net};
 use crate::placement::Placement;
 use crate::plane::{AbortOnPanic, ClientId, Command, Report, Runner, Shared};
 use clients::Client;
-use gda_receivers::GdaReceivers;
+use gda_receivers::{GdaOffers, GdaReceivers};
 use hosts::Hosts;
 use kernel_queues::KernelQueues;
 use listener::Listener;
@@ -110,6 +110,7 @@ pub(crate) struct Control {
     hosts: Hosts,
     kernel_queues: KernelQueues,
     gda_receivers: GdaReceivers,
+    early_gda_offers: GdaOffers,
     siblings: Option<Siblings>,
     /// Why there are no `siblings`, although `shm` is allowed.
     isolation: Option<String>,

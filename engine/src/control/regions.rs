@@ -228,6 +228,7 @@ impl Control {
         }
         drop(directory);
         self.close_kernel_queues_with(client, RegionId(id));
+        self.retry_gda_offers();
         self.releasing.push(Releasing {
             client,
             id,
@@ -243,6 +244,10 @@ impl Control {
     }
 
     pub(super) fn finish_releases(&mut self) {
+        if !self.releasing.is_empty() {
+            // An owner asks its links who is writing, so it must know of them all by then.
+            self.hear_all_siblings();
+        }
         for releasing in std::mem::take(&mut self.releasing) {
             let Releasing {
                 client: owner, id, ..

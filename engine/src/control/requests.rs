@@ -92,10 +92,16 @@ impl Control {
                 if let Some(registered) = client.regions.get(&id) {
                     registered.region.set_ready(true);
                 }
+                self.retry_gda_offers();
             }
-            (Life::Attached(_), Request::Borrow { link, owner, id: region }) => {
-                self.lend(id, link, &owner, region)
-            }
+            (
+                Life::Attached(_),
+                Request::Borrow {
+                    link,
+                    owner,
+                    id: region,
+                },
+            ) => self.lend(id, link, &owner, region),
             (Life::Attached(_), Request::Linked { link, lane, peer }) if peer.check().is_ok() => {
                 if client.links.len() < MOST_LINKS {
                     client.links.insert(link, (lane, peer));

@@ -1,12 +1,16 @@
 //! Siblings: this user's other engines on the host. Their clients and ours get direct links.
 //!
-//! Of two engines, the one with the lower id makes every link, and sends it over its own connection.
-//! So two lanes that dial each other at once see their links in the same order.
+//! An engine makes a link only under a claim in the runtime folder, which stands until the other has
+//! passed the link on. So two lanes that dial each other at once see their links in the same order.
+//!
+//! As a rule the dialled lane's engine makes it. An embedded one is paused with its client, so it
+//! publishes its lanes' cards, and a dialler that hears nothing makes the link from those.
 
 #![forbid(unsafe_code)]
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use corelane::abi::VERSION;
 use corelane::abi::address::{Address, LaneName};
@@ -25,6 +29,8 @@ use crate::plane::LaneKey;
 
 /// So many unsent notes mean that a sibling is paused. Dials are repeated, so they can be dropped.
 const BUSY: usize = 64;
+/// How long a sibling may leave a dial unanswered before it is taken to be paused.
+const SILENCE: Duration = Duration::from_millis(100);
 
 /// The forms of `Seek` and `Absent` never change, so that releases can name their versions.
 #[derive(Serialize, Deserialize)]
@@ -38,7 +44,11 @@ enum Note {
         dial: Dial,
     },
     /// Comes with the descriptors of a link for the lane `to`.
-    Join { to: Card, peer: Introduction },
+    Join {
+        engine: EngineId,
+        to: Card,
+        peer: Introduction,
+    },
     Absent {
         dial: Dial,
         reason: String,
@@ -57,6 +67,8 @@ pub(super) struct Siblings {
     channels: HashMap<u64, Channel>,
     /// The token of the connection that this engine made to each sibling.
     outgoing: HashMap<EngineId, u64>,
+    /// When each was first sent a dial that it has not answered.
+    silent_since: HashMap<EngineId, Instant>,
     spare: Spare,
 }
 
@@ -66,6 +78,7 @@ impl Siblings {
             folder,
             channels: HashMap::new(),
             outgoing: HashMap::new(),
+            silent_since: HashMap::new(),
             spare: Spare::new(),
         }
     }
@@ -73,13 +86,47 @@ impl Siblings {
 
 impl Control {
     pub(super) fn accept_siblings(&mut self) {
-        let token = self.new_token();
-        if let Some(siblings) = &mut self.siblings
+        while let token = self.new_token()
+            && let Some(siblings) = &mut self.siblings
             && let Some(socket) = siblings.spare.accept(&siblings.folder.listener.socket)
             && let Ok(channel) = Channel::new(socket, &self.poller, token)
         {
             siblings.channels.insert(token, channel);
         }
+    }
+
+    /// Passes on every link that a sibling has sent. Their far ends may be in use already.
+    pub(super) fn hear_all_siblings(&mut self) {
+        self.accept_siblings();
+        let tokens = self.siblings.iter().flat_map(|it| it.channels.keys());
+        for token in tokens.copied().collect::<Vec<_>>() {
+            self.hear_sibling(token);
+        }
+    }
+
+    /// Follows the opening of a lane, and goes before its closing.
+    pub(super) fn publish_lane(&mut self, lane: LaneKey, is_open: bool) {
+        // A daemon can be killed while its client lives, and would lose a link that it had not read.
+        let card = self
+            .card(lane)
+            .filter(|_| self.clients[&lane.client].is_embedded);
+        if let (Some(mut card), Some(siblings)) = (card, &mut self.siblings) {
+            card.address.host = None;
+            let text = serde_json::to_string(&(VERSION, &card)).ok();
+            (siblings.folder).publish_card(&card.address.lane, text.filter(|_| is_open));
+        }
+    }
+
+    /// The card of a lane whose engine has been silent for long.
+    fn card_if_paused(&mut self, engine: EngineId, name: &LaneName) -> Option<Card> {
+        let siblings = self.siblings.as_mut()?;
+        let since = siblings
+            .silent_since
+            .entry(engine)
+            .or_insert_with(Instant::now);
+        let text = (since.elapsed() >= SILENCE).then(|| siblings.folder.card(engine, name))??;
+        let (version, card): (u32, Card) = serde_json::from_str(&text).ok()?;
+        (version == VERSION).then_some(card)
     }
 
     /// Says whether the note is on its way.
@@ -93,7 +140,10 @@ impl Control {
                 .folder
                 .connect(engine)
                 .and_then(|socket| Channel::new(socket, &self.poller, token));
-            let Ok(channel) = channel else { return false };
+            let Ok(channel) = channel else {
+                siblings.silent_since.remove(&engine);
+                return false;
+            };
             siblings.channels.insert(token, channel);
             siblings.outgoing.insert(engine, token);
         }
@@ -119,6 +169,11 @@ impl Control {
             by: from.address.lane.clone(),
             address: address.clone(),
         };
+        if let Some(card) = self.card_if_paused(engine, &address.lane)
+            && self.link_with(engine, lane, &card, &dial) == Ok(true)
+        {
+            return true;
+        }
         let seek = Note::Seek {
             version: VERSION,
             engine: self.id,
@@ -139,7 +194,7 @@ impl Control {
             && let Some(channel) = siblings.channels.get(&token)
         {
             channel.flush();
-            // A note may bring sockets, or have some made.
+            // A note may bring sockets.
             let _guard = NoFork::begin();
             match channel.receive() {
                 Incoming::Message(note, fds) => self.take_note(note, fds),
@@ -148,12 +203,20 @@ impl Control {
                     channel.close();
                     siblings.channels.remove(&token);
                     siblings.outgoing.retain(|_, other| *other != token);
+                    (siblings.silent_since).retain(|it, _| siblings.outgoing.contains_key(it));
                 }
             }
         }
     }
 
     fn take_note(&mut self, note: Note, fds: Vec<OwnedFd>) {
+        if let Some(siblings) = &mut self.siblings {
+            let sender = match &note {
+                Note::Seek { engine, .. } | Note::Join { engine, .. } => Some(*engine),
+                Note::Absent { dial, .. } => siblings.folder.find(&dial.address.lane),
+            };
+            sender.map(|engine| siblings.silent_since.remove(&engine));
+        }
         match note {
             Note::Seek {
                 version: VERSION,
@@ -179,7 +242,10 @@ impl Control {
                 );
                 self.refuse_seek(engine, dial, reason, false);
             }
-            Note::Join { to, peer } => {
+            Note::Join { engine, to, peer } => {
+                if let Some(siblings) = &self.siblings {
+                    siblings.folder.release_link(engine, [to.id, peer.id]);
+                }
                 let is_it = |&lane: &LaneKey| {
                     self.is_own(lane) && self.card(lane).is_some_and(|card| card.id == to.id)
                 };
@@ -228,10 +294,7 @@ impl Control {
         let (lane, card) = lane
             .and_then(|lane| Some((lane, self.card(lane)?)))
             .ok_or_else(|| nobody(to, "on this host"))?;
-        if self.is_busy(lane) {
-            return Err(format!("{to} does not answer; it may be paused"));
-        }
-        if engine < self.id {
+        if !self.link_with(engine, lane, &from, dial)? {
             let seek = Note::Seek {
                 version: VERSION,
                 engine: self.id,
@@ -240,22 +303,44 @@ impl Control {
                 dial: dial.clone(),
             };
             self.tell_sibling(engine, &seek, Vec::new());
-            return Ok(());
+        }
+        Ok(())
+    }
+
+    /// Links `lane` with the lane `other` of `engine`. `Ok(false)` if that is for `engine` to do.
+    fn link_with(
+        &mut self,
+        engine: EngineId,
+        lane: LaneKey,
+        other: &Card,
+        dial: &Dial,
+    ) -> Result<bool, String> {
+        let (Some(card), Some(siblings)) = (self.card(lane), &self.siblings) else {
+            return Ok(true);
+        };
+        let name = &card.address.lane;
+        if self.is_busy(lane) {
+            return Err(format!("{name} does not answer; it may be paused"));
+        }
+        let _guard = NoFork::begin();
+        let [near, far] = direct_link().map_err(|cause| explain("open a link", &cause))?;
+        if !siblings.folder.claim_link(engine, [card.id, other.id]) {
+            return Ok(false);
         }
         let dialled_by = |name: &LaneName| (dial.by == *name).then(|| dial.address.clone());
-        let [near, far] = direct_link().map_err(|cause| explain("open a link", &cause))?;
         let joined = Reply::Joined {
             lane: lane.lane,
             side: Side::Near,
-            peer: from.introduction(dialled_by(to), true),
+            peer: other.introduction(dialled_by(name), true),
         };
         let join = Note::Join {
-            peer: card.introduction(dialled_by(&from.address.lane), true),
-            to: from,
+            engine: self.id,
+            peer: card.introduction(dialled_by(&other.address.lane), true),
+            to: other.clone(),
         };
         if self.tell_sibling(engine, &join, far) {
             self.clients[&lane.client].channel.send(&joined, near);
         }
-        Ok(())
+        Ok(true)
     }
 }

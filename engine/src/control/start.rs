@@ -117,6 +117,7 @@ impl Control {
             routes: Default::default(),
             kernel_queues: Default::default(),
             gda_receivers: Default::default(),
+            early_gda_offers: Default::default(),
             hosts: Default::default(),
             siblings: folder.map(Siblings::new),
             isolation,

@@ -9,7 +9,8 @@ use std::task::Poll;
 use corelane::abi::access::Terms;
 use corelane::abi::copier::Copier;
 use corelane_drivers::transport::{
-    AtomicDomain, CopyWork, Direction, Failure, Fault, Host, Region, RegionId, Rights, Transfer, Work,
+    AtomicDomain, CopyWork, Direction, Failure, Fault, Host, Region, RegionId, Rights, Transfer,
+    Work,
 };
 
 use super::ClientId;
@@ -42,7 +43,8 @@ impl Job {
     ) -> Poll<Result<(u64, Option<u64>), Fault>> {
         if let Some(fault) = self.stop {
             // The lane must not get its buffer back while its own service thread may write it.
-            let is_read = matches!(&self.transfer.work, Work::Copy(it) if it.direction == Direction::Read);
+            let is_read =
+                matches!(&self.transfer.work, Work::Copy(it) if it.direction == Direction::Read);
             return match &self.copier {
                 Some(copier) if is_read && copier.may_write_sink() => Poll::Pending,
                 _ => Poll::Ready(Err(fault)),
@@ -52,7 +54,12 @@ impl Job {
         let remote = &self.remote.memory;
         match &self.transfer.work {
             Work::Copy(copy) => copier
-                .step(copy.direction, [&copy.local.memory, remote], &copy.pieces, slice)
+                .step(
+                    copy.direction,
+                    [&copy.local.memory, remote],
+                    &copy.pieces,
+                    slice,
+                )
                 .map_ok(|step| (step.bytes, step.is_done.then_some(0))),
             Work::Atomic { offset, atomic, .. } => remote
                 .atomic(copier.ticket(), *offset, *atomic)

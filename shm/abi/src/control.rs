@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::address::{Address, LaneName};
 use super::device::{DeviceFacts, GpuWay};
 use super::duplex::Side;
-use super::process::Locator;
 use super::level::ThreadLevel;
+use super::process::Locator;
 use super::rights::{AtomicDomain, Rights};
 
 /// From a client.

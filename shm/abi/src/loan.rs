@@ -51,18 +51,17 @@ pub fn create() -> io::Result<OwnedFd> {
 }
 
 /// Opens one end. `peer` wakes the other end's service thread.
-pub fn open(
-    fd: BorrowedFd<'_>,
-    side: Side,
-    peer: Arc<Socket>,
-) -> io::Result<(Lending, Borrowing)> {
+pub fn open(fd: BorrowedFd<'_>, side: Side, peer: Arc<Socket>) -> io::Result<(Lending, Borrowing)> {
     let segment = Arc::new(Segment::map_sparse(fd, 2 * HALF, true)?);
     let part = |half: usize, offset| Part::new(Arc::clone(&segment), half * HALF + offset);
     let (mine, other) = (side as usize, 1 - side as usize);
     let stage = size_of::<Marks>();
     Ok((
         (Ledger(part(mine, 0)), Stage::within(part(mine, stage))),
-        (Ledger(part(other, 0)), Port::within(part(other, stage), peer)),
+        (
+            Ledger(part(other, 0)),
+            Port::within(part(other, stage), peer),
+        ),
     ))
 }
 
@@ -245,7 +244,10 @@ mod tests {
         };
         let table = Table::create(&name).unwrap();
         let view = Arc::new(TableView::open(table.as_fd(), &name).unwrap());
-        let (fd, socket) = (create().unwrap(), Arc::new(Socket::from(Socket::pair().unwrap().0)));
+        let (fd, socket) = (
+            create().unwrap(),
+            Arc::new(Socket::from(Socket::pair().unwrap().0)),
+        );
         let ((lender, _), _) = open(fd.as_fd(), Side::Near, Arc::clone(&socket)).unwrap();
         let (_, (borrower, _)) = open(fd.as_fd(), Side::Far, socket).unwrap();
         let terms = Terms {
@@ -267,7 +269,8 @@ mod tests {
             let outcome = loan.write_vectors(&[remote], |vectors| {
                 meanwhile();
                 // SAFETY: both vectors name live atomics.
-                let moved = unsafe { libc::process_vm_writev(libc::getpid(), &local, 1, vectors, 1, 0) };
+                let moved =
+                    unsafe { libc::process_vm_writev(libc::getpid(), &local, 1, vectors, 1, 0) };
                 usize::try_from(moved).map_err(|_| io::Error::last_os_error())
             });
             (outcome.map(Result::ok), target.load(SeqCst))

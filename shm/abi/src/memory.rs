@@ -302,7 +302,9 @@ impl Memory {
         atomic: Atomic,
     ) -> Poll<Result<u64, Fault>> {
         match &self.place {
-            Place::Foreign(it) => (it.port).atomic(ticket, it.id.ok_or(Fault::Denied)?, offset, atomic),
+            Place::Foreign(it) => {
+                (it.port).atomic(ticket, it.id.ok_or(Fault::Denied)?, offset, atomic)
+            }
             _ => Poll::Ready(self.atomic_here(offset, atomic)),
         }
     }

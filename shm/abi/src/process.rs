@@ -82,7 +82,11 @@ impl Locator {
             return Err(io::ErrorKind::NotFound.into());
         }
         let path = format!("/proc/thread-self/fd/{}", found.as_raw_fd());
-        Ok(fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?)
+        Ok(fs::open(
+            path,
+            OFlags::RDWR | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?)
     }
 
     /// Whether every thread of the client is seen to be stopped, and so in no system call.

@@ -132,7 +132,11 @@ impl Stage {
                 return Poll::Ready(());
             };
             is_attended.store(1, Relaxed);
-            if (slot.state.compare_exchange(number, SERVING, Acquire, Relaxed)).is_err() {
+            if (slot
+                .state
+                .compare_exchange(number, SERVING, Acquire, Relaxed))
+            .is_err()
+            {
                 continue;
             }
             let Poll::Ready(outcome) = Self::carry_out(slot, &admit) else {

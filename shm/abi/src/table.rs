@@ -55,7 +55,8 @@ impl Tag {
     fn slots(self, levels: u32) -> impl Iterator<Item = Slot> {
         (0..levels).flat_map(move |level| {
             let buckets = FIRST_BUCKETS << level;
-            let bucket = buckets - FIRST_BUCKETS + self.0.rotate_right(5 * level) as usize % buckets;
+            let bucket =
+                buckets - FIRST_BUCKETS + self.0.rotate_right(5 * level) as usize % buckets;
             (bucket * BUCKET..(bucket + 1) * BUCKET).map(Slot)
         })
     }

@@ -201,7 +201,9 @@ impl Worker {
             self.end_direct(index, token, outcome);
             moved = true;
         }
-        if position > 0 && let Some(direct) = self.direct(index) {
+        if position > 0
+            && let Some(direct) = self.direct(index)
+        {
             direct.waiting.clear();
         }
         moved

@@ -101,7 +101,9 @@ impl Worker {
         let source = source.filter(|(region, _)| {
             region.is_live_in(&self.context) && (has_ticket || !way.is_direct())
         });
-        let (region, offset) = source.map_or((0, 0), |(region, at)| (region.offer_id(), at as u64));
+        let (region, offset) = source.map_or((0, 0), |(region, at)| {
+            (region.offer_id(way.is_direct()), at as u64)
+        });
         let offer = Offer {
             token: token.into(),
             len: (pending.message_len() as u64).into(),

@@ -65,7 +65,10 @@ impl Context {
         let token = state.new_token();
         let channel = Channel::new(socket, &self.poller, token).map_err(failed)?;
         channel.send(&Request::Hello { version: VERSION }, Vec::new());
-        channel.send(&Request::Attach(self.identity.clone()), vec![stage_fd, table]);
+        channel.send(
+            &Request::Attach(self.identity.clone()),
+            vec![stage_fd, table],
+        );
         // Regions go first, so that a peer that finds a lane also finds its keys working.
         state.regions.present_all(&channel);
         for (&lane, entry) in &state.lanes {
@@ -124,7 +127,10 @@ impl Context {
             };
             let wake = || engine.wakers.values().for_each(Waker::wake);
             let served = engine.stage.serve_some(admit, wake);
-            state.regions.unfinished.extend(served.is_pending().then_some(token));
+            state
+                .regions
+                .unfinished
+                .extend(served.is_pending().then_some(token));
         }
     }
 

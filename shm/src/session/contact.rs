@@ -171,7 +171,10 @@ impl Context {
             })
         };
         let served = contact.stage.serve_some(admit, || contact.waker.wake());
-        state.regions.unfinished.extend(served.is_pending().then_some(token));
+        state
+            .regions
+            .unfinished
+            .extend(served.is_pending().then_some(token));
     }
 
     fn answer(&self, regions: &Regions, tag: Tag, claim: Claim) -> Poll<(Word, Vec<OwnedFd>)> {

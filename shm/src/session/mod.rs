@@ -34,10 +34,10 @@ use crate::abi::folder;
 use crate::abi::fork::Birthplace;
 use crate::abi::inline::InlineCore;
 use crate::abi::poller::Poller;
-use crate::abi::record::MAX_DEPTH;
-use crate::lane::Progress;
 use crate::abi::process::{Descriptor, Locator};
+use crate::abi::record::MAX_DEPTH;
 use crate::abi::table::{Table, Tag};
+use crate::lane::Progress;
 use crate::{Error, ErrorKind, Options, Result, ThreadLevel};
 use attachment::Attachment;
 use contact::Contact;
@@ -220,12 +220,12 @@ impl Context {
             );
             return Err(Error::new(ErrorKind::InvalidInput, why));
         }
-        
+
         let cookie = Box::new(random()?);
         let cookie_address = (&raw const *cookie).expose_provenance() as u64;
         let failed = |cause| Error::system("attach", cause);
         let poller = Arc::new(Poller::new().map_err(failed)?);
-let table = Table::create(&name).map_err(failed)?;
+        let table = Table::create(&name).map_err(failed)?;
         let locator = Locator {
             pid: process::id() as i32,
             table: Descriptor::of(table.as_fd()).map_err(failed)?,

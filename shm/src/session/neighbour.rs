@@ -88,7 +88,8 @@ impl Grant {
             })
             .ok()?;
         let opening = Arc::new(Opening { memory, _hold });
-        self.channel.send(&Word::Opened { tag: self.tag }, Vec::new());
+        self.channel
+            .send(&Word::Opened { tag: self.tag }, Vec::new());
         ipc.openings.push(Arc::clone(&opening));
         Some(opening)
     }
@@ -287,7 +288,9 @@ impl Neighbour {
         if pid.is_none() {
             DENIED.call_once(|| {
                 let name = &self.name;
-                tracing::info!("process_vm_readv cannot reach {name}; its foreign memory is staged");
+                tracing::info!(
+                    "process_vm_readv cannot reach {name}; its foreign memory is staged"
+                );
             });
         }
         pid

@@ -124,7 +124,9 @@ impl Regions {
         for entry in self.entries.values_mut() {
             entry.verdict.get_or_insert(Ok(()));
         }
-        self.all().into_iter().for_each(|id| self.release_by_engine(id));
+        self.all()
+            .into_iter()
+            .for_each(|id| self.release_by_engine(id));
     }
 
     fn all(&self) -> Vec<u128> {
@@ -300,7 +302,12 @@ impl Context {
         drop(self.enter()?);
         let is_gone = |state: &State| (!state.regions.entries.contains_key(&id)).then_some(());
         self.wait(self.patience, is_gone).ok_or_else(|| {
-            let by_engine = self.lock().regions.entries.get(&id).map(|it| it.is_with_engine);
+            let by_engine = self
+                .lock()
+                .regions
+                .entries
+                .get(&id)
+                .map(|it| it.is_with_engine);
             let who = match by_engine {
                 Some(true) => "the engine, or another that it lent the region to,",
                 _ => "a peer that is in the middle of a write, or has it open through CUDA IPC,",

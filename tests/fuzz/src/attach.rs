@@ -24,7 +24,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let address = |text| Address::parse(text, HERE).expect("an address");
     let register = |id, place| {
         Request::Register(Registration {
-        awaits_stream: false,
+            awaits_stream: false,
             id,
             offer_id: id + 1,
             len: 4096,

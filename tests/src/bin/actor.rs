@@ -1,17 +1,20 @@
 //! A peer in a process of its own, for tests that kill, pause or confine one.
 //!
-//! `actor NAME direct|engine` attaches and answers messages by their tags; see
+//! `actor NAME direct|engine|embedded` attaches and answers messages by their tags; see
 //! `corelane_tests::actor`.
 
 use corelane::{Client, Filter, Key, Op, Options, Piece, Received, Region};
+use corelane_engine::{Config, Engine};
 use corelane_tests::actor::{ECHO, FORK, KEYS, READ, REGION_LEN, SCRIBBLE};
 
 fn main() -> corelane::Result<()> {
     let args: Vec<_> = std::env::args().collect();
-    let client: Client = Options::new()
-        .name(&args[1])
-        .direct(args[2] == "direct")
-        .attach()?;
+    let options = Options::new().name(&args[1]).direct(args[2] != "engine");
+    let engine = (args[2] == "embedded").then(|| Engine::embedded(&Config::default()).unwrap());
+    let client: Client = match &engine {
+        Some(engine) => engine.attach(&options)?,
+        None => options.attach()?,
+    };
     let regions = [
         client.alloc(REGION_LEN)?,
         client.register(vec![0; REGION_LEN])?,
@@ -51,7 +54,10 @@ fn answer(
                 client.run(Op::read(&peer, &regions[0], &key, whole))?;
             } else {
                 regions[0].bytes().fill(1);
-                while client.run(Op::write(&peer, &regions[0], &key, whole)).is_ok() {}
+                while client
+                    .run(Op::write(&peer, &regions[0], &key, whole))
+                    .is_ok()
+                {}
             }
             client.send(&peer, tag, b"")
         }

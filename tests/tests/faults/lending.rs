@@ -56,7 +56,11 @@ fn mapped_regions(pid: u32) -> usize {
 }
 
 fn both_kinds(client: &Client) -> [Region; 2] {
-    [client.alloc(REGION_LEN), client.register(vec![0; REGION_LEN])].map(Result::unwrap)
+    [
+        client.alloc(REGION_LEN),
+        client.register(vec![0; REGION_LEN]),
+    ]
+    .map(Result::unwrap)
 }
 
 fn have_read(me: &Client, peer: &Peer, region: &Region) {
@@ -82,6 +86,30 @@ fn a_paused_owner_is_read_and_written_at_first_contact() {
     }
     let stale = me.run(Op::read(&peer, &local, &local.key(), WHOLE));
     assert_eq!(stale.unwrap_err().kind(), ErrorKind::BadKey);
+}
+
+#[test]
+fn an_owner_that_is_paused_with_its_embedded_engine_is_reached_too() {
+    let daemon = Site::new().start();
+    let owner = Process::spawn(
+        daemon
+            .apply(&mut Command::new(ACTOR))
+            .args(["owner", "embedded"]),
+    );
+    let keys = keys_of(&daemon, "owner");
+    owner.pause();
+    let me = client(&daemon, "me");
+    let (peer, local) = (me.peer("owner").unwrap(), me.alloc(REGION_LEN).unwrap());
+    for key in &keys {
+        write_and_read_back(&me, &peer, &local, key, 3);
+    }
+    me.send(&peer, ECHO, b"sent meanwhile").unwrap();
+    owner.signal(Signal::CONT);
+    assert_eq!(
+        me.recv(Filter::any().from(&peer)).unwrap().data,
+        b"sent meanwhile"
+    );
+    echo(&me, &peer);
 }
 
 #[test]
@@ -117,7 +145,10 @@ fn work_that_waits_for_an_owner_holds_up_only_its_region_and_a_flush() {
     assert_eq!(next(), Some((read, Ok(()))));
     assert!(me.wait(Duration::from_millis(20)).is_none());
     owner.signal(Signal::CONT);
-    assert_eq!([next(), next()], [atomic, flush].map(|id| Some((id, Ok(())))));
+    assert_eq!(
+        [next(), next()],
+        [atomic, flush].map(|id| Some((id, Ok(()))))
+    );
 }
 
 #[test]
@@ -216,7 +247,10 @@ fn memory_that_cannot_be_read_is_refused_with_the_remedy() {
             mprotect(start.byte_add(len / 2), 1, MprotectFlags::empty()).unwrap();
             let error = register().unwrap_err();
             assert_eq!(error.kind(), ErrorKind::InvalidInput);
-            assert!(error.to_string().contains("corelane_gpu::enable"), "{error}");
+            assert!(
+                error.to_string().contains("corelane_gpu::enable"),
+                "{error}"
+            );
         }
     }
 }

@@ -242,23 +242,20 @@ fn an_atomic_that_finds_no_room_on_the_gpu_fails_and_is_never_applied() {
 
 #[test]
 fn a_long_list_is_cut_into_batches_that_a_driver_survives() {
-    on(two_gpus,
-        || {
-            application::set_device(0);
-            let tensor = Tensor::new(&[0; 120_000]);
-            let piece = |at| Piece {
-                local: at,
-                remote: 2 * at,
-                len: 1,
-            };
-            let pieces: Vec<_> = (0..60_000).map(piece).collect();
-            let mut ones = vec![1; 60_000];
-            let copied =
-                slice(&tensor, 0).copy(Direction::Write, ones.as_mut_slice().into(), &pieces);
-            assert_eq!(copied, Ok(()));
-            assert!(tensor.bytes() == [1, 0].repeat(60_000));
-        },
-    );
+    on(two_gpus, || {
+        application::set_device(0);
+        let tensor = Tensor::new(&[0; 120_000]);
+        let piece = |at| Piece {
+            local: at,
+            remote: 2 * at,
+            len: 1,
+        };
+        let pieces: Vec<_> = (0..60_000).map(piece).collect();
+        let mut ones = vec![1; 60_000];
+        let copied = slice(&tensor, 0).copy(Direction::Write, ones.as_mut_slice().into(), &pieces);
+        assert_eq!(copied, Ok(()));
+        assert!(tensor.bytes() == [1, 0].repeat(60_000));
+    });
 }
 
 #[test]

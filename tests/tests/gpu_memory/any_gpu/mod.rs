@@ -50,8 +50,14 @@ enum Path {
 
 impl Path {
     fn all() -> impl Iterator<Item = Self> {
-        let all = [Self::Ipc, Self::StagedByTheEngine, Self::StagedOverTcp, Self::Nic];
-        all.into_iter().filter(|&path| path != Self::Nic || !is_real())
+        let all = [
+            Self::Ipc,
+            Self::StagedByTheEngine,
+            Self::StagedOverTcp,
+            Self::Nic,
+        ];
+        all.into_iter()
+            .filter(|&path| path != Self::Nic || !is_real())
     }
 }
 

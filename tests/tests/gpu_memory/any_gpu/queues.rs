@@ -14,10 +14,23 @@ fn kernels_that_fill_the_gpu_still_get_their_data_and_signals() {
     }
     anywhere(|| {
         // More blocks than any GPU holds at once.
-        let job = Exercise { warps: 8192, per_warp: true, rounds: 1, words: 32, signal_every: 1 };
+        let job = Exercise {
+            warps: 8192,
+            per_warp: true,
+            rounds: 1,
+            words: 32,
+            signal_every: 1,
+        };
         for path in [Path::StagedOverTcp, Path::StagedByTheEngine, Path::Ipc] {
-            let (Pair { near, far, .. }, context) = (&Pair::new(path), Context::borrow(None).unwrap());
-            let trial = Trial::new(&context, job, [near, far], QueueOptions::new(), PATIENCE / 12);
+            let (Pair { near, far, .. }, context) =
+                (&Pair::new(path), Context::borrow(None).unwrap());
+            let trial = Trial::new(
+                &context,
+                job,
+                [near, far],
+                QueueOptions::new(),
+                PATIENCE / 12,
+            );
             assert_eq!(trial.unwrap().send_and_check(1, 1), Ok(0), "{path:?}");
         }
     });
