@@ -109,3 +109,16 @@ def waiter(flights: Flights, ticket: int, id: int) -> Waiter:
             "another event loop awaits this lane; open a lane for each loop"
         )
     return watch.add(ticket, id)
+
+
+def put_back_soon(flights: Flights) -> None:
+    """Lets the other tasks that were cancelled with this one give up their messages first."""
+
+    def put_back() -> None:
+        with suppress(Error):
+            flights.put_back()
+
+    try:
+        asyncio.get_running_loop().call_soon(put_back)
+    except RuntimeError:
+        put_back()

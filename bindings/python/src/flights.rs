@@ -11,7 +11,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use corelane::{Completion, Error, Op, OpId};
+use corelane::{Completion, Error, Op, OpId, Peer};
 use corelane_dynamic::{AnyLane, Turn, on_lane};
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
@@ -31,6 +31,14 @@ const LONG_COPY: u64 = 64 << 10;
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A message that a cancelled receive has given up.
+pub struct Returned {
+    pub peer: Peer,
+    pub tag: u64,
+    pub arrival: u64,
+    pub data: Vec<u8>,
 }
 
 /// An operation that the lane has accepted.
@@ -63,6 +71,7 @@ struct Lead {
 pub struct Flights {
     open: Mutex<Option<Arc<Open>>>,
     tickets: AtomicU64,
+    returned: Mutex<Vec<Returned>>,
     lead: Mutex<Lead>,
     stepped_down: Condvar,
     bell: OwnedFd,
@@ -82,6 +91,7 @@ impl Flights {
         Ok(Self {
             open: Mutex::new(Some(Arc::new(Open { lane, flights }))),
             tickets: 0.into(),
+            returned: Mutex::default(),
             lead: Mutex::default(),
             stepped_down: Condvar::new(),
             bell: bell.map_err(std::io::Error::from)?,
@@ -115,6 +125,7 @@ impl Flights {
         memory: Option<&Arc<Memory>>,
         describe: impl Fn() -> Op<'a>,
     ) -> PyResult<Posted> {
+        self.put_back(py)?;
         let ticket = self.tickets.fetch_add(1, Relaxed);
         let outcome = Arc::new(Outcome::new(kind));
         let attempt = || {
@@ -215,6 +226,11 @@ impl Flights {
         }
         Ok(())
     }
+
+    /// Keeps a message until [`Flights::put_back`].
+    pub fn give_up(&self, message: Returned) {
+        lock(&self.returned).push(message);
+    }
 }
 
 impl Drop for Flights {
@@ -259,6 +275,21 @@ impl Flights {
     pub fn stop(&self, py: Python<'_>, id: u64) -> PyResult<()> {
         let cancel = |turn: &Turn<'_>| Ok(on_lane!(turn, |lane| lane.cancel(id.into())));
         self.with(py, cancel).map(drop)
+    }
+
+    /// Offers the messages that receives have given up to the other receives, oldest first.
+    pub fn put_back(&self, py: Python<'_>) -> PyResult<()> {
+        if lock(&self.returned).is_empty() {
+            return Ok(());
+        }
+        self.with(py, |turn| {
+            let mut returned = mem::take(&mut *lock(&self.returned));
+            returned.sort_by_key(|message| message.arrival);
+            for it in returned {
+                on_lane!(turn, |lane| lane.unreceive(&it.peer, it.tag, it.arrival, it.data)).map_err(raise)?;
+            }
+            Ok(())
+        })
     }
 
     /// Starts an event loop's watch, and gives the descriptors on which it must call `look`.

@@ -69,7 +69,8 @@ impl Lane {
         let describe = || timeout.into_iter().fold(describe(), Op::timeout);
         let memory = place.and_then(Place::memory);
         let posted = self.flights.get().post(py, kind, bytes, memory, describe)?;
-        Operation::new(self.flights.bind(py), posted)
+        let into = place.filter(|_| kind == Kind::Recv).cloned();
+        Operation::new(self.flights.bind(py), posted, into)
     }
 
     fn transfer(

@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::mem;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -14,11 +16,12 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyGenericAlias, PyType};
 
 use crate::errors::{in_destructor, raise};
-use crate::flights::{Flights, Posted};
+use crate::flights::{Flights, Posted, Returned, lock};
 use crate::lane::duration;
 use crate::outcome::{Ended, Kind};
 use crate::package::{LOOP, UNSTARTED, running_loop};
 use crate::peer::Peer;
+use crate::place::Place;
 
 /// A message or a notification.
 #[pyclass(module = "corelane", frozen, get_all)]
@@ -41,24 +44,44 @@ impl Message {
     }
 }
 
+/// Whose an operation's result is.
+enum Claim {
+    /// Nobody's yet, so a receive can still give its message up.
+    Open {
+        into: Option<Place>,
+        /// Whether a wait has timed out, after which dropping a receive cancels it.
+        was_left: bool,
+    },
+    /// The application's, which has seen the operation end.
+    Seen,
+    /// The message has gone back to the lane, for the next receive.
+    Returned,
+}
+
 /// Work that has been posted. Call `wait`, `await` it, or make a task of it. Dropping it does not
 /// stop the work, whose failure is then logged.
 #[pyclass(module = "corelane", frozen)]
 pub struct Operation {
     flights: Py<Flights>,
     posted: Posted,
-    /// Whether a wait has timed out, after which dropping a receive cancels it.
-    was_left: AtomicBool,
+    claim: Mutex<Claim>,
     is_awaited: AtomicBool,
 }
 
 impl Operation {
-    pub fn new(flights: &Bound<'_, Flights>, posted: Posted) -> PyResult<Py<Self>> {
+    pub fn new(
+        flights: &Bound<'_, Flights>,
+        posted: Posted,
+        into: Option<Place>,
+    ) -> PyResult<Py<Self>> {
         let (py, kind) = (flights.py(), posted.outcome.kind);
         let operation = Self {
             flights: flights.clone().unbind(),
             posted,
-            was_left: false.into(),
+            claim: Mutex::new(Claim::Open {
+                into,
+                was_left: false,
+            }),
             is_awaited: false.into(),
         };
         let operation = Py::new(py, operation)?;
@@ -74,13 +97,30 @@ impl Operation {
     /// Makes progress unless the operation has ended, and gives its end if it has.
     fn poll(&self, py: Python<'_>) -> PyResult<Option<&Ended>> {
         if self.posted.outcome.get().is_none() {
+            self.flights.get().put_back(py)?;
             self.flights.get().poll(py)?;
         }
         Ok(self.posted.outcome.get())
     }
 
+    /// Makes an ended operation's result the application's, and says whether it still has one.
+    fn claim(&self) -> bool {
+        let mut claim = lock(&self.claim);
+        if let Claim::Returned = *claim {
+            return false;
+        }
+        let earlier = mem::replace(&mut *claim, Claim::Seen);
+        // Freeing its memory can run Python code.
+        drop(claim);
+        drop(earlier);
+        true
+    }
+
     fn result(&self, py: Python<'_>, ended: &Ended) -> PyResult<Py<PyAny>> {
         self.posted.outcome.never_log();
+        if !self.claim() {
+            return Err(raise(Error::from(ErrorKind::Cancelled)));
+        }
         ended.result.clone().map_err(raise)?;
         match self.posted.outcome.kind {
             Kind::Atomic => ended.value.into_py_any(py),
@@ -103,16 +143,53 @@ impl Operation {
         }
     }
 
-    /// Stops the operation and waits for its end.
-    ///
-    /// This blocks the event loop. `gather` ends its caller's task as soon as one child has ended, so
-    /// a child that yielded here could still be writing memory that the caller has given away.
-    fn abandon(&self, py: Python<'_>) -> PyResult<()> {
+    /// Stops the operation and waits for its end. Says whether it gave up a message, which
+    /// [`Flights::put_back`] then passes on.
+    fn abandon(&self, py: Python<'_>) -> PyResult<bool> {
         let (flights, outcome) = (self.flights.get(), &self.posted.outcome);
         self.request_stop(py)?;
-        while outcome.get().is_none() {
+        let ended = loop {
+            if let Some(ended) = outcome.get() {
+                break ended;
+            }
             py.check_signals()?;
             flights.wait_a_while(py, outcome, Duration::MAX)?;
+        };
+        let (Kind::Recv, Ok(()), Some(peer)) = (outcome.kind, &ended.result, &ended.peer) else {
+            return Ok(false);
+        };
+        // Only a thread that may use the lane may change what it holds.
+        flights.with(py, |_| Ok(()))?;
+        let mut claim = lock(&self.claim);
+        let Claim::Open { into, .. } = &*claim else {
+            return Ok(false);
+        };
+        flights.give_up(Returned {
+            peer: peer.clone(),
+            tag: ended.tag,
+            arrival: ended.arrival,
+            data: match into {
+                Some(place) => place.read(ended.len)?,
+                None => ended.data.clone().unwrap_or_default(),
+            },
+        });
+        let earlier = mem::replace(&mut *claim, Claim::Returned);
+        drop(claim);
+        drop(earlier);
+        Ok(true)
+    }
+
+    fn abandon_now(&self, py: Python<'_>) -> PyResult<()> {
+        self.abandon(py)?;
+        self.flights.get().put_back(py)
+    }
+
+    /// This blocks the event loop. `gather` ends its caller's task as soon as one child has ended, so
+    /// a child that yielded here could still be writing memory that the caller has given away.
+    fn abandon_for_task(&self, py: Python<'_>) -> PyResult<()> {
+        if self.abandon(py)? {
+            LOOP.get(py)?
+                .call_method1(intern!(py, "put_back_soon"), (&self.flights,))?;
         }
         Ok(())
     }
@@ -160,13 +237,15 @@ impl Operation {
         loop {
             // First, since a result that is given with a signal pending is lost to the caller.
             if let Err(signal) = py.check_signals() {
-                return Err(interrupted(py, signal, self.abandon(py)));
+                return Err(interrupted(py, signal, self.abandon_now(py)));
             }
             if let Some(ended) = outcome.get() {
                 return self.result(py, ended);
             }
             if left.is_zero() {
-                self.was_left.store(true, Relaxed);
+                if let Claim::Open { was_left, .. } = &mut *lock(&self.claim) {
+                    *was_left = true;
+                }
                 let why =
                     "the wait timed out; the operation goes on, to be waited for or cancelled";
                 let error = raise(Error::new(ErrorKind::TimedOut, why));
@@ -174,23 +253,24 @@ impl Operation {
                 return Err(error);
             }
             left = deadline.map_or(left, |it| it.saturating_duration_since(Instant::now()));
+            flights.put_back(py)?;
             flights.wait_a_while(py, outcome, left)?;
         }
     }
 
     /// Makes progress, and says whether the operation has ended.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
-        Ok(self.poll(py)?.is_some())
+        Ok(self.poll(py)?.inspect(|_| _ = self.claim()).is_some())
     }
 
     /// Stops the operation. It still ends: with CancelledError, or as it would have if that was too
-    /// late.
+    /// late. A receive's message goes to the next receive, unless `done` or a wait has reported it.
     fn cancel(&self, py: Python<'_>) -> PyResult<()> {
         if self.flights.get().is_closed() {
             return Ok(());
         }
         if self.posted.outcome.kind == Kind::Recv {
-            return self.abandon(py);
+            return self.abandon_now(py);
         }
         self.request_stop(py)?;
         self.poll(py).map(drop)
@@ -213,12 +293,12 @@ impl Operation {
         let py = exception.py();
         let instance = value.filter(|value| value.is_instance_of::<PyBaseException>());
         let cause = PyErr::from_value(instance.unwrap_or(exception));
-        Err(interrupted(py, cause, self.abandon(py)))
+        Err(interrupted(py, cause, self.abandon_for_task(py)))
     }
 
     fn close(&self, py: Python<'_>) {
         // On a closed lane there is nothing left to stop.
-        let _ = self.abandon(py);
+        let _ = self.abandon_for_task(py);
     }
 
     #[getter]
@@ -243,7 +323,7 @@ impl Operation {
 /// `recv().wait(timeout=…)` leaves a receive that nobody can wait for, which would swallow a message.
 impl Drop for Operation {
     fn drop(&mut self) {
-        let was_left = self.was_left.load(Relaxed);
+        let was_left = matches!(*lock(&self.claim), Claim::Open { was_left: true, .. });
         if was_left && self.posted.outcome.kind == Kind::Recv {
             in_destructor(|py| drop(self.cancel(py)));
         }

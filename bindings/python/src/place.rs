@@ -5,7 +5,7 @@ use std::sync::Arc;
 use corelane::Buffer;
 use pyo3::prelude::*;
 
-use crate::errors::invalid;
+use crate::errors::{invalid, raise};
 use crate::memory::Memory;
 use crate::region::Region;
 
@@ -42,5 +42,15 @@ impl Place {
             // SAFETY: the caller's promise, and `of` checked that the memory can be written.
             Self::Memory(memory) => unsafe { Buffer::from_raw(memory.start(), memory.len) },
         }
+    }
+
+    /// A copy of the first `len` bytes.
+    pub fn read(&self, len: usize) -> PyResult<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        match self {
+            Self::Region(region) => region.read(0, &mut bytes).map_err(raise)?,
+            Self::Memory(memory) => memory.view().read(0, &mut bytes),
+        }
+        Ok(bytes)
     }
 }

@@ -78,7 +78,7 @@ class Arguments(Pair):
                 invalid, "page_size", corelane.page_list, [], [], size
             )
         self.assertRaises(TypeError, corelane.page_list, [1], [1], 0.5)
-        for depth in (-1,):
+        for depth in (0, -1, 65537):
             self.assertRaisesRegex(invalid, "depth", corelane.attach, depth=depth)
         for timeout in (-1e-9, float("nan"), -float("inf")):
             for call in (corelane.attach, self.a.recv, self.a.recv().wait):

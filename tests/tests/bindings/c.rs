@@ -71,13 +71,14 @@ cases! {
     structs_of_older_and_newer_releases_are_understood: "other_releases",
     single_mode_refuses_another_thread: "single",
     single_mode_refuses_a_thread_with_an_ended_threads_id: "single_after_its_thread",
+    nothing_writes_a_freed_region: "freed_region",
     serialized_mode_refuses_overlapping_calls: "serialized",
     a_forked_child_is_refused_and_attaches_anew: "forked",
 }
 
 #[test]
 fn completed_sends_survive_an_exit_without_detaching() {
-    case("exits");
+    assert_eq!(case("exits"), "");
 }
 
 #[test]

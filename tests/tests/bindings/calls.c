@@ -168,6 +168,7 @@ static void bad_arguments(void) {
     FAILS(corelane_attach(OPTIONS(.name = "\xff"), &client), INVALID_INPUT, "UTF-8");
     FAILS(corelane_attach(OPTIONS(.idle = 9), &client), INVALID_INPUT, "idle");
     FAILS(corelane_attach(OPTIONS(.engine = CORELANE_ENGINE_DAEMON, .socket = "absent"), &client), NO_ENGINE, "absent");
+    FAILS(corelane_attach(OPTIONS(.depth = 65537), &client), INVALID_INPUT, "depth");
     FAILS(corelane_attach(OPTIONS(.timeout_ns = -5), &client), INVALID_INPUT, "negative");
     const char *settings[] = {"select.transport=tcp", NULL};
     FAILS(corelane_attach(OPTIONS(.settings = settings), &client), BAD_CONFIG, "select.transports");
