@@ -5,11 +5,14 @@ use std::mem::MaybeUninit;
 use std::time::Duration;
 use std::{ptr, slice};
 
-use corelane::View;
+use corelane::{Stream, View};
 use corelane_dynamic::Failure;
 
 /// As a time-out: none. Other values above `INT64_MAX` are refused, as negative.
 pub const CORELANE_FOREVER: u64 = 0xFFFF_FFFF_FFFF_FFFF;
+
+/// In the `flags` of an operation or a region: wait for no CUDA stream.
+pub const CORELANE_NO_STREAM: u32 = 2;
 
 /// No release's struct is longer, so a greater `size` was never set.
 const LONGEST_STRUCT: usize = 4096;
@@ -53,6 +56,18 @@ fn negative(nanoseconds: u64) -> Failure {
         "timeout_ns cannot be negative, as {} is; CORELANE_FOREVER means none",
         nanoseconds as i64
     ))
+}
+
+#[inline(always)]
+pub(crate) fn stream(handle: *mut c_void, flags: u32) -> Result<Stream, Failure> {
+    match (handle.addr(), flags & CORELANE_NO_STREAM != 0) {
+        (0, false) => Ok(Stream::Default),
+        (0, true) => Ok(Stream::Unordered),
+        (_, false) => Ok(Stream::Cuda(handle.expose_provenance())),
+        (_, true) => Err(Failure::invalid(
+            "a stream is named, and flags has CORELANE_NO_STREAM",
+        )),
+    }
 }
 
 /// # Safety

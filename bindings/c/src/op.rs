@@ -7,7 +7,7 @@ use std::slice;
 use corelane::{Buffer, Error, ErrorKind, Filter, Key, Op, Piece};
 use corelane_dynamic::{Failure, on_lane};
 
-use crate::arguments::{array, duration, given, grown, view};
+use crate::arguments::{CORELANE_NO_STREAM, array, duration, given, grown, stream, view};
 use crate::client::{corelane_lane, enter};
 use crate::completion::{conclude, corelane_completion};
 use crate::peer::corelane_peer;
@@ -61,7 +61,7 @@ pub struct corelane_op {
     pub size: usize,
     /// `CORELANE_OP_*`.
     pub kind: u32,
-    /// `CORELANE_NOTIFY`, or 0.
+    /// Any of `CORELANE_NOTIFY` and `CORELANE_NO_STREAM`.
     pub flags: u32,
     /// The other end.
     pub peer: *const corelane_peer,
@@ -91,6 +91,9 @@ pub struct corelane_op {
     pub timeout_ns: u64,
     /// Comes back in the completion.
     pub context: u64,
+    /// A `cudaStream_t`, whose work so far must end before this starts; the post does not wait. By
+    /// default an operation on GPU memory follows the default streams of that memory's context.
+    pub stream: *mut c_void,
 }
 
 pub(crate) fn filter(peer: Option<&corelane_peer>, tag: u64, ignore: u64) -> Filter<'_> {
@@ -159,13 +162,14 @@ impl Described {
             CORELANE_OP_FLUSH => Op::flush(peer()?),
             other => return Err(Failure::invalid(format!("op.kind cannot be {other}"))),
         };
-        let op = match it.flags {
+        let op = op.stream(stream(it.stream, it.flags)?);
+        let op = match it.flags & !CORELANE_NO_STREAM {
             0 => op,
             CORELANE_NOTIFY => {
                 // SAFETY: the promise made to `new`.
                 op.notify(it.tag, unsafe { view(it.data, it.len, "op.data")? })
             }
-            other => return Err(Failure::invalid(format!("op.flags cannot be {other}"))),
+            _ => return Err(Failure::invalid(format!("op.flags cannot be {}", it.flags))),
         };
         Ok(match it.timeout_ns {
             0 => op.context(it.context),

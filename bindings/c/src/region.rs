@@ -7,7 +7,7 @@ use std::ptr;
 use corelane::{AtomicDomain, Key, Region, RegionOptions, Rights};
 use corelane_dynamic::{Failure, on_lane};
 
-use crate::arguments::{self, array, c_string, given, hand_out, utf8};
+use crate::arguments::{self, CORELANE_NO_STREAM, array, c_string, given, hand_out, stream, utf8};
 use crate::client::{corelane_client, enter_client};
 use crate::status::{corelane_status, guarded};
 
@@ -27,6 +27,11 @@ pub struct corelane_region_options {
     pub denied: u64,
     /// The NIC that carries out atomics, such as "mlx5_0". By default the CPU does.
     pub atomic_nic: *const c_char,
+    /// A `cudaStream_t`, whose work so far must end before a peer touches this GPU memory;
+    /// registering does not wait. By default it is the default streams of the memory's context.
+    pub stream: *mut c_void,
+    /// `CORELANE_NO_STREAM`, or 0.
+    pub flags: u64,
 }
 
 /// What a peer needs to reach a region. Copy or send the whole struct, or its `len` bytes, which
@@ -78,7 +83,15 @@ unsafe fn read_options(options: *const corelane_region_options) -> Result<Region
         Some(nic) => AtomicDomain::Nic(utf8(nic, "options.atomic_nic")?.into()),
         None => AtomicDomain::Cpu,
     };
-    Ok(RegionOptions::new().rights(rights).atomic_domain(domain))
+    if options.flags & !u64::from(CORELANE_NO_STREAM) != 0 {
+        let why = format!("options.flags cannot be {}", options.flags);
+        return Err(Failure::invalid(why));
+    }
+    let stream = stream(options.stream, options.flags as u32)?;
+    Ok(RegionOptions::new()
+        .rights(rights)
+        .atomic_domain(domain)
+        .stream(stream))
 }
 
 /// Allocates a zeroed region of shared memory, the fastest kind. `options` may be null.

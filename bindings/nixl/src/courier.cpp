@@ -89,7 +89,12 @@ void Courier::remove_region(Region &region) {
     std::unique_lock lock(mutex);
     corelane_region *handle = std::exchange(region.handle, nullptr);
     lock.unlock();
-    require(corelane_region_free(handle));
+    // NIXL ignores a failure here, and its caller then frees the memory. So this cannot give up.
+    corelane_status status;
+    while ((status = corelane_region_free(handle)) == CORELANE_TIMED_OUT) {
+        report(std::string("still waiting to deregister memory: ") + corelane_last_error());
+    }
+    require(status);
 }
 
 std::optional<corelane_status> Courier::start(const std::shared_ptr<Transfer> &transfer,

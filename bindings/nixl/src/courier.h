@@ -73,6 +73,7 @@ public:
     Peer peer_at(const std::string &address);
 
     std::shared_ptr<Region> add_region(uintptr_t start, size_t len);
+    // Returns once nothing can touch the memory, however long a paused process delays that.
     void remove_region(Region &region);
 
     // These two give the transfer's status, or nothing while it is under way.

@@ -31,6 +31,8 @@ class _CudaArray(Protocol):
 
 _Memory: TypeAlias = Buffer | _Tensor | _CudaArray
 _Pages: TypeAlias = ArrayLike | _Tensor
+# A stream of PyTorch's or CuPy's, anything with __cuda_stream__, a handle, or False.
+_Stream: TypeAlias = object
 _ThreadMode: TypeAlias = Literal["single", "serialized", "multi"]
 
 __version__: str
@@ -117,7 +119,13 @@ class Lane:
     def thread_mode(self) -> _ThreadMode: ...
     def peer(self, address: str) -> Peer: ...
     def send(
-        self, peer: Peer, data: _Memory, *, tag: int = 0, timeout: float | None = None
+        self,
+        peer: Peer,
+        data: _Memory,
+        *,
+        tag: int = 0,
+        timeout: float | None = None,
+        stream: _Stream = None,
     ) -> Operation[None]: ...
     def recv(
         self,
@@ -127,6 +135,7 @@ class Lane:
         mask: int | None = None,
         into: _Memory | None = None,
         timeout: float | None = None,
+        stream: _Stream = None,
     ) -> Operation[Message]: ...
     def read(
         self,
@@ -137,6 +146,7 @@ class Lane:
         *,
         notify: tuple[int, _Memory] | None = None,
         timeout: float | None = None,
+        stream: _Stream = None,
     ) -> Operation[None]: ...
     def write(
         self,
@@ -147,6 +157,7 @@ class Lane:
         *,
         notify: tuple[int, _Memory] | None = None,
         timeout: float | None = None,
+        stream: _Stream = None,
     ) -> Operation[None]: ...
     def fetch_add(
         self,
@@ -156,6 +167,7 @@ class Lane:
         addend: int,
         *,
         timeout: float | None = None,
+        stream: _Stream = None,
     ) -> Operation[int]: ...
     def compare_swap(
         self,
@@ -166,8 +178,15 @@ class Lane:
         new: int,
         *,
         timeout: float | None = None,
+        stream: _Stream = None,
     ) -> Operation[int]: ...
-    def flush(self, peer: Peer, *, timeout: float | None = None) -> Operation[None]: ...
+    def flush(
+        self,
+        peer: Peer,
+        *,
+        timeout: float | None = None,
+        stream: _Stream = None,
+    ) -> Operation[None]: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *_details: object) -> None: ...
@@ -187,6 +206,7 @@ class Client(Lane):
         *,
         rights: str | None = None,
         atomic_nic: str | None = None,
+        stream: _Stream = None,
     ) -> Region: ...
     def open_lane(self, thread_mode: _ThreadMode | int = ...) -> Lane: ...
 

@@ -1,6 +1,7 @@
 //! `attach`, and the `Client` that it gives.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use corelane::{Idle, Options, ThreadLevel};
 use corelane_dynamic::{EngineChoice, Request, Turn, on_lane};
@@ -12,6 +13,7 @@ use crate::gil::without_gil;
 use crate::lane::{Lane, duration};
 use crate::memory::Memory;
 use crate::region::{self, Region};
+use crate::stream::{Named, Sources};
 
 fn choose<T: Copy>(argument: &str, word: &str, choices: &[(&str, T)]) -> PyResult<T> {
     let found = choices.iter().find(|choice| choice.0 == word);
@@ -127,7 +129,7 @@ pub fn attach<'py>(
         .detach(|| request.attach(|| thread_mode.level()))
         .map_err(raise)?;
     let embedded = lane.is_embedded();
-    let lane = Lane::new(py, lane)?;
+    let lane = Lane::new(py, lane, Arc::new(Sources::new()))?;
     let name = |turn: &Turn<'_>| Ok(on_lane!(turn, |lane| lane.client().name().into()));
     let name = lane.flights.get().with(py, name)?;
     let client = PyClassInitializer::from(lane).add_subclass(Client { name, embedded });
@@ -168,21 +170,29 @@ impl Client {
     }
 
     /// Registers anything contiguous that has the buffer protocol, DLPack or an array interface, without a copy, and
-    /// keeps it alive. Peers get every right, or "r" if it is read-only.
-    #[pyo3(signature = (memory, *, rights = None, atomic_nic = None))]
+    /// keeps it alive. Peers get every right, or "r" if it is read-only. None touches GPU memory
+    /// before the work that is now on `stream` has ended: by default the current one; False for none.
+    #[pyo3(signature = (memory, *, rights = None, atomic_nic = None, stream = None))]
     fn register(
         this: &Bound<'_, Self>,
         memory: &Bound<'_, PyAny>,
         rights: Option<&str>,
         atomic_nic: Option<String>,
+        stream: Option<Named>,
     ) -> PyResult<Region> {
-        let memory = Memory::of(memory)?;
+        let (array, memory) = (memory, Memory::of(memory, stream)?);
         let (start, len, is_writable) = (memory.start(), memory.len, memory.is_writable);
         let rights = rights.unwrap_or(if is_writable { "rwa" } else { "r" });
         if !is_writable && rights.contains(['w', 'a']) {
             return Err(invalid("read-only memory can give peers only the right r"));
         }
-        let options = region::options(rights, atomic_nic)?;
+        let sources = &this.as_super().get().sources;
+        let source = memory.is_on_gpu.then(|| sources.add(array)).transpose()?;
+        let stream = match (stream, &source) {
+            (None, Some(source)) => source.first(array)?,
+            _ => sources.choose(this.py(), stream, None)?,
+        };
+        let options = region::options(rights, atomic_nic)?.stream(stream);
         let region = ask(this, |turn| {
             // SAFETY: `memory` keeps the bytes. If they are read-only, neither the rights nor
             // `Region::for_operation` let anything write them.
@@ -192,13 +202,14 @@ impl Client {
                     .register_raw(start, len, memory, &options))
             }
         })?;
-        Ok(Region::foreign(region, is_writable))
+        Ok(Region::foreign(region, is_writable, source))
     }
 
     /// Opens a further lane, with rings, an address and a thread mode of its own.
     #[pyo3(signature = (thread_mode = Mode::DEFAULT))]
     fn open_lane<'py>(this: &Bound<'py, Self>, thread_mode: Mode) -> PyResult<Bound<'py, Lane>> {
         let lane = ask(this, |turn| turn.open_lane(thread_mode.level()))?;
-        Bound::new(this.py(), Lane::new(this.py(), lane)?)
+        let sources = Arc::clone(&this.as_super().get().sources);
+        Bound::new(this.py(), Lane::new(this.py(), lane, sources)?)
     }
 }

@@ -2,12 +2,14 @@
 
 use std::slice;
 
+use corelane::Stream;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
 
 use crate::errors::invalid;
 use crate::memory::{Memory, unfit};
+use crate::stream::{Named, Source};
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -44,13 +46,20 @@ struct Versioned {
 const _: () = assert!(size_of::<Tensor>() == 48 && size_of::<Versioned>() == 80);
 
 /// The capsule is held and never consumed, so its own destructor frees the tensor.
-pub fn memory_of(object: &Bound<'_, PyAny>) -> PyResult<Memory> {
+pub fn memory_of(object: &Bound<'_, PyAny>, named: Option<Named>) -> PyResult<Memory> {
     let py = object.py();
-    let version = [("max_version", (1, 0))].into_py_dict(py)?;
-    let capsule = match object.call_method("__dlpack__", (), Some(&version)) {
-        Err(error) if error.is_instance_of::<PyTypeError>(py) => object.call_method0("__dlpack__"),
-        outcome => outcome,
-    };
+    let keywords = [("max_version", (1, 0))].into_py_dict(py)?;
+    if let Some(stream) = consumer_stream(object, named)? {
+        keywords.set_item("stream", stream)?;
+    }
+    // Older producers know fewer keywords.
+    let mut capsule = object.call_method("__dlpack__", (), Some(&keywords));
+    for keyword in ["max_version", "stream"] {
+        let is_unknown = |error: &PyErr| error.is_instance_of::<PyTypeError>(py);
+        if capsule.as_ref().is_err_and(is_unknown) && keywords.del_item(keyword).is_ok() {
+            capsule = object.call_method("__dlpack__", (), Some(&keywords));
+        }
+    }
     let capsule = capsule?.cast_into::<PyCapsule>()?;
     // SAFETY: a capsule's name says what it points at, and the major version comes first in each
     // version of the layout.
@@ -82,6 +91,25 @@ pub fn memory_of(object: &Bound<'_, PyAny>) -> PyResult<Memory> {
         is_on_gpu: tensor.device_type == CUDA,
         _holder: capsule.into_any().unbind(),
     })
+}
+
+/// The stream that the registration will follow, which the producer makes wait for the tensor.
+fn consumer_stream(object: &Bound<'_, PyAny>, named: Option<Named>) -> PyResult<Option<usize>> {
+    let Some(device) = object.getattr_opt("__dlpack_device__")? else {
+        return Ok(None);
+    };
+    if device.call0()?.get_item(0)?.extract::<i32>()? != CUDA {
+        return Ok(None);
+    }
+    let stream = match named {
+        Some(Named(stream)) => stream,
+        None => Source::of(object)?.current(object.py())?,
+    };
+    // DLPack calls the legacy default stream 1, and never 0.
+    Ok(Some(match stream {
+        Stream::Cuda(handle) => handle.max(1),
+        _ => 1,
+    }))
 }
 
 fn contiguous_len(tensor: &Tensor) -> Option<usize> {

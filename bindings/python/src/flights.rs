@@ -286,7 +286,9 @@ impl Flights {
             let mut returned = mem::take(&mut *lock(&self.returned));
             returned.sort_by_key(|message| message.arrival);
             for it in returned {
-                on_lane!(turn, |lane| lane.unreceive(&it.peer, it.tag, it.arrival, it.data)).map_err(raise)?;
+                on_lane!(turn, |lane| lane
+                    .unreceive(&it.peer, it.tag, it.arrival, it.data))
+                .map_err(raise)?;
             }
             Ok(())
         })

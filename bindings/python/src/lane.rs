@@ -1,9 +1,10 @@
 //! `Lane`: the operations, from Python's arguments to their posts.
 
 use std::cell::Cell;
+use std::sync::Arc;
 use std::time::Duration;
 
-use corelane::{Filter, MAX_IN_PLACE, Op, Piece};
+use corelane::{Filter, MAX_IN_PLACE, Op, Piece, Stream};
 use corelane_dynamic::{AnyLane, on_lane};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -17,6 +18,7 @@ use crate::package::EXIT;
 use crate::peer::Peer;
 use crate::place::Place;
 use crate::region::{Key, Region};
+use crate::stream::{Named, Source, Sources};
 
 /// Seconds, as Python gives them. Infinity means no deadline.
 pub fn duration(seconds: f64) -> PyResult<Duration> {
@@ -26,6 +28,18 @@ pub fn duration(seconds: f64) -> PyResult<Duration> {
     Err(invalid(format!("a timeout cannot be {seconds} seconds")))
 }
 
+/// When an operation may start, and by when it must end.
+#[derive(Clone, Copy)]
+struct Timing {
+    stream: Stream,
+    timeout: Option<Duration>,
+}
+
+/// The source of an argument that may be a region.
+fn source_of<'a>(object: &'a Bound<'_, PyAny>) -> Option<&'a Source> {
+    object.cast::<Region>().ok()?.get().source.as_ref()
+}
+
 /// The arguments that reads and writes have in common.
 struct Transfer<'a, 'py> {
     peer: &'a Peer,
@@ -33,26 +47,44 @@ struct Transfer<'a, 'py> {
     key: &'a Key,
     pages: Option<&'a Bound<'py, PyAny>>,
     notify: Option<(u64, Bound<'py, PyAny>)>,
-    timeout: Option<f64>,
+    timing: Timing,
 }
 
 /// Where operations are posted and messages arrive. A client is one, and can open more.
+///
+/// Once the client has GPU memory, each operation starts after the work that is on its `stream` at
+/// the post. That is the current stream of PyTorch or CuPy by default, and none if False.
 #[pyclass(module = "corelane", frozen, subclass, weakref)]
 pub struct Lane {
     pub flights: Py<Flights>,
+    pub sources: Arc<Sources>,
     /// "single", "serialized" or "multi".
     #[pyo3(get)]
     thread_mode: String,
 }
 
 impl Lane {
-    pub fn new(py: Python<'_>, lane: AnyLane) -> PyResult<Self> {
+    pub fn new(py: Python<'_>, lane: AnyLane, sources: Arc<Sources>) -> PyResult<Self> {
         let thread_mode = lane.level().to_string();
         let flights = Py::new(py, Flights::new(lane)?)?;
         EXIT.get(py)?.call_method1("close_at_exit", (&flights,))?;
         Ok(Self {
             flights,
+            sources,
             thread_mode,
+        })
+    }
+
+    fn timing(
+        &self,
+        py: Python<'_>,
+        source: Option<&Source>,
+        stream: Option<Named>,
+        timeout: Option<f64>,
+    ) -> PyResult<Timing> {
+        Ok(Timing {
+            stream: self.sources.choose(py, stream, source)?,
+            timeout: timeout.map(duration).transpose()?,
         })
     }
 
@@ -61,12 +93,15 @@ impl Lane {
         &self,
         py: Python<'_>,
         kind: Kind,
-        timeout: Option<f64>,
+        Timing { stream, timeout }: Timing,
         (bytes, place): (u64, Option<&Place>),
         describe: impl Fn() -> Op<'a>,
     ) -> PyResult<Py<Operation>> {
-        let timeout = timeout.map(duration).transpose()?;
-        let describe = || timeout.into_iter().fold(describe(), Op::timeout);
+        let describe = || {
+            timeout
+                .into_iter()
+                .fold(describe().stream(stream), Op::timeout)
+        };
         let memory = place.and_then(Place::memory);
         let posted = self.flights.get().post(py, kind, bytes, memory, describe)?;
         let into = place.filter(|_| kind == Kind::Recv).cloned();
@@ -104,7 +139,7 @@ impl Lane {
         let bytes = pieces
             .iter()
             .fold(0, |sum: u64, it| sum.wrapping_add(it.len));
-        let operation = self.post(py, kind, it.timeout, (bytes, None), || {
+        let operation = self.post(py, kind, it.timing, (bytes, None), || {
             let op = match kind {
                 Kind::Read => Op::read_pages(&it.peer.0, &it.local, &it.key.0, &pieces),
                 _ => Op::write_pages(&it.peer.0, &it.local, &it.key.0, &pieces),
@@ -140,20 +175,22 @@ impl Lane {
     }
 
     /// Sends bytes, an array, a tensor or a region. Leave it unchanged until the operation ends.
-    #[pyo3(signature = (peer, data, *, tag = 0, timeout = None))]
+    #[pyo3(signature = (peer, data, *, tag = 0, timeout = None, stream = None))]
     fn send(
         &self,
         peer: &Peer,
         data: &Bound<'_, PyAny>,
         tag: u64,
         timeout: Option<f64>,
+        stream: Option<Named>,
     ) -> PyResult<Py<Operation>> {
         let (py, place) = (data.py(), Place::of(data, false)?);
+        let timing = self.timing(py, source_of(data), stream, timeout)?;
         if let Some(small) = place.memory().filter(|it| it.len <= MAX_IN_PLACE) {
             let copied = || Op::send(&peer.0, tag, small.view());
-            return self.post(py, Kind::Send, timeout, (0, None), copied);
+            return self.post(py, Kind::Send, timing, (0, None), copied);
         }
-        self.post(py, Kind::Send, timeout, (0, Some(&place)), || {
+        self.post(py, Kind::Send, timing, (0, Some(&place)), || {
             // SAFETY: the operation holds the memory.
             Op::send_buffer(&peer.0, tag, unsafe { place.buffer() })
         })
@@ -161,7 +198,7 @@ impl Lane {
 
     /// Receives the first message or notification from `peer` whose tag equals `tag` in the bits of
     /// `mask`. None means any. Its bytes go `into` the given memory, or else into the message.
-    #[pyo3(signature = (peer = None, *, tag = None, mask = None, into = None, timeout = None))]
+    #[pyo3(signature = (peer = None, *, tag = None, mask = None, into = None, timeout = None, stream = None))]
     fn recv(
         &self,
         py: Python<'_>,
@@ -170,14 +207,18 @@ impl Lane {
         mask: Option<u64>,
         into: Option<&Bound<'_, PyAny>>,
         timeout: Option<f64>,
+        stream: Option<Named>,
     ) -> PyResult<Py<Operation>> {
+        // No kernel can be using bytes that do not exist yet.
+        let stream = stream.or(into.is_none().then_some(Named(Stream::Unordered)));
+        let timing = self.timing(py, into.and_then(source_of), stream, timeout)?;
         let filter = tag.map_or(Filter::any(), |tag| Filter::masked(tag, mask.unwrap_or(!0)));
         let filter = peer.map_or(filter, |peer| filter.from(&peer.0));
         let Some(place) = into.map(|into| Place::of(into, true)).transpose()? else {
             let growing = || Op::recv(filter, Vec::new());
-            return self.post(py, Kind::Recv, timeout, (0, None), growing);
+            return self.post(py, Kind::Recv, timing, (0, None), growing);
         };
-        self.post(py, Kind::Recv, timeout, (0, Some(&place)), || {
+        self.post(py, Kind::Recv, timing, (0, Some(&place)), || {
             // SAFETY: the operation holds the memory.
             Op::recv(filter, unsafe { place.buffer() })
         })
@@ -185,7 +226,7 @@ impl Lane {
 
     /// Copies `pages`, or else all, of the peer's region into `local`. `notify` is a tag and bytes
     /// that the peer receives after the data has moved.
-    #[pyo3(signature = (peer, local, key, pages = None, *, notify = None, timeout = None))]
+    #[pyo3(signature = (peer, local, key, pages = None, *, notify = None, timeout = None, stream = None))]
     fn read<'py>(
         &self,
         py: Python<'py>,
@@ -195,7 +236,9 @@ impl Lane {
         pages: Option<&Bound<'py, PyAny>>,
         notify: Option<(u64, Bound<'py, PyAny>)>,
         timeout: Option<f64>,
+        stream: Option<Named>,
     ) -> PyResult<Py<Operation>> {
+        let timing = self.timing(py, local.source.as_ref(), stream, timeout)?;
         let local = local.for_operation(true)?;
         let transfer = Transfer {
             peer,
@@ -203,13 +246,13 @@ impl Lane {
             key,
             pages,
             notify,
-            timeout,
+            timing,
         };
         self.transfer(py, Kind::Read, transfer)
     }
 
     /// As `read`, from `local` into the peer's region.
-    #[pyo3(signature = (peer, local, key, pages = None, *, notify = None, timeout = None))]
+    #[pyo3(signature = (peer, local, key, pages = None, *, notify = None, timeout = None, stream = None))]
     fn write<'py>(
         &self,
         py: Python<'py>,
@@ -219,7 +262,9 @@ impl Lane {
         pages: Option<&Bound<'py, PyAny>>,
         notify: Option<(u64, Bound<'py, PyAny>)>,
         timeout: Option<f64>,
+        stream: Option<Named>,
     ) -> PyResult<Py<Operation>> {
+        let timing = self.timing(py, local.source.as_ref(), stream, timeout)?;
         let local = local.for_operation(false)?;
         let transfer = Transfer {
             peer,
@@ -227,13 +272,13 @@ impl Lane {
             key,
             pages,
             notify,
-            timeout,
+            timing,
         };
         self.transfer(py, Kind::Write, transfer)
     }
 
     /// Adds to the unsigned 64-bit word at `offset` in the peer's region, and gives its old value.
-    #[pyo3(signature = (peer, key, offset, addend, *, timeout = None))]
+    #[pyo3(signature = (peer, key, offset, addend, *, timeout = None, stream = None))]
     fn fetch_add(
         &self,
         py: Python<'_>,
@@ -242,17 +287,19 @@ impl Lane {
         offset: u64,
         addend: i128,
         timeout: Option<f64>,
+        stream: Option<Named>,
     ) -> PyResult<Py<Operation>> {
         if !(i64::MIN.into()..=u64::MAX.into()).contains(&addend) {
             return Err(invalid(format!("the addend {addend} does not fit 64 bits")));
         }
+        let timing = self.timing(py, None, stream, timeout)?;
         // The sum wraps, so a negative addend subtracts.
         let add = || Op::fetch_add(&peer.0, &key.0, offset, addend as u64);
-        self.post(py, Kind::Atomic, timeout, (0, None), add)
+        self.post(py, Kind::Atomic, timing, (0, None), add)
     }
 
     /// Stores `new` in that word if it equals `expected`, and gives its old value.
-    #[pyo3(signature = (peer, key, offset, expected, new, *, timeout = None))]
+    #[pyo3(signature = (peer, key, offset, expected, new, *, timeout = None, stream = None))]
     fn compare_swap(
         &self,
         py: Python<'_>,
@@ -262,15 +309,24 @@ impl Lane {
         expected: u64,
         new: u64,
         timeout: Option<f64>,
+        stream: Option<Named>,
     ) -> PyResult<Py<Operation>> {
+        let timing = self.timing(py, None, stream, timeout)?;
         let swap = || Op::compare_swap(&peer.0, &key.0, offset, expected, new);
-        self.post(py, Kind::Atomic, timeout, (0, None), swap)
+        self.post(py, Kind::Atomic, timing, (0, None), swap)
     }
 
     /// Ends after the earlier reads, writes and atomics on `peer`, and holds back later ones.
-    #[pyo3(signature = (peer, *, timeout = None))]
-    fn flush(&self, py: Python<'_>, peer: &Peer, timeout: Option<f64>) -> PyResult<Py<Operation>> {
-        self.post(py, Kind::Flush, timeout, (0, None), || Op::flush(&peer.0))
+    #[pyo3(signature = (peer, *, timeout = None, stream = None))]
+    fn flush(
+        &self,
+        py: Python<'_>,
+        peer: &Peer,
+        timeout: Option<f64>,
+        stream: Option<Named>,
+    ) -> PyResult<Py<Operation>> {
+        let timing = self.timing(py, None, stream, timeout)?;
+        self.post(py, Kind::Flush, timing, (0, None), || Op::flush(&peer.0))
     }
 
     /// Closes the lane, from any thread, and abandons its operations. A client detaches when all its

@@ -14,6 +14,7 @@ mod package;
 mod peer;
 mod place;
 mod region;
+mod stream;
 
 use std::ffi::OsString;
 

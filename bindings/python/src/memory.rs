@@ -12,6 +12,7 @@ use pyo3::{ffi, intern};
 use crate::dlpack;
 use crate::errors::invalid;
 use crate::package::{ARRAYS, PAGES};
+use crate::stream::Named;
 
 /// Contiguous bytes that stay where they are for as long as this lives.
 ///
@@ -46,8 +47,8 @@ fn holds_objects(format: &[u8]) -> bool {
 }
 
 impl Memory {
-    /// Takes anything with the buffer protocol, an array interface or DLPack.
-    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+    /// Takes anything with the buffer protocol, an array interface or DLPack, for use after `stream`.
+    pub fn of(object: &Bound<'_, PyAny>, stream: Option<Named>) -> PyResult<Self> {
         let py = object.py();
         // SAFETY: the pointer is to a live object, and this thread has the GIL.
         let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
@@ -69,7 +70,7 @@ impl Memory {
             });
         }
         if object.hasattr(intern!(py, "__dlpack__"))? {
-            let mut memory = dlpack::memory_of(object)?;
+            let mut memory = dlpack::memory_of(object, stream)?;
             let is_immutable = ARRAYS
                 .get(py)?
                 .call_method1(intern!(py, "is_immutable"), (object,))?;
@@ -114,7 +115,7 @@ impl Memory {
 
     /// As [`Memory::of`], for bytes that the CPU will touch.
     pub fn on_host(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        Some(Self::of(object)?)
+        Some(Self::of(object, None)?)
             .filter(|memory| !memory.is_on_gpu)
             .ok_or_else(|| invalid("GPU memory must be registered first; pass its region"))
     }

@@ -11,6 +11,7 @@ pub static ARRAYS: Module = Module("corelane._arrays", PyOnceLock::new());
 pub static EXIT: Module = Module("corelane._exit", PyOnceLock::new());
 pub static LOOP: Module = Module("corelane._loop", PyOnceLock::new());
 pub static PAGES: Module = Module("corelane._pages", PyOnceLock::new());
+pub static STREAMS: Module = Module("corelane._streams", PyOnceLock::new());
 pub static UNSTARTED: Module = Module("corelane._unstarted", PyOnceLock::new());
 
 impl Module {

@@ -11,6 +11,7 @@ use pyo3::types::{PyTuple, PyType};
 
 use crate::errors::{closed, invalid, raise};
 use crate::flights::lock;
+use crate::stream::Source;
 
 const LETTERS: [(char, Rights); 3] = [
     ('r', Rights::READ),
@@ -75,22 +76,25 @@ pub struct Region {
     /// Shared memory stays mapped after `close`, since arrays may still view it.
     shared: Option<corelane::Region>,
     is_writable: bool,
+    /// For GPU memory.
+    pub source: Option<Source>,
 }
 
 impl Region {
     pub fn shared(region: corelane::Region) -> Self {
         Self {
             shared: Some(region.clone()),
-            ..Self::foreign(region, true)
+            ..Self::foreign(region, true, None)
         }
     }
 
-    pub fn foreign(region: corelane::Region, is_writable: bool) -> Self {
+    pub fn foreign(region: corelane::Region, is_writable: bool, source: Option<Source>) -> Self {
         Self {
             key: region.key(),
             open: Mutex::new(Some(region)),
             shared: None,
             is_writable,
+            source,
         }
     }
 

@@ -7,6 +7,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use corelane_tests::daemon::Site;
+use corelane_tests::gpus::{Gpu, StandIns};
 use corelane_tests::process::{Ended, run};
 use corelane_tests::{artifacts, skip};
 
@@ -24,31 +25,43 @@ pub fn prefix() -> &'static Path {
     })
 }
 
-/// Runs shell commands as a user of the installed library.
-fn shell(site: &Site, script: &str) -> Ended {
-    run(with_no_settings(site, "bash")
-        .args(["-euo", "pipefail", "-c", script])
+/// Shell commands, as a user of the installed library.
+fn as_user(site: &Site, script: &str) -> Command {
+    let mut bash = with_no_settings(site, "bash");
+    bash.args(["-euo", "pipefail", "-c", script])
         .env("PKG_CONFIG_PATH", prefix().join("lib/pkgconfig"))
         .env("LD_LIBRARY_PATH", prefix().join("lib"))
         .env("OMPI_ALLOW_RUN_AS_ROOT", "1")
         .env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
         .env("OMPI_MCA_pml", "ob1")
         .env("OMPI_MCA_btl", "self,vader")
-        .env("OMPI_MCA_oob_tcp_if_include", "lo"))
+        .env("OMPI_MCA_oob_tcp_if_include", "lo");
+    bash
 }
 
-/// Runs one case of `calls.c`, and gives its standard error.
-fn case(name: &str) -> String {
+fn shell(site: &Site, script: &str) -> Ended {
+    run(&mut as_user(site, script))
+}
+
+/// The program of `calls.c`.
+fn calls() -> &'static Path {
     static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
-    let site = Site::new();
-    let program = PROGRAM.get_or_init(|| {
+    PROGRAM.get_or_init(|| {
         let (code, program) = (source("tests/tests/bindings/calls.c"), scratch("c-calls"));
         let flags =
             "-std=c11 -Wall -Wextra -Werror -pthread $(pkg-config --cflags --libs corelane)";
-        shell(&site, &format!("cc {code:?} {flags} -o {program:?}")).success();
+        shell(
+            &Site::new(),
+            &format!("cc {code:?} {flags} -ldl -o {program:?}"),
+        )
+        .success();
         program
-    });
-    let ended = shell(&site, &format!("{program:?} {name}"));
+    })
+}
+
+/// Runs one case of it, and gives its standard error.
+fn case(name: &str) -> String {
+    let ended = shell(&Site::new(), &format!("{:?} {name}", calls()));
     assert!(ended.status.success(), "{ended:#?}");
     ended.log
 }
@@ -79,6 +92,15 @@ cases! {
 #[test]
 fn completed_sends_survive_an_exit_without_detaching() {
     assert_eq!(case("exits"), "");
+}
+
+#[test]
+fn gpu_work_follows_the_default_streams_or_a_named_one() {
+    let (site, gpus) = (Site::new(), StandIns::new([Gpu::new(0)]));
+    let (libraries, program) = (prefix().join("lib"), calls());
+    let script = format!("LD_LIBRARY_PATH+=:{libraries:?} {program:?} streams");
+    run(gpus.apply(&mut as_user(&site, &script))).success();
+    assert_eq!(gpus.violations(), [""; 0]);
 }
 
 #[test]

@@ -360,6 +360,8 @@ static void exits(void) {
     }
 }
 
+#include "streams.c"
+
 int main(int argc, char **argv) {
 #define CASE(name) \
     if (argc == 2 && strcmp(argv[1], #name) == 0) return name(), 0
@@ -376,5 +378,6 @@ int main(int argc, char **argv) {
     CASE(forked);
     CASE(freed_region);
     CASE(exits);
+    CASE(streams);
     return 2;
 }

@@ -1,14 +1,14 @@
 //! The NIXL plugin, loaded by NIXL's own wheel. `make test-nixl` provides what these need.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 use std::{env, fs};
 
 use corelane_tests::daemon::Site;
 use corelane_tests::gpus::{Gpu, StandIns};
 use corelane_tests::namespaces::{self, Host};
-use corelane_tests::process::{Process, run};
+use corelane_tests::process::{Process, Signal, run};
 use corelane_tests::{artifacts, skip};
 
 use crate::python::tools;
@@ -103,6 +103,23 @@ fn case(site: &Site, class: &str) -> Command {
 fn transfers_end_well_or_badly_as_nixl_expects() {
     need_nixl!();
     run(&mut case(&Site::new(), "Transfers")).success();
+}
+
+#[test]
+fn deregistering_outwaits_a_paused_engine() {
+    need_nixl!();
+    let daemon = Site::new().start();
+    let mut agent = case(&daemon, "deregister_when_told");
+    let agent = agent.env("CORELANE_SOCKET", daemon.socket());
+    let mut agent = Process::capturing(agent.stdin(Stdio::piped()));
+    agent.await_log("registered");
+    daemon.process.pause();
+    drop(agent.stdin());
+    agent.await_log("still waiting to deregister");
+    assert!(!agent.log().contains("freed"));
+    daemon.process.signal(Signal::CONT);
+    agent.await_log("freed");
+    agent.finish().success();
 }
 
 #[test]

@@ -57,6 +57,15 @@ def own_memory() -> None:
     sys.stdin.read()
 
 
+def deregister_when_told() -> None:
+    agent, memory = start("owner", {"timeout": "1"}), np.ones(SIZE, np.uint8)
+    registered = register(agent, [memory])
+    print("registered", file=sys.stderr, flush=True)
+    sys.stdin.read()
+    agent.deregister_memory(registered)
+    print("freed", file=sys.stderr, flush=True)
+
+
 class Transfers(unittest.TestCase):
     def test_more_batches_than_a_lane_holds_arrive_unattended_before_the_notification(
         self,
@@ -172,5 +181,7 @@ class MissingKey(unittest.TestCase):
 if __name__ == "__main__":
     if sys.argv[1:] == ["own_memory"]:
         own_memory()
+    elif sys.argv[1:] == ["deregister_when_told"]:
+        deregister_when_told()
     else:
         unittest.main()

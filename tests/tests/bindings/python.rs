@@ -77,13 +77,40 @@ cases! {
     sends_survive_a_child_that_attached_at_import: "endings.py" "Early",
 }
 
+fn on_a_stand_in_gpu(site: &Site, script: &str, argument: &str) {
+    let (gpus, mut python) = (StandIns::new([Gpu::new(0)]), command(site, "python"));
+    python.arg(source("tests/tests/bindings").join(script));
+    run(gpus.apply(python.arg(argument))).success();
+    assert_eq!(gpus.violations(), [""; 0]);
+}
+
 #[test]
 fn cuda_tensors_are_registered_through_dlpack() {
+    on_a_stand_in_gpu(&site_or_skip!(), "package.py", "Gpu");
+}
+
+#[test]
+fn gpu_work_follows_the_current_stream_on_a_direct_link() {
+    on_a_stand_in_gpu(&site_or_skip!(), "streams.py", "direct");
+}
+
+#[test]
+fn gpu_work_follows_the_current_stream_over_tcp() {
+    on_a_stand_in_gpu(&site_or_skip!(), "streams.py", "tcp");
+}
+
+#[test]
+fn real_frameworks_give_their_arrays_and_streams() {
     let site = site_or_skip!();
-    let (gpus, mut python) = (StandIns::new([Gpu::new(0)]), command(&site, "python"));
-    python.arg(source("tests/tests/bindings/package.py"));
-    run(gpus.apply(python.arg("Gpu"))).success();
-    assert_eq!(gpus.violations(), [""; 0]);
+    let Some(python) = std::env::var_os("GPU_PYTHON") else {
+        skip!("GPU_PYTHON names no Python that has PyTorch, CuPy or JAX");
+    };
+    for path in ["direct", "tcp"] {
+        let mut python = command(&site, python.to_str().unwrap());
+        python.arg(source("tests/tests/bindings/real_gpu.py"));
+        // With no deadline: the frameworks compile kernels.
+        assert!(python.arg(path).status().unwrap().success());
+    }
 }
 
 #[test]
