@@ -158,15 +158,15 @@ fn ask<R: Send, E: Into<corelane_dynamic::Failure> + Send>(
 impl Client {
     /// Allocates a zeroed region of shared memory, the fastest kind.
     #[pyo3(signature = (nbytes, *, rights = "rwa", atomic_nic = None))]
-    fn alloc(
-        this: &Bound<'_, Self>,
+    fn alloc<'py>(
+        this: &Bound<'py, Self>,
         nbytes: usize,
         rights: &str,
         atomic_nic: Option<String>,
-    ) -> PyResult<Region> {
+    ) -> PyResult<Bound<'py, Region>> {
         let options = region::options(rights, atomic_nic)?;
         let alloc = |turn: &Turn<'_>| on_lane!(turn, |it| it.client().alloc_with(nbytes, &options));
-        ask(this, alloc).map(Region::shared)
+        Region::shared(this.py(), ask(this, alloc)?)
     }
 
     /// Registers anything contiguous that has the buffer protocol, DLPack or an array interface, without a copy, and

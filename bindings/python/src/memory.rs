@@ -1,14 +1,12 @@
 //! The bytes of Python objects, held in place without a copy.
 
-use std::ffi::CStr;
-
 use corelane::{Piece, View};
-use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
-use pyo3::{ffi, intern};
 
+use crate::buffer::{self, Packed};
 use crate::dlpack;
 use crate::errors::invalid;
 use crate::package::{ARRAYS, PAGES};
@@ -50,10 +48,8 @@ impl Memory {
     /// Takes anything with the buffer protocol, an array interface or DLPack, for use after `stream`.
     pub fn of(object: &Bound<'_, PyAny>, stream: Option<Named>) -> PyResult<Self> {
         let py = object.py();
-        // SAFETY: the pointer is to a live object, and this thread has the GIL.
-        let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
         // CuPy and JAX refuse a buffer for GPU memory, and NumPy for dtypes such as datetime64.
-        let refusal = match has_buffer.then(|| PyMemoryView::from(object)) {
+        let refusal = match buffer::is_offered(object).then(|| PyMemoryView::from(object)) {
             Some(Ok(view)) => return Self::of_view(view),
             refusal => refusal.and_then(Result::err),
         };
@@ -83,24 +79,18 @@ impl Memory {
     }
 
     fn of_view(view: Bound<'_, PyMemoryView>) -> PyResult<Self> {
-        let (py, mut buffer) = (view.py(), ffi::Py_buffer::new());
-        let wanted = ffi::PyBUF_C_CONTIGUOUS | ffi::PyBUF_FORMAT;
-        // SAFETY: the view is alive, and this thread has the GIL. A view always has a format, which
-        // is read before the buffer is released, once.
-        let (address, len, is_writable, holds_objects) = unsafe {
-            if ffi::PyObject_GetBuffer(view.as_ptr(), &raw mut buffer, wanted) != 0 {
-                drop(PyErr::take(py));
-                return Err(unfit(py, "NOT_CONTIGUOUS"));
-            }
-            let facts = (
-                buffer.buf as usize,
-                buffer.len as usize,
-                buffer.readonly == 0,
-                holds_objects(CStr::from_ptr(buffer.format).to_bytes()),
-            );
-            ffi::PyBuffer_Release(&raw mut buffer);
-            facts
+        let py = view.py();
+        let facts = |it: Packed<'_>| {
+            (
+                it.start as usize,
+                it.len,
+                it.is_writable,
+                holds_objects(it.format),
+            )
         };
+        let facts = buffer::with_packed(&view, facts);
+        let (address, len, is_writable, holds_objects) =
+            facts.ok_or_else(|| unfit(py, "NOT_CONTIGUOUS"))?;
         if holds_objects {
             return Err(unfit(py, "HOLDS_OBJECTS"));
         }
@@ -143,27 +133,28 @@ pub fn copy_pages(pages: &Bound<'_, PyAny>, into: &mut Vec<Piece>) -> PyResult<(
             [b'q' | b'Q' | b'l' | b'L'] | [b'@' | b'=' | b'<', b'q' | b'Q']
         )
     };
-    let is_table = |it: &PyUntypedBuffer| {
-        let is_packed = matches!(it.shape(), [_, 3]) && it.is_c_contiguous();
-        is_packed && it.item_size() == 8 && is_word(it.format().to_bytes())
+    let mut copy = |table: Packed<'_>| {
+        let &[count, 3] = table.shape else {
+            return None;
+        };
+        let count = count as usize;
+        (is_word(table.format) && table.len == count * size_of::<Piece>()).then(|| {
+            into.clear();
+            into.reserve(count);
+            // SAFETY: the buffer has `count` rows of three words, which is what a piece is.
+            unsafe {
+                table
+                    .start
+                    .copy_to_nonoverlapping(into.as_mut_ptr().cast(), table.len);
+                into.set_len(count);
+            }
+        })
     };
-    let buffer = match PyUntypedBuffer::get(pages).ok().filter(is_table) {
-        Some(buffer) => buffer,
-        None => {
-            let module = PAGES.get(pages.py())?;
-            let table = PyUntypedBuffer::get(&module.call_method1("as_table", (pages,))?)?;
-            assert!(is_table(&table), "as_table makes a table");
-            table
-        }
-    };
-    let count = buffer.shape()[0];
-    into.clear();
-    into.reserve(count);
-    // SAFETY: the buffer has `count` rows of three words, which is what a piece is.
-    unsafe {
-        let (from, to) = (buffer.buf_ptr().cast::<u8>(), into.as_mut_ptr().cast());
-        from.copy_to_nonoverlapping(to, count * size_of::<Piece>());
-        into.set_len(count);
+    if buffer::with_packed(pages, &mut copy).flatten().is_none() {
+        let table = PAGES.get(pages.py())?.call_method1("as_table", (pages,))?;
+        buffer::with_packed(&table, copy)
+            .flatten()
+            .expect("as_table makes a table");
     }
     Ok(())
 }

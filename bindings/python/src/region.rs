@@ -4,11 +4,12 @@ use std::ffi::c_int;
 use std::sync::Mutex;
 
 use corelane::{AtomicDomain, RegionOptions, Rights};
-use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyTuple, PyType};
 
+use crate::buffer;
 use crate::errors::{closed, invalid, raise};
 use crate::flights::lock;
 use crate::stream::Source;
@@ -69,7 +70,7 @@ impl Key {
 }
 
 /// Registered memory. One from `alloc` has the buffer protocol, so NumPy and PyTorch can view it.
-#[pyclass(module = "corelane", frozen)]
+#[pyclass(module = "corelane", frozen, subclass)]
 pub struct Region {
     key: corelane::Key,
     open: Mutex<Option<corelane::Region>>,
@@ -81,11 +82,18 @@ pub struct Region {
 }
 
 impl Region {
-    pub fn shared(region: corelane::Region) -> Self {
-        Self {
+    pub fn shared(py: Python<'_>, region: corelane::Region) -> PyResult<Bound<'_, Self>> {
+        static CLASS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let class = CLASS.get_or_try_init(py, || {
+            let base = py.get_type::<Self>();
+            buffer::exporter(&base, c"corelane.SharedRegion", get_buffer).map(Bound::unbind)
+        })?;
+        let shared = Self {
             shared: Some(region.clone()),
             ..Self::foreign(region, true, None)
-        }
+        };
+        let shared = Bound::new(py, shared)?;
+        shared.setattr("__class__", class).map(|()| shared)
     }
 
     pub fn foreign(region: corelane::Region, is_writable: bool, source: Option<Source>) -> Self {
@@ -104,6 +112,33 @@ impl Region {
         }
         let region = lock(&self.open).clone();
         region.ok_or_else(|| closed("region"))
+    }
+}
+
+unsafe extern "C" fn get_buffer(
+    this: *mut ffi::PyObject,
+    view: *mut buffer::Raw,
+    flags: c_int,
+) -> c_int {
+    // SAFETY: Python calls this with the GIL, an instance of the subclass of `Region`, and a view to
+    // fill, which then holds the instance and so the mapping.
+    unsafe {
+        let region = Borrowed::from_ptr(Python::assume_attached(), this).cast_unchecked::<Region>();
+        let Some(bytes) = region.get().shared.as_ref().map(corelane::Region::bytes) else {
+            ffi::PyErr_SetString(
+                ffi::PyExc_BufferError,
+                c"the region is not from alloc".as_ptr(),
+            );
+            return -1;
+        };
+        buffer::PyBuffer_FillInfo(
+            view,
+            this,
+            bytes.as_ptr().cast(),
+            bytes.len() as isize,
+            0,
+            flags,
+        )
     }
 }
 
@@ -141,22 +176,6 @@ impl Region {
     #[pyo3(signature = (*_details))]
     fn __exit__(&self, _details: &Bound<'_, PyTuple>) -> PyResult<()> {
         self.close(_details.py())
-    }
-
-    unsafe fn __getbuffer__(
-        this: Bound<'_, Self>,
-        view: *mut ffi::Py_buffer,
-        flags: c_int,
-    ) -> PyResult<()> {
-        let why = "only a region from alloc can be viewed; use the object that was registered";
-        let shared = this.get().shared.as_ref();
-        let bytes = shared.ok_or_else(|| PyBufferError::new_err(why))?.bytes();
-        let (start, len) = (bytes.as_ptr().cast(), bytes.len() as isize);
-        // SAFETY: Python passes a view to fill, which holds this object and so the mapping.
-        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len, 0, flags) } {
-            0 => Ok(()),
-            _ => Err(PyErr::fetch(this.py())),
-        }
     }
 
     fn __repr__(&self) -> String {
