@@ -20,6 +20,7 @@
 
 mod backing;
 mod buffer;
+mod claim;
 mod client;
 mod completion;
 mod error;
@@ -28,6 +29,7 @@ mod lane;
 mod message;
 mod mode;
 mod op;
+mod pages;
 mod peer;
 mod region;
 mod session;
@@ -44,6 +46,7 @@ pub use abi::piece::Piece;
 pub use abi::rights::{AtomicDomain, Rights};
 pub use abi::view::{View, ViewMut};
 pub use buffer::Buffer;
+pub use claim::{Claim, Envelope};
 pub use client::{Client, Options, attach};
 pub use completion::{Completion, OpId, WouldBlock};
 pub use error::{Error, ErrorKind, Result};
@@ -52,6 +55,7 @@ pub use lane::Lane;
 pub use message::{Filter, Message, Received};
 pub use mode::{Multi, Serialized, Single, ThreadMode};
 pub use op::Op;
+pub use pages::{Pages, Part, Strided};
 pub use peer::Peer;
 pub use region::{Region, RegionOptions};
 

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use crate::abi::memory::{Atomic, Direction};
-use crate::{Buffer, Filter, Key, Peer, Piece, Region, Stream, View};
+use crate::{Buffer, Claim, Filter, Key, Part, Peer, Piece, Region, Stream, View};
 
 /// An operation for [`Lane::post`](crate::Lane::post) or [`Lane::run`](crate::Lane::run).
 ///
@@ -37,6 +37,19 @@ pub(crate) enum What<'a> {
     Recv {
         filter: Filter<'a>,
         buffer: Buffer,
+    },
+    /// With no buffer, it discards the message.
+    Claimed {
+        claim: &'a Claim,
+        buffer: Option<Buffer>,
+    },
+    Discard {
+        filter: Filter<'a>,
+    },
+    Copies {
+        peer: &'a Peer,
+        direction: Direction,
+        parts: &'a [Part<'a>],
     },
     Copy {
         peer: &'a Peer,
@@ -116,6 +129,27 @@ impl<'a> Op<'a> {
         })
     }
 
+    /// Receives a message that [`Lane::claim`](crate::Lane::claim) has set aside. A buffer that is too
+    /// small fails with [`Truncated`](crate::ErrorKind::Truncated), and leaves the claim as it was.
+    pub fn recv_claimed(claim: &'a Claim, buffer: impl Into<Buffer>) -> Self {
+        let buffer = Some(buffer.into());
+        Self::new(What::Claimed { claim, buffer })
+    }
+
+    /// As [`Op::recv`], but the message is thrown away, and a large one is never fetched. Its send
+    /// succeeds. It is for a reply that nobody waits for any more.
+    pub fn discard(filter: Filter<'a>) -> Self {
+        Self::new(What::Discard { filter })
+    }
+
+    /// As [`Op::discard`], for a message that has been claimed.
+    pub fn discard_claimed(claim: &'a Claim) -> Self {
+        Self::new(What::Claimed {
+            claim,
+            buffer: None,
+        })
+    }
+
     #[inline]
     fn copy(
         peer: &'a Peer,
@@ -165,6 +199,25 @@ impl<'a> Op<'a> {
         pieces: &'a [Piece],
     ) -> Self {
         Self::copy(peer, Direction::Read, local, key, Pieces::List(pieces))
+    }
+
+    /// Writes between up to 4,096 pairs of regions as one operation, with one completion and at most
+    /// one notification. The parts may have 4,194,304 pieces in all.
+    pub fn write_many(peer: &'a Peer, parts: &'a [Part<'a>]) -> Self {
+        Self::new(What::Copies {
+            peer,
+            direction: Direction::Write,
+            parts,
+        })
+    }
+
+    /// Reads as [`Op::write_many`] writes.
+    pub fn read_many(peer: &'a Peer, parts: &'a [Part<'a>]) -> Self {
+        Self::new(What::Copies {
+            peer,
+            direction: Direction::Read,
+            parts,
+        })
     }
 
     /// Adds to the 64-bit word at `offset` in the peer's region, wrapping.
@@ -244,14 +297,21 @@ impl<'a> Op<'a> {
         self
     }
 
-    /// The region on this side, if there is one.
+    /// Whether any of the regions on this side passes `test`.
     #[inline(always)]
-    pub(crate) fn local_region(&self) -> Option<&Region> {
+    pub(crate) fn has_region(&self, mut test: impl FnMut(&Region) -> bool) -> bool {
         match &self.what {
-            What::Copy { local, .. } => Some(local),
-            What::SendBuffer { buffer, .. } | What::Recv { buffer, .. } => {
-                buffer.region().map(|it| it.0)
-            }
+            What::Copy { local, .. } => test(local),
+            What::Copies { parts, .. } => parts.iter().any(|part| test(part.local)),
+            _ => (self.buffer().and_then(Buffer::region)).is_some_and(|it| test(it.0)),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn buffer(&self) -> Option<&Buffer> {
+        match &self.what {
+            What::SendBuffer { buffer, .. } | What::Recv { buffer, .. } => Some(buffer),
+            What::Claimed { buffer, .. } => buffer.as_ref(),
             _ => None,
         }
     }
@@ -271,6 +331,7 @@ impl<'a> Op<'a> {
             What::SendBuffer { buffer, .. } | What::Recv { buffer, .. } => {
                 Some(std::mem::replace(buffer, Vec::new().into()))
             }
+            What::Claimed { buffer, .. } => buffer.take(),
             _ => None,
         }
     }

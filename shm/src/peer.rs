@@ -36,6 +36,7 @@ struct Shared {
     loss: OnceLock<Error>,
     /// Whether some call or completion has told the application of the loss.
     is_loss_reported: AtomicBool,
+    has_refused: AtomicBool,
 }
 
 impl Peer {
@@ -49,6 +50,7 @@ impl Peer {
             same_as: OnceLock::new(),
             loss: OnceLock::new(),
             is_loss_reported: false.into(),
+            has_refused: false.into(),
         }))
     }
 
@@ -113,6 +115,11 @@ impl Peer {
     #[inline]
     pub(crate) fn backlog(&self) -> u64 {
         self.0.gate.load(Acquire) / BAR
+    }
+
+    /// Whether a send has been refused for that backlog, and room has not been announced since.
+    pub(crate) fn has_refused(&self) -> &AtomicBool {
+        &self.0.has_refused
     }
 
     pub(crate) fn bar(&self) {

@@ -12,6 +12,7 @@ macro_rules! cases {
 }
 
 mod access;
+mod bursts;
 mod flow;
 mod keeping;
 mod kernels;
@@ -20,6 +21,8 @@ mod matching;
 mod memory;
 mod messages;
 mod pair;
+mod parts;
+mod probing;
 mod rig;
 mod stopping;
 mod threads;
@@ -33,11 +36,14 @@ pub use rig::{Host, Rig};
 
 type Case = (&'static str, fn(&Rig));
 
-const GROUPS: [(&str, &[Case]); 9] = [
+const GROUPS: [(&str, &[Case]); 12] = [
     ("messages", messages::CASES),
     ("matching", matching::CASES),
     ("flow", flow::CASES),
     ("transfers", transfers::CASES),
+    ("parts", parts::CASES),
+    ("bursts", bursts::CASES),
+    ("probing", probing::CASES),
     ("access", access::CASES),
     ("stopping", stopping::CASES),
     ("keeping", keeping::CASES),

@@ -8,6 +8,8 @@ use std::task::Poll;
 
 use corelane::abi::access::Terms;
 use corelane::abi::copier::Copier;
+use corelane::abi::memory::copy_pieces;
+use corelane::abi::record::CopyHead;
 use corelane_drivers::transport::{
     AtomicDomain, CopyWork, Direction, Failure, Fault, Host, Region, RegionId, Rights, Transfer,
     Work,
@@ -88,6 +90,54 @@ fn check(work: &Work, remote: &Region, rights: Rights) -> Result<bool, Failure> 
 }
 
 impl Switch {
+    /// Copies what a lane has gathered if it is small, allowed, and between mapped regions that this
+    /// core has met before. Says whether it has.
+    #[inline(always)]
+    pub fn copy_at_once(
+        &mut self,
+        index: usize,
+        owner: ClientId,
+        direction: Direction,
+        head: &CopyHead,
+        operations: u64,
+    ) -> bool {
+        let began = self.start_clock();
+        let lane = self.lanes[index]
+            .as_mut()
+            .expect("an index in use names a lane");
+        let (pieces, regions) = (&lane.pieces, &self.regions);
+
+        let copy = || {
+            let (local, _) = regions.known(lane.key.client, RegionId(head.local.get()))?;
+            let (remote, rights) = regions.known(owner, RegionId(head.remote.get()))?;
+            let (here, there) = (local.memory.bytes()?, remote.memory.bytes()?);
+            let mut bytes = 0;
+            for piece in pieces {
+                piece
+                    .fits(here.len() as u64, there.len() as u64)
+                    .then_some(())?;
+                bytes += piece.len;
+            }
+            let is_allowed = rights.contains(direction.right()) && bytes <= SMALL;
+            is_allowed
+                .then(|| copy_pieces(direction, there, here, pieces))?
+                .ok()?;
+            Some(bytes)
+        };
+        let Some(bytes) = (pieces.len() <= SMALL_PIECES).then(copy).flatten() else {
+            return false;
+        };
+        lane.pieces.clear();
+        self.count(index, |traffic| traffic.bytes.add(bytes));
+        self.shared.cores[self.index]
+            .counters
+            .bytes_copied
+            .add(bytes);
+        self.count_operations(index, operations);
+        self.record_time(began);
+        true
+    }
+
     pub fn start_local(&mut self, index: usize, owner: ClientId, transfer: Transfer) {
         let (Work::Copy(CopyWork { remote, .. }) | Work::Atomic { remote, .. }) = &transfer.work
         else {

@@ -53,6 +53,14 @@ impl Cache {
     /// Closed routes are forgotten wholesale, once there are this many.
     const MOST_OWNERS: usize = 1 << 16;
 
+    /// A live region that has been looked up before.
+    #[inline(always)]
+    pub fn known(&self, client: ClientId, id: RegionId) -> Option<&Entry> {
+        self.regions
+            .get(&(client, id))
+            .filter(|(region, _)| !region.is_retired())
+    }
+
     #[inline]
     pub fn of_client(
         &mut self,
@@ -61,11 +69,7 @@ impl Cache {
         id: RegionId,
     ) -> Result<&Entry, Fault> {
         let key = (client, id);
-        if self
-            .regions
-            .get(&key)
-            .is_none_or(|(region, _)| region.is_retired())
-        {
+        if self.known(client, id).is_none() {
             let pages = directory.0.read().unwrap_or_else(PoisonError::into_inner);
             self.regions.insert(
                 key,

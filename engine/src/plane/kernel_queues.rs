@@ -177,10 +177,9 @@ impl Dispatch<'_> {
             self.network,
             self.index,
             word,
-            self.to.route,
-            self.to.far,
+            (self.to.route, self.to.far),
             work,
-            Ending::Plain,
+            (Ending::Plain, 1),
         );
     }
 }

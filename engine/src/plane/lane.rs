@@ -14,6 +14,8 @@ use corelane::abi::ring::{Burst, Class, Label, UNIT};
 use corelane_drivers::protocol::PathId;
 use corelane_drivers::transport::{Failure, Fault, Notice, Piece, RouteId, Token};
 
+use rustc_hash::FxHashMap;
+
 use super::backlog::Backlog;
 use super::copying::Job;
 use super::offers::Tickets;
@@ -32,8 +34,11 @@ pub(super) struct Flight {
     /// When the core took it, if it is one of those that are timed.
     pub began: Option<Instant>,
     pub ending: Ending,
-    /// How many things it still waits for: its transfer, and a receipt.
-    pub parts: u8,
+    /// How many transfers it has started, and how many parts have come besides its last.
+    pub transfers: u32,
+    pub parts: u32,
+    /// How many things it still waits for: its last part, its transfers, and a receipt.
+    pub awaited: u32,
     /// The first failure among those that have ended.
     pub failure: Option<Failure>,
     pub is_cancelled: bool,
@@ -48,6 +53,8 @@ pub(super) enum Ending {
     Flush,
     /// It reads the offer with this token.
     Pull(u64),
+    /// It has several parts, and a notification that waits for all of them.
+    Notice,
 }
 
 pub(super) struct Lane {
@@ -72,9 +79,14 @@ pub(super) struct Lane {
     /// At the place that the client's token names.
     flights: Vec<Option<Flight>>,
     pub in_flight: usize,
-    /// The parts of the next read or write that have come ahead of it.
+    /// What has come ahead of the next read or write.
     pub pieces: Vec<Piece>,
     pub notice: Option<Notice>,
+    /// The operation that more parts are to come for.
+    pub unfinished: Option<u64>,
+    /// Those of the operations with [`Ending::Notice`].
+    pub notices: FxHashMap<u64, Notice>,
+    pub parts_in_flight: usize,
     pub pieces_in_flight: usize,
     pub jobs: VecDeque<Job>,
     /// The slices that the lane has had in this round.
@@ -118,6 +130,9 @@ impl Lane {
             in_flight: 0,
             pieces: Vec::new(),
             notice: None,
+            unfinished: None,
+            notices: FxHashMap::default(),
+            parts_in_flight: 0,
             pieces_in_flight: 0,
             jobs: VecDeque::new(),
             served: 0,

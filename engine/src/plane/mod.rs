@@ -6,9 +6,11 @@
 
 mod backlog;
 mod commands;
+mod copies;
 mod copying;
 mod directory;
 mod draining;
+mod flights;
 mod handle;
 mod inbox;
 mod kernel_queues;

@@ -36,7 +36,7 @@ impl Switch {
         let (lane, far, number) = (route.lane, route.far, route.receipts.asked);
         route.receipts.awaited.push_back((number, word));
         if let Some(flight) = self.lane(lane).flight(word) {
-            flight.parts += 1;
+            flight.awaited += 1;
         }
         self.signal(far, Signal::AskReceipt, number);
     }
@@ -49,7 +49,7 @@ impl Switch {
                 return;
             };
             awaited.pop_front();
-            self.end_part(lane, word, Ok(0));
+            self.count_down(lane, word, Ok(0));
         }
     }
 
@@ -61,14 +61,14 @@ impl Switch {
         {
             awaited.remove(position);
             let lane = route.lane;
-            self.end_part(lane, word, Err(Fault::Cancelled.outcome_unknown()));
+            self.count_down(lane, word, Err(Fault::Cancelled.outcome_unknown()));
         }
     }
 
     /// For a route that has closed.
     pub fn fail_receipts(&mut self, lane: usize, receipts: Receipts) {
         for (_, word) in receipts.awaited {
-            self.end_part(lane, word, Err(Fault::PeerLost.outcome_unknown()));
+            self.count_down(lane, word, Err(Fault::PeerLost.outcome_unknown()));
         }
     }
 

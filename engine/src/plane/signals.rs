@@ -43,6 +43,8 @@ pub(super) enum Deferred {
     Signal(Far, Signal, u64),
     /// Stops the operation that this lane calls by this word.
     Cancel(usize, u64),
+    /// Sends the notification of that operation.
+    Notice(usize, u64),
     CloseRoute(PathId, RouteId),
 }
 
@@ -63,6 +65,7 @@ impl Switch {
                     self.forward(network, far, record::SIGNAL, word, signal.as_bytes().into());
                 }
                 Deferred::Cancel(lane, word) => self.cancel(network, lane, word),
+                Deferred::Notice(lane, word) => self.send_notice(network, lane, word),
                 Deferred::CloseRoute(path, to) => network.close_route(path, to),
             }
         }

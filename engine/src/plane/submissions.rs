@@ -3,25 +3,14 @@
 
 #![forbid(unsafe_code)]
 
-use std::mem;
-use std::sync::Arc;
-use std::time::Instant;
-
-use corelane::abi::piece::MAX_PIECES;
-use corelane::abi::record::{self, AtomicRequest, CopyHead, MAX_EAGER, Pull, WINDOW};
+use corelane::View;
+use corelane::abi::record::{self, AtomicRequest, MAX_EAGER, WINDOW};
 use corelane::abi::ring::{Label, Record, units_for};
-use corelane::{View, ViewMut};
 use corelane_drivers::protocol::Network;
-use corelane_drivers::transport::{
-    Atomic, CopyWork, Direction, Fault, Flow, Notice, Piece, RegionId, RouteId, Token, Transfer,
-    Work,
-};
-use zerocopy::IntoBytes;
+use corelane_drivers::transport::{Atomic, RegionId, RouteId, Work};
 
-use super::lane::{Ending, Flight};
-use super::latency::SAMPLING;
-use super::pool::Pool;
-use super::switch::{Switch, token_for};
+use super::lane::Ending;
+use super::switch::Switch;
 use super::{Core, Far, Traffic};
 
 /// The ring units that one lane gets in a turn, so that none keeps the others waiting.
@@ -34,8 +23,9 @@ const GLANCES_A_SLICE: usize = 32;
 const TURNS_A_GLANCE: u32 = 32;
 
 /// What a lane did that no correct library does.
-type Violation = &'static str;
-const OVERRUN: Violation = "sent more than its peer has room for";
+pub(super) type Violation = &'static str;
+pub(super) const OVERRUN: Violation = "sent more than its peer has room for";
+pub(super) const SHORT: Violation = "wrote a descriptor that is too short";
 
 impl Core {
     #[inline]
@@ -87,7 +77,11 @@ impl Core {
                     self.switch
                         .send_packet(&mut self.network, index, label, payload)?;
                 }
-                record::NOP => self.switch.report(index, label.word, Ok(0)),
+                record::READ | record::WRITE => {
+                    spent += WORK;
+                    self.switch
+                        .take_copy(&mut self.network, index, label, payload)?;
+                }
                 _ => {
                     spent += WORK;
                     self.switch
@@ -97,17 +91,19 @@ impl Core {
             inlet.ring().advance();
         }
         inlet.release();
-        self.switch.count(index, |traffic| {
-            traffic.packets.add(packets);
-            traffic.bytes.add(bytes);
-        });
+        if packets > 0 {
+            self.switch.count(index, |traffic| {
+                traffic.packets.add(packets);
+                traffic.bytes.add(bytes);
+            });
+        }
         Ok(())
     }
 }
 
 impl Switch {
     #[inline(always)]
-    fn count(&mut self, index: usize, add: impl Fn(&Traffic)) {
+    pub fn count(&mut self, index: usize, add: impl Fn(&Traffic)) {
         add(&self.lane(index).traffic);
         add(&self.shared.cores[self.index].counters.traffic);
     }
@@ -150,6 +146,7 @@ impl Switch {
         Ok(())
     }
 
+    #[inline(never)]
     fn take_work(
         &mut self,
         network: &mut Network,
@@ -157,7 +154,6 @@ impl Switch {
         label: Label,
         payload: View<'_>,
     ) -> Result<(), Violation> {
-        const SHORT: Violation = "wrote a descriptor that is too short";
         let (route, word) = (RouteId(label.route), label.word);
         let mut ending = Ending::Plain;
         let work = match label.kind {
@@ -167,28 +163,11 @@ impl Switch {
                 }
                 return Ok(());
             }
-            record::PULL => {
-                let Pull {
-                    offer,
-                    local,
-                    offset,
-                } = payload.load().ok_or(SHORT)?;
-                ending = Ending::Pull(offer.get());
-                if !self.lane(index).pieces.is_empty() || self.lane(index).notice.is_some() {
-                    return Err("asked for a message in the middle of a page list");
-                }
-                match self.find_offer(route, offer.get(), offset.get()) {
-                    Some((remote, piece)) => {
-                        self.gather_pieces(index, 0, piece.as_bytes().into())?;
-                        let head = CopyHead {
-                            local,
-                            remote: remote.0.into(),
-                        };
-                        self.copy_work(index, route, Direction::Read, head)?
-                    }
-                    None => Err(Fault::BadKey),
-                }
+            record::NOP => {
+                self.report(index, word, Ok(0));
+                return Ok(());
             }
+            record::PULL => return self.take_pull(network, index, label, payload),
             record::PIECES => return self.gather_pieces(index, word, payload),
             record::NOTICE => return self.gather_notice(index, word, payload),
             record::CANCEL => {
@@ -204,18 +183,6 @@ impl Switch {
                 }
                 return Ok(());
             }
-            record::READ | record::WRITE => {
-                let head = payload.load::<CopyHead>().ok_or(SHORT)?;
-                let pieces =
-                    payload.get(size_of::<CopyHead>(), payload.len() - size_of::<CopyHead>());
-                self.gather_pieces(index, 0, pieces.ok_or(SHORT)?)?;
-                let direction = if label.kind == record::READ {
-                    Direction::Read
-                } else {
-                    Direction::Write
-                };
-                self.copy_work(index, route, direction, head)?
-            }
             record::FETCH_ADD | record::COMPARE_SWAP => {
                 let AtomicRequest {
                     remote,
@@ -229,229 +196,26 @@ impl Switch {
                         new: new.get(),
                     },
                 };
-                Ok(Work::Atomic {
+                Work::Atomic {
                     remote: RegionId(remote.get()),
                     offset: offset.get(),
                     atomic,
-                })
+                }
             }
             record::FLUSH => {
                 ending = Ending::Flush;
-                Ok(Work::Flush)
+                Work::Flush
             }
             _ => return Err("wrote a record of an unknown kind"),
         };
-        match (work, self.far_end(index, route)) {
-            (Ok(work), Some(far)) => {
-                self.check_room(index, word)?;
-                self.launch(network, index, word, route, far, work, ending);
-            }
-            (Err(fault), Some(_)) => self.report(index, word, Err(fault.not_started())),
-            (_, None) => self.report(index, word, Err(Fault::PeerLost.not_started())),
-        }
-        Ok(())
+        self.admit(network, index, label, Ok(work), (ending, 1))
     }
 
-    fn far_end(&self, index: usize, route: RouteId) -> Option<Far> {
+    #[inline(always)]
+    pub fn far_end(&self, index: usize, route: RouteId) -> Option<Far> {
         self.routes
             .get(&route)
             .filter(|route| route.lane == index)
             .map(|route| route.far)
-    }
-
-    /// Room for the `announced` pieces is taken at once, so that a long list is not moved as it grows.
-    fn gather_pieces(
-        &mut self,
-        index: usize,
-        announced: u64,
-        payload: View<'_>,
-    ) -> Result<(), Violation> {
-        let count = payload.len() / size_of::<Piece>();
-        if self.lane(index).pieces.capacity() == 0 {
-            self.lane(index).pieces = self.spare_pieces.take();
-        }
-        let lane = self.lane(index);
-        let gathered = lane.pieces.len();
-        if count * size_of::<Piece>() != payload.len()
-            || lane.pieces_in_flight + gathered + count > MAX_PIECES
-        {
-            return Err("wrote a page list that is malformed or too long");
-        }
-        if gathered == 0 {
-            lane.pieces
-                .reserve_exact(announced.min(MAX_PIECES as u64) as usize);
-        }
-        lane.pieces.resize(gathered + count, Piece::default());
-        ViewMut::from(lane.pieces[gathered..].as_mut_bytes()).write(0, payload);
-        Ok(())
-    }
-
-    fn gather_notice(&mut self, index: usize, word: u64, data: View<'_>) -> Result<(), Violation> {
-        let mut payload = self.spare_bytes.take();
-        data.append_to(&mut payload);
-        let earlier = self.lane(index).notice.replace(Notice {
-            kind: record::MESSAGE,
-            word,
-            payload,
-        });
-        if earlier.is_some() || data.len() > MAX_EAGER {
-            return Err("wrote a notification that is too long, or has no transfer");
-        }
-        Ok(())
-    }
-
-    /// Makes a read or a write of what the lane has gathered, checked against its own region.
-    fn copy_work(
-        &mut self,
-        index: usize,
-        route: RouteId,
-        direction: Direction,
-        head: CopyHead,
-    ) -> Result<Result<Work, Fault>, Violation> {
-        let lane = self.lane(index);
-        // Room that was announced and not used counts against no limit.
-        lane.pieces.shrink_to(
-            lane.pieces
-                .len()
-                .max(Pool::<Piece>::MOST_BYTES / size_of::<Piece>()),
-        );
-        let (client, pieces, notice) = (
-            lane.key.client,
-            mem::take(&mut lane.pieces),
-            lane.notice.take(),
-        );
-        let local =
-            match self
-                .regions
-                .of_client(&self.shared.directory, client, RegionId(head.local.get()))
-            {
-                Ok((local, _))
-                    if pieces
-                        .iter()
-                        .all(|piece| piece.fits(local.memory.size(), u64::MAX)) =>
-                {
-                    Arc::clone(local)
-                }
-                Ok(_) => return Ok(Err(Fault::OutOfBounds)),
-                Err(fault) => return Ok(Err(fault)),
-            };
-        if let Some(notice) = &notice
-            && let Some(open) = self
-                .routes
-                .get_mut(&route)
-                .filter(|route| route.lane == index)
-            && !(open.window.charge(notice.payload.len()) || self.press_window(route))
-        {
-            return Err(OVERRUN);
-        }
-        Ok(Ok(Work::Copy(CopyWork {
-            direction,
-            local,
-            remote: RegionId(head.remote.get()),
-            pieces,
-            notice,
-        })))
-    }
-
-    fn check_room(&mut self, index: usize, word: u64) -> Result<(), Violation> {
-        if self.lane(index).in_flight >= self.shared.in_flight {
-            return Err("has more work in flight than limits.in_flight allows");
-        }
-        if self.lane(index).flight(word).is_some() {
-            return Err("gave two operations one token");
-        }
-        Ok(())
-    }
-
-    /// Starts checked work, at a place among the lane's flights that is free.
-    #[inline]
-    #[expect(clippy::too_many_arguments)]
-    pub fn launch(
-        &mut self,
-        network: &mut Network,
-        index: usize,
-        word: u64,
-        route: RouteId,
-        far: Far,
-        work: Work,
-        ending: Ending,
-    ) {
-        let bytes = match &work {
-            Work::Copy(copy) => copy
-                .pieces
-                .iter()
-                .map(|piece| piece.len)
-                .fold(0, u64::wrapping_add),
-            _ => 0,
-        };
-        self.count(index, |traffic| {
-            traffic.transfers.add(1);
-            traffic.bytes.add(bytes);
-        });
-        let began = self.tokens_used.is_multiple_of(SAMPLING).then(Instant::now);
-        self.tokens_used += 1;
-        let token = Token(token_for(self.tokens_used, index, word));
-        let (to, path) = match far {
-            Far::Local { to, .. } => (to, None),
-            Far::Remote { to, path } => (to, Some(path)),
-        };
-        let lane = self.lane(index);
-        *lane.flight(word) = Some(Flight {
-            word,
-            token,
-            route,
-            path,
-            began,
-            ending,
-            parts: 1 + u8::from(ending == Ending::Flush),
-            failure: None,
-            is_cancelled: false,
-            has_notified: false,
-        });
-        lane.in_flight += 1;
-        if let Work::Copy(copy) = &work {
-            lane.pieces_in_flight += copy.pieces.len();
-        }
-        let transfer = Transfer {
-            token,
-            flow: Flow(index as u32),
-            weight: lane.weight,
-            to,
-            work,
-        };
-        if let Ending::Pull(offer) = ending {
-            self.begin_pull(route, offer, word);
-        }
-        match far {
-            Far::Local { client, .. } => self.start_local(index, client, transfer),
-            Far::Remote { path, .. } => network.start(path, transfer),
-        }
-        if ending == Ending::Flush {
-            // Its extra part kept it in flight until now.
-            self.ask_receipt(route, word);
-            self.end_part(index, word, Ok(0));
-        }
-    }
-
-    pub fn cancel(&mut self, network: &mut Network, index: usize, word: u64) {
-        let flight = self
-            .lane(index)
-            .flight(word)
-            .filter(|flight| flight.word == word);
-        let Some(Flight {
-            token, path, route, ..
-        }) = flight
-        else {
-            return;
-        };
-        match path {
-            Some(path) => network.cancel(path, token),
-            None => self.stop_jobs(index, Fault::Cancelled, |job| job.transfer.token == token),
-        }
-        // A transfer that ends well all the same must not start to wait for a paused receiver.
-        if let Some(flight) = self.lane(index).flight(word) {
-            flight.is_cancelled = true;
-        }
-        self.forgo_receipt(route, word);
     }
 }

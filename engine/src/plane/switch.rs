@@ -8,21 +8,19 @@ use std::mem;
 use std::sync::Arc;
 
 use corelane::View;
-use corelane::abi::record::{self, Outcome};
+use corelane::abi::record;
 use corelane::abi::ring::Label;
 use corelane_drivers::protocol::Network;
 use corelane_drivers::transport::{
     Failure, Fault, Host, MAX_PAYLOAD, Packet, Piece, Region, RegionId, Rights, RouteId, Transfer,
-    Work,
 };
 use rustc_hash::FxHashMap;
-use zerocopy::IntoBytes;
 
 use super::backlog::Backlog;
 use super::copying::Copiers;
 use super::directory::Cache;
 use super::draining::Draining;
-use super::lane::{Ending, Flight, Lane};
+use super::lane::Lane;
 use super::pool::Pool;
 use super::routes::Route;
 use super::signals::Deferred;
@@ -31,7 +29,7 @@ use super::{LaneKey, Report, Shared};
 pub(super) struct Switch {
     pub index: usize,
     pub shared: Arc<Shared>,
-    lanes: Vec<Option<Lane>>,
+    pub lanes: Vec<Option<Lane>>,
     by_key: FxHashMap<LaneKey, usize>,
     pub routes: FxHashMap<RouteId, Route>,
     /// Routes that are not connected yet, and the packets that have come for them.
@@ -52,6 +50,8 @@ pub(super) struct Switch {
     pub spare_bytes: Pool<u8>,
     pub spare_copiers: Copiers,
     pub tokens_used: u64,
+    /// The operations before the next that is timed.
+    pub until_sample: u64,
 }
 
 impl Switch {
@@ -74,6 +74,7 @@ impl Switch {
             spare_bytes: Pool::default(),
             spare_copiers: Vec::new(),
             tokens_used: 0,
+            until_sample: 0,
             shared,
         }
     }
@@ -122,6 +123,9 @@ impl Switch {
             self.hang_up(network, route, cause);
         }
         self.lane(index).close();
+        if let Some(word) = self.lane(index).unfinished.take() {
+            self.count_down(index, word, Err(Fault::Cancelled.not_started()));
+        }
         self.touch(index);
     }
 
@@ -136,86 +140,6 @@ impl Switch {
     pub fn emit(&mut self, index: usize, label: Label, payload: View<'_>) {
         self.lane(index).emit(label, payload);
         self.touch(index);
-    }
-
-    /// Notes the end of one thing that an operation waits for, and completes it after the last.
-    pub fn end_part(&mut self, index: usize, word: u64, outcome: Result<u64, Failure>) {
-        let lane = self.lane(index);
-        let place = lane.flight(word);
-        let flight = place.as_mut().expect("an operation outlives its parts");
-        flight.parts -= 1;
-        if flight.parts > 0 {
-            flight.failure = flight.failure.or(outcome.err());
-            return;
-        }
-        let Flight {
-            failure,
-            began,
-            has_notified,
-            ..
-        } = *flight;
-        *place = None;
-        lane.in_flight -= 1;
-        if let Some(began) = began {
-            self.shared.cores[self.index]
-                .counters
-                .latencies
-                .record(began.elapsed());
-        }
-        match failure.map_or(outcome, Err) {
-            Err(failure) => self.report_failure(index, word, failure, has_notified),
-            success => self.report(index, word, success),
-        }
-    }
-
-    /// Tells a lane how an operation has ended.
-    #[inline]
-    pub fn report(&mut self, index: usize, word: u64, outcome: Result<u64, Failure>) {
-        let value = match outcome {
-            Ok(value) => value.into(),
-            Err(failure) => return self.report_failure(index, word, failure, false),
-        };
-        if let Some(outcomes) = &mut self.lane(index).outcomes {
-            return outcomes.push((word, Ok(())));
-        }
-        let outcome = Outcome {
-            value,
-            fault: 0,
-            started: 0,
-            notified: 0,
-        };
-        self.emit(
-            index,
-            Label {
-                kind: record::DONE,
-                route: 0,
-                word,
-            },
-            outcome.as_bytes().into(),
-        );
-    }
-
-    #[cold]
-    fn report_failure(&mut self, index: usize, word: u64, failure: Failure, has_notified: bool) {
-        if let Some(outcomes) = &mut self.lane(index).outcomes {
-            return outcomes.push((word, Err(failure.fault)));
-        }
-        let outcome = Outcome {
-            value: 0.into(),
-            fault: failure.fault as u8,
-            started: failure.started.into(),
-            notified: has_notified.into(),
-        };
-        let payload = [outcome.as_bytes(), failure.detail.as_bytes()].concat();
-        self.emit(
-            index,
-            Label {
-                kind: record::DONE,
-                route: 0,
-                word,
-            },
-            (&payload).into(),
-        );
     }
 
     pub fn pass_on(&mut self, core: usize, label: Label, payload: View<'_>) {
@@ -297,13 +221,6 @@ impl Switch {
     }
 }
 
-/// A core's token for an operation: a serial number, the lane's index, and the operation's place.
-pub(super) fn token_for(serial: u64, lane: usize, word: u64) -> u64 {
-    serial << 40 | (lane as u64) << 16 | word & 0xffff
-}
-
-const _: () = assert!(record::MAX_DEPTH == 1 << 16);
-
 impl Host for Switch {
     #[inline]
     fn deliver(
@@ -326,38 +243,6 @@ impl Host for Switch {
     }
 
     fn complete(&mut self, transfer: Transfer, outcome: Result<u64, Failure>) {
-        let index = (transfer.token.0 >> 16) as usize & 0xff_ffff;
-        let lane = self.lane(index);
-        let flight = lane
-            .flight(transfer.token.0)
-            .as_mut()
-            .expect("a transfer completes once");
-        flight.has_notified = outcome.is_ok();
-        let flight = *flight;
-        let mut outcome = outcome;
-        if let Work::Copy(copy) = transfer.work {
-            lane.pieces_in_flight -= copy.pieces.len();
-            self.spare_pieces.give(copy.pieces);
-            if let Some(notice) = copy.notice {
-                match (self.routes.get_mut(&flight.route), outcome) {
-                    (Some(_), Ok(_)) if flight.is_cancelled => {
-                        outcome = Err(Fault::Cancelled.outcome_unknown())
-                    }
-                    (Some(_), Ok(_)) => self.ask_receipt(flight.route, flight.word),
-                    (Some(route), Err(_)) => route.window.refund(notice.payload.len()),
-                    (None, Ok(_)) => outcome = Err(Fault::PeerLost.outcome_unknown()),
-                    (None, Err(_)) => {}
-                }
-                self.spare_bytes.give(notice.payload);
-            }
-        }
-        if let Ending::Pull(offer) = flight.ending {
-            // The sender took its memory back when the route closed, perhaps in the middle of the read.
-            if outcome.is_ok() && !self.routes.contains_key(&flight.route) {
-                outcome = Err(Fault::PeerLost.outcome_unknown());
-            }
-            self.end_pull(flight.route, offer, outcome.is_ok());
-        }
-        self.end_part(index, flight.word, outcome);
+        self.end_transfer(transfer, outcome);
     }
 }

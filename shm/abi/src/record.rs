@@ -42,7 +42,8 @@ pub const CLOSE: u8 = 15;
 pub const NOP: u8 = 16;
 /// [`Piece`]s for the next [`READ`] or [`WRITE`]. The word is how many that will have in all.
 pub const PIECES: u8 = 17;
-/// The notification of the next [`READ`] or [`WRITE`]. The word is its tag.
+/// The notification of the next [`READ`] or [`WRITE`], which is its operation's last part. The word
+/// is its tag.
 pub const NOTICE: u8 = 18;
 /// A [`CopyHead`], then the last of the [`Piece`]s. Here and below, the word is the operation's token.
 pub const READ: u8 = 19;
@@ -83,6 +84,9 @@ pub const WINDOW: u64 = 8192;
 pub const WIDEST_WINDOW: u64 = 64 * WINDOW;
 /// The most of a window's growth that messages may use, as they may have to be stored: 4 MiB.
 pub const MESSAGE_GROWTH: u64 = 16 * WINDOW;
+/// The most pairs of regions in one operation, and the most that a lane may have in flight besides
+/// each operation's last.
+pub const MAX_PARTS: usize = 1 << 12;
 /// The most operations that a lane may have in flight.
 pub const MAX_DEPTH: usize = 1 << 16;
 
@@ -177,6 +181,9 @@ pub struct CopyHead {
     pub local: U128,
     /// The peer's.
     pub remote: U128,
+    /// How many of the application's operations end with it: 0 if it is a part that others with the
+    /// same token follow, and more than 1 for a burst that travels as one page list.
+    pub operations: U64,
 }
 
 /// An atomic on a peer's region.

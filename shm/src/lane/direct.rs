@@ -10,14 +10,16 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::crossing::Crossing;
 use super::link::Life;
 use super::pending::{Kind, Payload, Stage, Token};
+use super::submitting::Target;
 use super::transfers::Queue;
 use super::worker::Worker;
+use crate::abi::access::Terms;
 use crate::abi::fault::{Failure, Fault};
-use crate::abi::memory::{Direction, copy_pieces};
+use crate::abi::memory::{Atomic, Direction, Ticket, copy_pieces};
 use crate::abi::table::Tag;
-use crate::op::What;
+
 use crate::session::{Context, Grant, Membership, Name};
-use crate::{Buffer, Error, Op, Result, Rights};
+use crate::{Buffer, Error, Key, Peer, Piece, Result, Rights};
 
 pub(super) struct Direct {
     pub membership: Membership,
@@ -54,6 +56,54 @@ impl Direct {
         self.grants.insert(id, Arc::downgrade(&grant));
         Poll::Ready(Ok(grant))
     }
+
+    /// Borrows all the regions of a copy at once, and checks them before any byte moves.
+    fn allow_legs(
+        &mut self,
+        direction: Direction,
+        payload: &Payload,
+        context: &Context,
+    ) -> Poll<Result<()>> {
+        let mut progress = Poll::Ready(Ok(()));
+        for leg in &payload.legs {
+            let Poll::Ready(grant) = self.grant(leg.remote, context)? else {
+                progress = Poll::Pending;
+                continue;
+            };
+            let pieces = &payload.pieces[leg.pieces.clone()];
+            grant.terms.allow_copy(direction, pieces).map_err(refusal)?;
+        }
+        progress
+    }
+
+    /// Moves a copy on. The legs that a GPU copies are all under way at once; the others take turns.
+    fn copy_legs(
+        &mut self,
+        direction: Direction,
+        payload: &mut Payload,
+        context: &Context,
+    ) -> Poll<Result<()>> {
+        let mut progress = Poll::Ready(Ok(()));
+        for leg in payload.legs.iter_mut().filter(|leg| !leg.is_done) {
+            let grant = ready!(self.grant(leg.remote, context))?;
+            let was_on_gpu = is_on_gpu(&leg.crossing);
+            let bytes = (&mut leg.local, &payload.pieces[leg.pieces.clone()]);
+            leg.is_done = copy(
+                &grant,
+                direction,
+                bytes,
+                (&mut payload.ticket, &mut leg.crossing),
+            )?
+            .is_ready();
+            match (leg.is_done, is_on_gpu(&leg.crossing)) {
+                (true, _) if was_on_gpu => {}
+                (true, _) => payload.ticket = Ticket::default(),
+                (false, true) => progress = Poll::Pending,
+                (false, false) => return Poll::Pending,
+            }
+        }
+        progress
+    }
 }
 
 #[cold]
@@ -69,21 +119,26 @@ fn refusal(failure: Failure) -> Error {
 fn copy(
     grant: &Grant,
     direction: Direction,
-    buffer: &mut Buffer,
-    payload: &mut Payload,
+    (buffer, pieces): (&mut Buffer, &[Piece]),
+    (ticket, crossing): (&mut Ticket, &mut Option<Box<Crossing>>),
 ) -> Poll<Result<(), Fault>> {
-    let pieces = &payload.pieces;
-    if let Some(bytes) = buffer.view_mut() {
-        return (grant.memory).copy(&mut payload.ticket, direction, bytes, pieces);
-    }
-    let (local, _) = buffer.region().expect("only a region is on a GPU");
-    let crossing = match &mut payload.crossing {
-        Some(crossing) => crossing,
-        none => none.insert(Box::new(Crossing::start(grant, direction, local, pieces)?)),
-    };
-    let outcome = ready!(crossing.poll(grant, direction, local, pieces));
-    payload.crossing = None;
-    Poll::Ready(outcome)
+    grant.access(direction, || {
+        if let Some(bytes) = buffer.view_mut() {
+            return grant.memory.copy(ticket, direction, bytes, pieces);
+        }
+        let (local, _) = buffer.region().expect("only a region is on a GPU");
+        let begun = match &mut *crossing {
+            Some(begun) => begun,
+            none => none.insert(Box::new(Crossing::start(grant, direction, local, pieces)?)),
+        };
+        let outcome = ready!(begun.poll(grant, direction, local, pieces));
+        *crossing = None;
+        Poll::Ready(outcome)
+    })
+}
+
+fn is_on_gpu(crossing: &Option<Box<Crossing>>) -> bool {
+    matches!(crossing.as_deref(), Some(Crossing::OnGpu { .. }))
 }
 
 impl Grant {
@@ -115,55 +170,47 @@ impl Worker {
         }
     }
 
-    /// The fast path: work on a mapped region that nothing waits before. `None` if it is not that,
-    /// or fails.
+    /// A region that has been used before, of a direct peer for which no transfer waits.
     #[inline(always)]
-    pub fn finish_direct(&mut self, op: &Op<'_>) -> Option<Result<u64>> {
-        let mut known = |peer, id| {
-            let index = self.index_of(peer)?;
-            let link = self.link(index);
-            match &link.life {
-                Life::Direct(direct) if link.transfers.is_empty() => direct.known(id),
-                _ => None,
+    fn clear_grant(&self, peer: &Peer, key: &Key) -> Option<Arc<Grant>> {
+        let link = self.links[self.index_of(peer)?].as_ref()?;
+        match &link.life {
+            Life::Direct(direct) if link.transfers.is_empty() => direct.known(key.id),
+            _ => None,
+        }
+    }
+
+    /// Copies to or from a mapped region of a direct peer. `None` if it is not that, or fails with no
+    /// effect.
+    #[inline(always)]
+    pub fn copy_at_once(&self, target: Target<'_>, pieces: &[Piece]) -> Option<Result<()>> {
+        let grant = self.clear_grant(target.peer, target.key)?;
+        let (memory, local) = (grant.memory.bytes()?, target.local.host_bytes()?);
+        grant.terms.allow_copy(target.direction, pieces).ok()?;
+        let copy = || copy_pieces(target.direction, memory, local, pieces);
+        match target.direction {
+            Direction::Write => grant.loan.write(copy)?.ok().map(Ok),
+            Direction::Read => {
+                grant.loan.is_live().then(copy)?.ok()?;
+                let confirmation = grant.loan.confirm_read();
+                Some(confirmation.map_err(|fault| refusal(fault.outcome_unknown())))
             }
-        };
-        let value = match &op.what {
-            What::Copy {
-                peer,
-                direction,
-                local,
-                key,
-                pieces,
-            } if op.notice.is_none() => {
-                let (grant, pieces) = (known(peer, key.id)?, pieces.as_slice());
-                let (memory, local) = (grant.memory.bytes()?, local.host_bytes()?);
-                grant.terms.allow_copy(*direction, pieces).ok()?;
-                let copy = || copy_pieces(*direction, memory, local, pieces);
-                match direction {
-                    Direction::Write => grant.loan.write(copy)?.ok()?,
-                    Direction::Read => {
-                        grant.loan.is_live().then(copy)?.ok()?;
-                        if let Err(fault) = grant.loan.confirm_read() {
-                            return Some(Err(refusal(fault.outcome_unknown())));
-                        }
-                    }
-                }
-                0
-            }
-            What::Atomic {
-                peer,
-                key,
-                offset,
-                atomic,
-            } => {
-                let grant = known(peer, key.id)?;
-                let memory = grant.memory.bytes()?;
-                grant.terms.allow_atomic(*offset).ok()?;
-                grant.loan.write(|| atomic.apply(memory, *offset))?.ok()?
-            }
-            _ => return None,
-        };
-        Some(Ok(value))
+        }
+    }
+
+    /// As [`Worker::copy_at_once`], for an atomic.
+    #[inline(always)]
+    pub fn apply_at_once(
+        &self,
+        peer: &Peer,
+        key: &Key,
+        offset: u64,
+        atomic: Atomic,
+    ) -> Option<u64> {
+        let grant = self.clear_grant(peer, key)?;
+        let memory = grant.memory.bytes()?;
+        grant.terms.allow_atomic(offset).ok()?;
+        grant.loan.write(|| atomic.apply(memory, offset))?.ok()
     }
 
     /// Carries out what can be of the work in one of a direct link's queues, and says whether any
@@ -217,45 +264,45 @@ impl Worker {
         ) else {
             unreachable!("the work has a payload, and its link is direct");
         };
-        let started = pending.stage == Stage::Staging;
-        let grant = match pending.kind {
-            Kind::Recv => {
-                let name = Name::Offered(Tag(payload.remote as u64));
-                direct.membership.0.find(name, &self.context)
-            }
-            _ => direct.grant(payload.remote, &self.context),
-        };
-        let grant = ready!(grant).map_err(|error| error.started(started))?;
-        let mut terms = grant.terms;
+        let (started, context) = (pending.stage == Stage::Staging, &*self.context);
         let progress = match (pending.kind, payload.atomic, &mut pending.buffer) {
-            (Kind::Atomic, Some((offset, atomic)), _) => {
-                terms.allow_atomic(offset).map_err(refusal)?;
-                let step = || grant.memory.atomic(&mut payload.ticket, offset, atomic);
-                grant.access(Direction::Write, step)
-            }
-            (kind, _, Some(buffer)) => {
-                let direction = match kind {
-                    Kind::Copy(direction) => direction,
-                    _ => {
-                        terms.rights = Rights::READ;
-                        Direction::Read
-                    }
-                };
+            (Kind::Copy(direction), ..) => {
                 if !started {
-                    let allowed = terms.allow_copy(direction, &payload.pieces);
-                    allowed.map_err(refusal)?;
+                    ready!(direct.allow_legs(direction, payload, context))?;
                 }
-                let step = || copy(&grant, direction, buffer, payload);
-                grant.access(direction, step).map_ok(|()| 0)
+                let progress = direct.copy_legs(direction, payload, context);
+                progress.map_ok(|()| 0).map_err(|error| error.started(true))
             }
-            _ => unreachable!("a copy has a buffer"),
+            (Kind::Atomic, Some((offset, atomic)), _) => {
+                let grant = ready!(direct.grant(payload.remote, context));
+                let grant = grant.map_err(|error| error.started(started))?;
+                grant.terms.allow_atomic(offset).map_err(refusal)?;
+                let step = || grant.memory.atomic(&mut payload.ticket, offset, atomic);
+                let progress = grant.access(Direction::Write, step);
+                progress.map_err(|fault| Error::from(fault).started(fault == Fault::PeerLost))
+            }
+            (_, _, Some(buffer)) => {
+                let name = Name::Offered(Tag(payload.remote as u64));
+                let grant = ready!(direct.membership.0.find(name, context))?;
+                let terms = Terms {
+                    rights: Rights::READ,
+                    ..grant.terms
+                };
+                terms
+                    .allow_copy(Direction::Read, &payload.pieces)
+                    .map_err(refusal)?;
+                let state = (&mut payload.ticket, &mut payload.crossing);
+                let progress = copy(&grant, Direction::Read, (buffer, &payload.pieces), state);
+                progress.map_ok(|()| 0).map_err(Error::from)
+            }
+            _ => unreachable!("a receive that reads has a buffer"),
         };
         if progress.is_pending() {
             pending.stage = Stage::Staging;
             // An owner's answer wakes the lane; a GPU's end does not.
-            self.is_staging |= matches!(payload.crossing.as_deref(), Some(Crossing::OnGpu { .. }));
+            self.is_staging |= is_on_gpu(&payload.crossing)
+                || payload.legs.iter().any(|leg| is_on_gpu(&leg.crossing));
         }
-        let is_atomic = pending.kind == Kind::Atomic;
-        progress.map_err(|fault| Error::from(fault).started(!is_atomic || fault == Fault::PeerLost))
+        progress
     }
 }

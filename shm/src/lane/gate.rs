@@ -8,7 +8,7 @@ use std::task::{Poll, Waker};
 use super::Lane;
 use super::pending::{Kind, Stage, Token};
 use super::worker::Worker;
-use crate::abi::device::StreamMark;
+use crate::abi::device::{DeviceMemory, StreamMark};
 use crate::abi::fault::Fault;
 use crate::{Error, Op, Peer, Result, Stream, ThreadMode};
 
@@ -26,13 +26,21 @@ fn explain(fault: Fault) -> Error {
 }
 
 impl<M: ThreadMode> Lane<M> {
-    /// Marks the stream that an operation follows, for its own GPU or else for each of the client's.
+    /// Marks the stream that an operation follows, for its own GPUs or else for each of the client's.
     #[cold]
     pub(super) fn mark_streams(&self, op: &Op<'_>) -> Result<Marks> {
-        let gpus = match op.local_region().and_then(|region| region.device()) {
-            Some(memory) => vec![Arc::clone(memory)],
-            None => self.session.context.gpus.one_memory_each(),
-        };
+        let mut gpus: Vec<Arc<dyn DeviceMemory>> = Vec::new();
+        op.has_region(|region| {
+            let is_new = |it: &&Arc<dyn DeviceMemory>| {
+                gpus.iter().all(|gpu| gpu.facts().gpu != it.facts().gpu)
+            };
+            let memory = region.device().filter(is_new).cloned();
+            gpus.extend(memory);
+            false
+        });
+        if gpus.is_empty() {
+            gpus = self.session.context.gpus.one_memory_each();
+        }
         let waker = Waker::from(Arc::clone(&self.events));
         let marks = gpus
             .iter()
@@ -46,7 +54,7 @@ impl Op<'_> {
     #[inline(always)]
     pub(super) fn follows_stream(&self) -> bool {
         match self.stream {
-            Stream::Default => self.local_region().is_some_and(|it| it.device().is_some()),
+            Stream::Default => self.has_region(|it| it.device().is_some()),
             stream => stream != Stream::Unordered,
         }
     }

@@ -62,7 +62,9 @@ pub(super) struct Link {
 pub(super) enum Life {
     Dialling(Dialling),
     Direct(Direct),
-    Routed,
+    /// With the route's number.
+    Routed(u32),
+
     /// Kept only for the messages in its store.
     Lost,
 }
@@ -120,7 +122,7 @@ impl Link {
     }
 
     pub fn is_live(&self) -> bool {
-        matches!(self.life, Life::Direct(_) | Life::Routed)
+        matches!(self.life, Life::Direct(_) | Life::Routed(_))
     }
 
     /// Whether a message is an offer that its sender has taken back.

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::direct::Direct;
@@ -149,7 +150,6 @@ impl Worker {
                 window: Window::default(),
             },
         ) {
-            self.link(index).life = Life::Routed;
             self.by_route.insert(route, index);
         }
     }
@@ -173,9 +173,9 @@ impl Worker {
         if known.is_none() {
             let link = self.link(index);
             link.id = peer.id;
-            link.peer.connect(way, peer.transport.clone());
             // Not dialling any more, so that it is not merged into itself below.
-            link.life = Life::Routed;
+            link.life = Life::Routed(way.route());
+            link.peer.connect(way, peer.transport.clone());
         }
         while let Some(other) = self.find_among(&peer.addresses, Link::is_dialling) {
             self.merge(other, index);
@@ -207,6 +207,8 @@ impl Worker {
             self.table.get(token).peer = Some(real.clone());
         }
         alias.peer.merge_into(&real);
+        real.has_refused()
+            .fetch_or(alias.peer.has_refused().load(Relaxed), Relaxed);
         for (queue, waiting) in self.link(into).queues().into_iter().zip(alias.queues()) {
             queue.append(waiting);
         }
@@ -290,7 +292,7 @@ impl Worker {
         self.cancels.clear();
         self.nops.clear();
 
-        (self.submitting, self.pieces_with_core) = (None, 0);
+        (self.submitting, self.weight_with_core) = Default::default();
         self.with_core = 0;
         let indices: Vec<_> = self.by_route.values().copied().collect();
         indices

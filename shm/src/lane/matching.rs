@@ -31,6 +31,7 @@ impl Worker {
         loop {
             let takes = |it: &Stored| {
                 filter.takes_tag(it.header.tag)
+                    && !it.header.is_claimed
                     && (!it.header.has_truncated || it.arrival().len() <= room)
             };
             let in_link =
@@ -51,6 +52,9 @@ impl Worker {
     /// Gives a receive its message if that is stored, and else has it wait for one.
     pub fn begin_receive(&mut self, token: Token) {
         let pending = self.table.get(token);
+        if pending.is_claimed {
+            return self.receive_claimed(token);
+        }
         let (peer, tag, mask, room) = (
             pending.peer.clone(),
             pending.tag,
@@ -103,6 +107,7 @@ impl Worker {
             tag,
             number: link.arrivals,
             has_truncated: false,
+            is_claimed: false,
         };
         if !self.deliver(index, &mut header, arrival) {
             self.store(

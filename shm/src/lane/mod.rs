@@ -1,11 +1,14 @@
 //! A lane: one pair of rings to a core, the direct links to local peers, and the operations in
 //! flight on them.
 //!
-//! `posting`, `messaging`, `reading` and `waiting` are the public calls. Behind `guard`'s lock is the
+//! `posting`, `messaging`, `reading`, `probing` and `waiting` are the public calls. Behind `guard`'s lock is the
 //! `State`, which `turn` drives, for the application or for `progress`: it reads the rings, and keeps
 //! the `worker`'s `links` and its `table` of operations through `sending`, `matching`, `receiving` and
-//! `transfers`.
+//! `transfers`. The last are carried out by `direct`, or go to the core by `submitting` and `outcomes`.
 
+mod admission;
+mod batches;
+mod checking;
 mod crossing;
 mod direct;
 mod gate;
@@ -14,8 +17,10 @@ mod link;
 mod links;
 mod matching;
 mod messaging;
+mod outcomes;
 mod pending;
 mod posting;
+mod probing;
 mod progress;
 mod reading;
 mod receives;
@@ -24,6 +29,7 @@ mod send_path;
 mod sending;
 mod stopping;
 mod store;
+mod submitting;
 mod table;
 mod transfers;
 mod turn;
@@ -44,9 +50,9 @@ use crate::abi::fork::Birthplace;
 use crate::abi::poller::Poller;
 use crate::session::{EventQueue, KernelLine, Session};
 use crate::{Error, ErrorKind, Op, Peer, Result, Single, ThreadMode};
+use admission::Admission;
 use guard::Guarded;
 use pending::Payloads;
-use posting::Admission;
 use progress::{Activity, LaneHandle};
 pub(crate) use progress::{Progress, Rounds};
 use turn::State;

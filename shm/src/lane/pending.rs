@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -13,7 +14,7 @@ use super::receiving::Fetch;
 use crate::abi::clock::Moment;
 use crate::abi::memory::{Atomic, Direction, Ticket};
 use crate::abi::record::MAX_DEPTH;
-use crate::{Buffer, Error, OpId, Peer, Piece, Result, View};
+use crate::{Buffer, Error, OpId, Part, Peer, Piece, Region, Result, View};
 
 /// Names an operation in records: its place in the table, under the low bits of its id.
 pub(super) type Token = u64;
@@ -59,13 +60,37 @@ pub(super) enum Stage {
     WithCore,
 }
 
+/// One pair of regions of a read or a write.
+pub(super) struct Leg {
+    pub crossing: Option<Box<Crossing>>,
+    pub local: Buffer,
+    pub remote: u128,
+    /// Among the payload's.
+    pub pieces: Range<usize>,
+    /// Whether it has been copied, or given to the core.
+    pub is_done: bool,
+}
+
+/// What an operation counts as against the limits of its core.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Weight {
+    pub pieces: u32,
+    /// Besides its last.
+    pub parts: u32,
+}
+
 /// What is too large to keep in every operation. Payloads are used again, so posts do not allocate.
 #[derive(Default)]
 pub(super) struct Payload {
     /// A copied message, or a notification.
     pub bytes: Vec<u8>,
     pub pieces: Vec<Piece>,
+    pub legs: Vec<Leg>,
+    /// The peer's region; with several legs, the first's.
     pub remote: u128,
+    /// For a batch: the context of each piece's operation, and a bit for each that has been cancelled.
+    pub contexts: Vec<u64>,
+    pub cancelled: u64,
     pub atomic: Option<(u64, Atomic)>,
     pub has_notice: bool,
     /// Whether the notification has gone to the core, and so drawn on the route's window.
@@ -86,7 +111,7 @@ pub(super) struct Payloads {
 
 impl Payloads {
     /// A small one holds at most this many bytes.
-    const SMALL: usize = 128;
+    const SMALL: usize = 512;
     /// The large ones together hold at most this many. Any more are freed.
     const MOST_BYTES: usize = 16 << 20;
 
@@ -117,6 +142,9 @@ impl Payloads {
         let Some(mut payload) = payload else { return };
         payload.bytes.clear();
         payload.pieces.clear();
+        payload.legs.clear();
+        payload.contexts.clear();
+        payload.cancelled = 0;
         (payload.has_notice, payload.notice_is_sent) = (false, false);
         (payload.ticket, payload.crossing, payload.fetch) = (Ticket::default(), None, None);
         let bytes = payload.capacity();
@@ -132,7 +160,29 @@ impl Payloads {
 
 impl Payload {
     fn capacity(&self) -> usize {
-        self.bytes.capacity() + self.pieces.capacity() * size_of::<Piece>()
+        self.bytes.capacity()
+            + self.pieces.capacity() * size_of::<Piece>()
+            + self.legs.capacity() * size_of::<Leg>()
+            + self.contexts.capacity() * size_of::<u64>()
+    }
+
+    /// Takes in the parts of a read or a write. Neighbours with one list share its copy.
+    pub fn keep_parts(&mut self, parts: &[Part<'_>]) {
+        let mut pieces = 0..0;
+        for (index, part) in parts.iter().enumerate() {
+            if index == 0 || !part.pages.is(&parts[index - 1].pages) {
+                part.pages.append_to(&mut self.pieces);
+                pieces = pieces.end..self.pieces.len();
+            }
+            self.legs.push(Leg {
+                crossing: None,
+                local: part.local.into(),
+                remote: part.key.id,
+                pieces: pieces.clone(),
+                is_done: false,
+            });
+        }
+        self.remote = parts[0].key.id;
     }
 }
 
@@ -159,6 +209,10 @@ pub(super) struct Pending {
     pub is_lent: bool,
     /// Whether a receive has met its message, whose sender and tag are then in `peer` and `tag`.
     pub is_matched: bool,
+    /// Whether a receive is for the message numbered `arrival` alone.
+    pub is_claimed: bool,
+    pub weight: Weight,
+
     pub deadline: Moment,
     pub peer: Option<Peer>,
     pub tag: u64,
@@ -168,8 +222,9 @@ pub(super) struct Pending {
     pub arrival: u64,
     /// A received message's length.
     pub len: usize,
-    /// The bytes streamed, or the pieces given to the core.
+    /// The bytes streamed, or the pieces of the leg in hand that the core has been given.
     pub done: usize,
+    /// A receive that has none discards its message.
     pub buffer: Option<Buffer>,
     pub payload: Option<Box<Payload>>,
     pub marks: Marks,
@@ -184,6 +239,8 @@ impl Pending {
             stage: Stage::Waiting,
             stopped: None,
             is_matched: false,
+            is_claimed: false,
+            weight: Weight::default(),
             deadline,
             peer: peer.cloned(),
             tag: 0,
@@ -227,7 +284,21 @@ impl Pending {
     pub fn room(&self) -> usize {
         self.buffer
             .as_ref()
-            .map_or(0, |it| if it.grows() { usize::MAX } else { it.len() })
+            .filter(|it| !it.grows())
+            .map_or(usize::MAX, Buffer::len)
+    }
+
+    /// The regions on this side.
+    pub fn regions(&self) -> impl Iterator<Item = &Region> {
+        let legs = self.payload.iter().flat_map(|it| &it.legs);
+        let buffers = self.buffer.iter().chain(legs.map(|leg| &leg.local));
+        buffers.filter_map(|buffer| Some(buffer.region()?.0))
+    }
+
+    /// The contexts of a batch's operations, whose ids follow each other; none for any other.
+    #[inline(always)]
+    pub fn batch(&self) -> &[u64] {
+        self.payload.as_ref().map_or(&[], |it| &it.contexts)
     }
 
     /// Notes why work that a core holds is to end, and says whether it had not been stopped before.

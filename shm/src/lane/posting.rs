@@ -2,68 +2,21 @@
 
 #![forbid(unsafe_code)]
 
-use std::ops::Range;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::gate::Marks;
 use super::pending::{Kind, Pending, Receipt};
-use super::worker::deregistered;
+use super::submitting::Target;
 use super::{Lane, State};
 use crate::abi::clock::Moment;
-use crate::abi::piece::MAX_PIECES;
+use crate::abi::memory::Direction;
 use crate::abi::record::{self, MAX_EAGER};
 use crate::abi::ring::Class;
 use crate::op::What;
 use crate::{
-    Completion, Error, ErrorKind, Op, OpId, Peer, Region, Result, Rights, ThreadMode, WouldBlock,
+    Completion, Error, ErrorKind, Op, OpId, Part, Peer, Piece, Result, ThreadMode, WouldBlock,
 };
-
-/// The most sends that may wait for one peer, so that a slow one cannot use up the lane's depth.
-const MOST_WAITING: u64 = 256;
-
-/// Bounds the operations that have been posted and whose completions have not been taken.
-pub(super) struct Admission {
-    posted: AtomicU64,
-    /// Changed only by the holder of the state.
-    taken: AtomicU64,
-    depth: u64,
-}
-
-impl Admission {
-    pub fn new(depth: usize) -> Self {
-        Self {
-            posted: 0.into(),
-            taken: 0.into(),
-            depth: depth as u64,
-        }
-    }
-
-    /// The ids for as many of `count` operations as there is room for.
-    #[inline(always)]
-    fn admit<M: ThreadMode>(&self, count: usize) -> Range<u64> {
-        let limit = self.taken.load(Acquire) + self.depth;
-        let next = |posted: u64| (posted + count as u64).min(limit.max(posted));
-        let posted = if M::SHARED {
-            let update = self
-                .posted
-                .fetch_update(Relaxed, Relaxed, |it| Some(next(it)));
-            update.unwrap_or_else(|posted| posted)
-        } else {
-            let posted = self.posted.load(Relaxed);
-            self.posted.store(next(posted), Relaxed);
-            posted
-        };
-        posted + 1..next(posted) + 1
-    }
-
-    #[inline(always)]
-    fn note_taken(&self, count: usize) {
-        self.taken
-            .store(self.taken.load(Relaxed) + count as u64, Release);
-    }
-}
 
 impl<M: ThreadMode> Lane<M> {
     /// Posts an operation. Unless it would block, it completes exactly once, and any error in it
@@ -73,6 +26,7 @@ impl<M: ThreadMode> Lane<M> {
     #[inline]
     pub fn post(&self, mut op: Op<'_>) -> Result<OpId, WouldBlock> {
         let Some(id) = self.admit(&op) else {
+            self.note_refusal(&op);
             return Err(WouldBlock {
                 buffer: op.take_buffer(),
             });
@@ -83,21 +37,31 @@ impl<M: ThreadMode> Lane<M> {
 
     /// Posts operations from the front of `ops` until one would block, removes those, and appends
     /// their ids to `ids`. Returns how many there were.
+    ///
+    /// Neighbouring reads or writes of up to 4 KiB between one pair of regions go fastest.
     pub fn post_burst(&self, ops: &mut Vec<Op<'_>>, ids: &mut Vec<OpId>) -> usize {
         let count = ops.iter().take_while(|op| self.may_admit(op)).count();
-        let admitted = self.admission.admit::<M>(count).map(OpId);
-        let count = admitted.size_hint().0;
-        ids.extend(admitted.clone());
-        let burst = ops.iter_mut().zip(admitted);
+        let admitted = self.admission.admit::<M>(count);
+        let (first, count) = (admitted.start, admitted.size_hint().0);
+        ids.extend(admitted.map(OpId));
+        ops.get(count).inspect(|op| self.note_refusal(op));
+        let id = |position: usize| OpId(first + position as u64);
         match (count > 0).then(|| self.state_for_post()).flatten() {
             Some(mut state) => {
                 state.worker.begin_burst();
-                for (op, id) in burst {
-                    self.launch_in(&mut state, op, id, false);
+                let mut done = 0;
+                while done < count {
+                    let batch = self.launch_batch(&mut state, &ops[done..count], id(done));
+                    if batch == 0 {
+                        self.launch_in(&mut state, &mut ops[done], id(done), false);
+                    }
+                    done += batch.max(1);
                 }
                 state.worker.end_burst();
             }
-            None => burst.for_each(|(op, id)| self.launch(op, id, false)),
+            None => {
+                (0..count).for_each(|position| self.launch(&mut ops[position], id(position), false))
+            }
         }
         ops.drain(..count);
         count
@@ -207,18 +171,6 @@ impl<M: ThreadMode> Lane<M> {
     }
 
     #[inline(always)]
-    fn may_admit(&self, op: &Op<'_>) -> bool {
-        let is_backed_up = |peer: &Peer| peer.resolved().backlog() >= MOST_WAITING;
-        !op.recipient().is_some_and(is_backed_up) && !self.birthplace.is_forked()
-    }
-
-    #[inline(always)]
-    fn admit(&self, op: &Op<'_>) -> Option<OpId> {
-        let count = usize::from(self.may_admit(op));
-        self.admission.admit::<M>(count).next().map(OpId)
-    }
-
-    #[inline(always)]
     fn state_for_post(&self) -> Option<super::guard::Guard<'_, M>> {
         let mut state = if M::SHARED {
             self.try_lock()?
@@ -245,13 +197,83 @@ impl<M: ThreadMode> Lane<M> {
         }
     }
 
-    #[inline(never)]
+    /// A read or a write of one pair of regions that is in order, and has nothing to wait for or to
+    /// say afterwards.
+    #[inline(always)]
+    fn plain_copy<'a>(&self, state: &State, op: &'a Op<'_>) -> Option<(Target<'a>, &'a [Piece])> {
+        let What::Copy {
+            peer,
+            direction,
+            local,
+            key,
+            ref pieces,
+        } = op.what
+        else {
+            return None;
+        };
+        let (target, pieces) = (
+            Target {
+                peer,
+                direction,
+                local,
+                key,
+            },
+            pieces.as_slice(),
+        );
+        let is_plain = op.notice.is_none() && state.worker.gated.is_empty() && !op.follows_stream();
+        (is_plain && self.allows_copy(target, pieces)).then_some((target, pieces))
+    }
+
+    #[inline(always)]
+    fn deadline(&self, op: &Op<'_>) -> Moment {
+        Moment::after(op.timeout.unwrap_or(self.timeout()))
+    }
+
+    fn launch_batch(&self, state: &mut State, ops: &[Op<'_>], id: OpId) -> usize {
+        let is_routed = matches!(ops[0].what, What::Copy { peer, .. } if !peer.is_direct());
+        let target = is_routed.then(|| self.plain_copy(state, &ops[0])).flatten();
+        target.map_or(0, |(target, _)| {
+            state
+                .worker
+                .submit_batch(ops, target, id, || self.deadline(&ops[0]))
+        })
+    }
+
+    #[inline(always)]
     fn launch_in(&self, state: &mut State, op: &mut Op<'_>, id: OpId, is_private: bool) {
         let receipt = Receipt {
             id,
             context: op.context,
             is_private,
         };
+        if !matches!(op.what, What::Copy { .. }) || !self.launch_copy(state, op, receipt) {
+            self.launch_other(state, op, receipt);
+        }
+    }
+
+    /// Carries out a plain copy, or submits it, and says whether it could.
+    #[inline(never)]
+    fn launch_copy(&self, state: &mut State, op: &Op<'_>, receipt: Receipt) -> bool {
+        let Some((target, pieces)) = self.plain_copy(state, op) else {
+            return false;
+        };
+        let worker = &mut state.worker;
+        if let Some(result) = worker.copy_at_once(target, pieces) {
+            worker.report(
+                receipt,
+                Completion::new(receipt.id, receipt.context, result),
+            );
+            return true;
+        }
+        let way = worker.clear_route(target.peer, pieces.len());
+        way.and_then(|way| {
+            worker.submit_at_once(way, target, pieces, 1, (receipt, self.deadline(op)))
+        })
+        .is_some()
+    }
+
+    #[inline(never)]
+    fn launch_other(&self, state: &mut State, op: &mut Op<'_>, receipt: Receipt) {
         let marks = self.prepare(op);
         let outcome = match &marks {
             Err(refusal) => Some(Err(refusal.clone())),
@@ -264,7 +286,7 @@ impl<M: ThreadMode> Lane<M> {
             return state.worker.begin(self.own(op, receipt, marks));
         };
         let value = *outcome.as_ref().unwrap_or(&0);
-        let completion = Completion::new(id, op.context, outcome.map(drop));
+        let completion = Completion::new(receipt.id, op.context, outcome.map(drop));
         state.worker.report(
             receipt,
             Completion {
@@ -286,88 +308,7 @@ impl<M: ThreadMode> Lane<M> {
         }
     }
 
-    /// Checks the region of a buffer that is not this client's live one. Another client's will do.
-    #[cold]
-    fn check_borrowed(&self, region: &Region) -> Result<()> {
-        // First, so that a deregistration either finds this lane or is seen here.
-        region.context().progress.add_user(&self.handle());
-        if region.is_live() {
-            Ok(())
-        } else {
-            Err(deregistered())
-        }
-    }
-
-    /// Finds what is wrong with an operation as far as this end can tell.
-    #[inline(always)]
-    fn check(&self, op: &Op<'_>) -> Result<()> {
-        let invalid = |why: &str| Err(Error::new(ErrorKind::InvalidInput, why));
-        match (&op.what, op.notice) {
-            (What::Copy { .. }, Some((_, data))) if data.len() > MAX_EAGER => {
-                return invalid(&format!(
-                    "a notification may have {MAX_EAGER} bytes, not {}",
-                    data.len()
-                ));
-            }
-            (What::Copy { .. }, _) | (_, None) => {}
-            _ => return invalid("only a read or a write can have a notification"),
-        }
-        if let What::SendBuffer { buffer, .. } | What::Recv { buffer, .. } = &op.what
-            && let Some((region, _)) = buffer.region()
-            && !region.is_live_in(&self.session.context)
-        {
-            self.check_borrowed(region)?;
-        }
-        match &op.what {
-            What::Send { peer, .. } | What::SendBuffer { peer, .. } | What::Flush { peer } => {
-                self.check_peer(peer)
-            }
-            What::Recv { filter, .. } => filter.peer.map_or(Ok(()), |peer| self.check_peer(peer)),
-            What::Copy {
-                peer,
-                direction,
-                local,
-                key,
-                pieces,
-            } => {
-                let pieces = pieces.as_slice();
-                if pieces.len() > MAX_PIECES {
-                    return invalid(&format!(
-                        "a page list may have {MAX_PIECES} pieces, not {}",
-                        pieces.len()
-                    ));
-                }
-                if !local.is_live_in(&self.session.context) {
-                    return invalid("the local region is deregistered, or is another client's");
-                }
-                if let Some(piece) = pieces
-                    .iter()
-                    .find(|piece| !piece.fits(local.len() as u64, key.len))
-                {
-                    let (local, remote) = (local.len(), key.len);
-                    let why = format!(
-                        "{piece:?} does not fit regions of {local} bytes here and {remote} at the peer"
-                    );
-                    return Err(Error::new(ErrorKind::OutOfBounds, why));
-                }
-                if !key.rights.contains(direction.right()) {
-                    return Err(ErrorKind::Denied.into());
-                }
-                self.check_peer(peer)
-            }
-            What::Atomic {
-                peer, key, offset, ..
-            } => match () {
-                () if key.len < 8 || *offset > key.len - 8 => Err(ErrorKind::OutOfBounds.into()),
-                () if offset % 8 != 0 => Err(ErrorKind::Misaligned.into()),
-                () if !key.rights.contains(Rights::ATOMIC) => Err(ErrorKind::Denied.into()),
-                () => self.check_peer(peer),
-            },
-            What::Nop => Ok(()),
-        }
-    }
-
-    /// The fast path: a small send with room, or work on a mapped region that nothing waits before.
+    /// Carries out a small send with room, or an atomic on a mapped region that nothing waits before.
     #[inline(always)]
     fn finish_at_once(&self, state: &mut State, op: &Op<'_>) -> Option<Result<u64>> {
         let send = |peer: &Peer, tag, data: crate::View<'_>| {
@@ -378,13 +319,22 @@ impl<M: ThreadMode> Lane<M> {
         match &op.what {
             What::Send { peer, tag, data } => send(peer, *tag, *data),
             What::SendBuffer { peer, tag, buffer } => send(peer, *tag, buffer.view()?),
-            _ => state.worker.finish_direct(op),
+            &What::Atomic {
+                peer,
+                key,
+                offset,
+                atomic,
+            } => state
+                .worker
+                .apply_at_once(peer, key, offset, atomic)
+                .map(Ok),
+            _ => None,
         }
     }
 
     /// Copies or holds all that an operation borrows.
     fn own(&self, op: &mut Op<'_>, receipt: Receipt, marks: Result<Marks>) -> Pending {
-        let deadline = Moment::after(op.timeout.unwrap_or(self.timeout()));
+        let deadline = self.deadline(op);
         let marks = match marks {
             Ok(marks) => marks,
             Err(refusal) => {
@@ -403,6 +353,21 @@ impl<M: ThreadMode> Lane<M> {
         };
         let recipient = op.recipient().map(|peer| peer.resolved());
         recipient.inspect(|peer| peer.bar());
+        let copy = |direction: Direction, parts: &[Part<'_>]| {
+            let notice_len = op.notice.map_or(0, |(_, data)| data.len());
+            let mut payload = self
+                .payloads
+                .take(parts[0].pages.len() * size_of::<Piece>() + notice_len);
+            payload.keep_parts(parts);
+            payload.has_notice = op.notice.is_some();
+            op.notice
+                .inspect(|(_, data)| data.append_to(&mut payload.bytes));
+            (
+                Kind::Copy(direction),
+                op.notice.map_or(0, |it| it.0),
+                Some(payload),
+            )
+        };
         match std::mem::replace(&mut op.what, What::Nop) {
             What::Send { tag, data, .. } => {
                 let mut payload = self.payloads.take(data.len());
@@ -424,6 +389,20 @@ impl<M: ThreadMode> Lane<M> {
                 buffer: Some(buffer),
                 ..new(Kind::Recv, filter.peer)
             },
+            What::Discard { filter } => Pending {
+                tag: filter.tag,
+                mask: filter.mask,
+                ..new(Kind::Recv, filter.peer)
+            },
+            What::Claimed { claim, buffer } => {
+                claim.is_used.store(true, Relaxed);
+                Pending {
+                    is_claimed: true,
+                    arrival: claim.arrival,
+                    buffer,
+                    ..new(Kind::Recv, Some(&claim.peer))
+                }
+            }
             What::Copy {
                 peer,
                 direction,
@@ -431,21 +410,24 @@ impl<M: ThreadMode> Lane<M> {
                 key,
                 pieces,
             } => {
-                let notice_len = op.notice.map_or(0, |(_, data)| data.len());
-                let mut payload = self
-                    .payloads
-                    .take(size_of_val(pieces.as_slice()) + notice_len);
-                payload.pieces.extend_from_slice(pieces.as_slice());
-                (payload.remote, payload.has_notice) = (key.id, op.notice.is_some());
-                let tag = op.notice.map_or(0, |(tag, data)| {
-                    data.append_to(&mut payload.bytes);
-                    tag
-                });
+                let (kind, tag, payload) =
+                    copy(direction, &[Part::new(local, key, pieces.as_slice())]);
                 Pending {
                     tag,
-                    buffer: Some(local.into()),
-                    payload: Some(payload),
-                    ..new(Kind::Copy(direction), Some(peer))
+                    payload,
+                    ..new(kind, Some(peer))
+                }
+            }
+            What::Copies {
+                peer,
+                direction,
+                parts,
+            } => {
+                let (kind, tag, payload) = copy(direction, parts);
+                Pending {
+                    tag,
+                    payload,
+                    ..new(kind, Some(peer))
                 }
             }
             What::Atomic {

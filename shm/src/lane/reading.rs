@@ -156,6 +156,7 @@ impl<M: ThreadMode> Lane<M> {
             tag,
             number: arrival,
             has_truncated: false,
+            is_claimed: false,
         };
         state.worker.put_back(
             index,
@@ -210,7 +211,7 @@ impl<M: ThreadMode> Lane<M> {
 
     /// Finds out whether a message that has not come still can.
     #[inline]
-    fn check_source(&self, state: &mut State, peer: Option<&Peer>) -> Result<()> {
+    pub(super) fn check_source(&self, state: &mut State, peer: Option<&Peer>) -> Result<()> {
         if let Some(peer) = peer.filter(|peer| peer.open_way(self.id).is_none()) {
             self.check_peer(peer)?;
             peer.report_loss().map_or(Ok(()), Err)?;

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 use super::pending::{Stage, Token};
+use super::probing::withdrawn;
 use super::store::{Arrival, Body, Header, Stored};
 use super::worker::Worker;
 use crate::abi::record::{self, Offer};
@@ -35,12 +36,12 @@ impl Worker {
         if let (Arrival::Offer(_), Some(loss)) = (arrival, link.peer.loss().cloned()) {
             return self.complete(token, Err(loss));
         }
-        let buffer = self
-            .table
-            .get(token)
-            .buffer
-            .as_mut()
-            .expect("a receive has a buffer");
+        let Some(buffer) = &mut self.table.get(token).buffer else {
+            if let Arrival::Offer(offer) = arrival {
+                self.take_offer(index, offer);
+            }
+            return self.complete(token, Ok(()));
+        };
         match (buffer.fit(len), arrival) {
             (true, Arrival::Whole(data)) => {
                 let outcome = buffer.write(0, data);
@@ -132,12 +133,20 @@ impl Worker {
     /// Completes a receive that has every byte, unless its sender gave the message up first.
     fn finish_fetch(&mut self, token: Token, index: usize) -> bool {
         let offer = self.fetch_of(token).offer;
+        let stands = self.take_offer(index, offer);
+        if stands {
+            self.complete(token, Ok(()));
+        }
+        stands
+    }
+
+    /// Tells a sender that its message has been taken, and says whether it had not given that up first.
+    fn take_offer(&mut self, index: usize, offer: Offer) -> bool {
         let way = self.link(index).peer.way().filter(|way| way.is_direct());
         let ticket = offer.ticket.get();
         let stands = ticket == 0 || way.is_none_or(|way| way.offers_received().settle(ticket));
         if stands {
             self.reply(index, record::TAKEN, offer.token.get(), 0);
-            self.complete(token, Ok(()));
         }
         stands
     }
@@ -193,6 +202,9 @@ impl Worker {
             filter: (tag, names_sender),
             ..
         } = *self.fetch_of(token);
+        if self.table.at(token).is_claimed {
+            return self.complete(token, Err(withdrawn().started(true)));
+        }
         let link = self.link(index);
         // It could only get a later message than they have, which would break the order.
         if link.matches > matches {

@@ -11,18 +11,19 @@ use crate::{Error, ErrorKind, OpId};
 impl Worker {
     /// Says whether the operation was still in flight.
     pub fn cancel(&mut self, id: OpId) -> bool {
-        let token = self.table.token_of(id);
-        token
-            .map(|token| self.stop(token, ErrorKind::Cancelled.into()))
-            .is_some()
+        let Some(token) = self.table.token_of(id) else {
+            return false;
+        };
+        match self.table.at(token).batch() {
+            [] => self.stop(token, ErrorKind::Cancelled.into()),
+            _ => self.cancel_in_batch(token, id),
+        }
+        true
     }
 
     /// Stops the operations on a region that is being deregistered.
     pub fn stop_work_on(&mut self, region: u128) {
-        let uses_it = |pending: &Pending| {
-            let local = pending.buffer.as_ref().and_then(|buffer| buffer.region());
-            local.is_some_and(|(local, _)| local.key().id == region)
-        };
+        let uses_it = |pending: &Pending| pending.regions().any(|local| local.key().id == region);
         let tokens = self.table.tokens(uses_it);
         // So that none of them takes the message that another puts back.
         tokens.iter().for_each(|&token| self.receives.remove(token));

@@ -37,6 +37,8 @@ pub(super) struct Header {
     pub number: u64,
     /// Whether it has failed a receive that was too small. It passes over any others.
     pub has_truncated: bool,
+    /// Whether it is set aside for one receive.
+    pub is_claimed: bool,
 }
 
 pub(super) struct Stored {
@@ -105,6 +107,17 @@ impl Store {
 
     pub fn position(&self, test: impl Fn(&Stored) -> bool) -> Option<usize> {
         self.messages.iter().position(test)
+    }
+
+    /// The position of the message with this number.
+    pub fn find(&self, number: u64) -> Option<usize> {
+        self.messages
+            .binary_search_by_key(&number, |it| it.header.number)
+            .ok()
+    }
+
+    pub fn note_claim(&mut self, position: usize) {
+        self.messages[position].header.is_claimed = true;
     }
 
     pub fn get(&self, position: usize) -> &Stored {

@@ -33,13 +33,18 @@ impl Table {
         self.places.len() - self.free.len()
     }
 
+    /// The token that the operation `id` will get, if it is the next to be inserted.
+    #[inline(always)]
+    pub fn next_token(&self, id: OpId) -> Token {
+        token(id, self.free.last().copied().unwrap_or(self.places.len()))
+    }
+
     #[inline(always)]
     pub fn insert(&mut self, pending: Pending) -> Token {
         let place = self.free.pop().unwrap_or_else(|| self.grow());
         let token = token(pending.receipt.id, place);
         if self.order.len() == self.order.capacity() {
-            self.order
-                .retain(|&token| lookup(&self.places, token).is_some());
+            self.forget_completed();
         }
         match self.order.last() {
             // Threads may post in another order than they were admitted in.
@@ -48,8 +53,15 @@ impl Table {
                 .insert(self.order.partition_point(|&it| it < token), token),
             _ => self.order.push(token),
         }
-        self.places[place] = Some(pending);
+        // A free place holds nothing to drop.
+        std::mem::forget(self.places[place].replace(pending));
         token
+    }
+
+    #[cold]
+    pub fn forget_completed(&mut self) {
+        self.order
+            .retain(|&token| lookup(&self.places, token).is_some());
     }
 
     #[cold]
@@ -72,13 +84,15 @@ impl Table {
             .filter(|it| token(it.receipt.id, place) == wanted)
     }
 
+    /// The entry of the operation `id`, which may be a batch that began before it.
     pub fn token_of(&self, id: OpId) -> Option<Token> {
-        let found = *self
+        let after = self
             .order
-            .get(self.order.partition_point(|&it| it < token(id, 0)))?;
-        lookup(&self.places, found)
-            .filter(|it| it.receipt.id == id)
-            .map(|_| found)
+            .partition_point(|&it| it <= token(id, MAX_DEPTH - 1));
+        let found = self.order[after.checked_sub(1)?];
+        let holds_it =
+            |it: &&Pending| id.0.wrapping_sub(it.receipt.id.0) < it.batch().len().max(1) as u64;
+        lookup(&self.places, found).filter(holds_it).map(|_| found)
     }
 
     /// The operation that one of the lane's own queues names.
@@ -103,6 +117,13 @@ impl Table {
         self.places[place_of(token)]
             .take()
             .expect("an operation completes once")
+    }
+
+    /// As [`Table::remove`], where nothing of the entry is wanted.
+    #[inline(always)]
+    pub fn delete(&mut self, token: Token) {
+        self.free.push(place_of(token));
+        self.places[place_of(token)] = None;
     }
 
     /// The operations, oldest first.

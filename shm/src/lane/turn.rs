@@ -202,7 +202,7 @@ impl State {
         let link = self.worker.link(index);
         let is_full = link.is_full;
         let changed = mem::replace(&mut link.is_holding, is_full) != is_full;
-        if !matches!(link.life, Life::Routed) {
+        if !matches!(link.life, Life::Routed(_)) {
             self.rings
                 .get(index)
                 .filter(|_| changed)
@@ -275,6 +275,7 @@ impl State {
                 retry,
             } => self.worker.note_absence(&address, reason, retry),
             Event::Parted(neighbour) => self.part(&neighbour),
+            Event::Unclaimed(peer, arrival) => self.worker.unclaim(&peer, arrival),
             Event::Deregistered(region, is_done) => {
                 self.worker.stop_work_on(region);
                 is_done.inspect(|it| it.store(true, Release));

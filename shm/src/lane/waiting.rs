@@ -274,7 +274,7 @@ impl<M: ThreadMode> Lane<M> {
 
     /// Makes the lane's descriptor ([`AsFd`]) become readable when there is next something to do,
     /// for use with epoll, tokio or asyncio. Returns `false` if there is something now; poll, and
-    /// ask again.
+    /// ask again. Room for a post that was refused counts as something to do.
     ///
     /// The request holds until the descriptor has been readable. Do not mix this with waits by
     /// other threads on the same lane.
@@ -286,7 +286,8 @@ impl<M: ThreadMode> Lane<M> {
         state.watch.is_watched = false;
         self.activity.is_armed.store(false, Relaxed);
         let rest = state.prepare_to_sleep();
-        let is_idle = !state.turn(None) && state.worker.completions.is_empty();
+        let is_idle =
+            !state.turn(None) && state.worker.completions.is_empty() && !self.announce_room(&state);
         let Some(rest) = rest.filter(|_| is_idle) else {
             return false;
         };

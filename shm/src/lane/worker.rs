@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::link::Link;
-use super::pending::{Kind, Payloads, Pending, Receipt, Stage, Token};
+use super::pending::{Kind, Payloads, Pending, Receipt, Stage, Token, Weight};
 use super::progress::Activity;
 use super::receives::Receives;
 use super::table::Table;
@@ -19,7 +19,7 @@ use crate::abi::duplex::Outlet;
 
 use crate::abi::ring::{Burst, Class, Label};
 use crate::session::Context;
-use crate::{Completion, Error, Peer, Result, View};
+use crate::{Completion, Error, Peer, Result, View, ViewMut};
 
 /// The index of the ring from the core. A direct link's ring has the link's own index.
 pub(super) const CORE: usize = 0;
@@ -68,7 +68,7 @@ pub(super) struct Worker {
     pub activity: Arc<Activity>,
     /// A page list that the core has only a part of. No other may be started meanwhile.
     pub submitting: Option<Token>,
-    pub pieces_with_core: usize,
+    pub weight_with_core: Weight,
     /// How much more one-sided work the core takes.
     pub room_with_core: usize,
     /// Whether staged work waits, whose end wakes nobody.
@@ -115,7 +115,7 @@ impl Worker {
 
             cancels: VecDeque::new(),
             submitting: None,
-            pieces_with_core: 0,
+            weight_with_core: Weight::default(),
             room_with_core: 0,
             is_staging: false,
             scratch: Vec::new(),
@@ -169,8 +169,7 @@ impl Worker {
 
     /// As [`Worker::begin`], for an operation that another thread left. Its region was live then.
     pub fn begin_left(&mut self, pending: Pending) {
-        let region = pending.buffer.as_ref().and_then(|buffer| buffer.region());
-        let is_dead = region.is_some_and(|(region, _)| !region.is_live());
+        let is_dead = pending.regions().any(|region| !region.is_live());
         if !is_dead || pending.kind == Kind::Refused {
             return self.begin(pending);
         }
@@ -254,22 +253,24 @@ impl Worker {
     /// Gives the core a record that draws on no window, and says whether there was room.
     #[inline(always)]
     pub fn submit(&mut self, kind: u8, route: u32, word: u64, payload: View<'_>) -> bool {
-        self.submit_parts(Label { kind, route, word }, payload, (&[]).into())
+        let label = Label { kind, route, word };
+        self.submit_with(label, payload.len(), |slot| slot.write(0, payload))
     }
 
     #[inline(always)]
-    pub fn submit_parts(&mut self, label: Label, head: View<'_>, tail: View<'_>) -> bool {
+    pub fn submit_with(
+        &mut self,
+        label: Label,
+        len: usize,
+        fill: impl FnOnce(ViewMut<'_>),
+    ) -> bool {
         let Ok(core) = &self.core else { return false };
-        let len = head.len() + tail.len();
         let slot = match self.is_shared {
             true => core.ring().reserve::<true>(Class::Control, len),
             false => core.ring().reserve::<false>(Class::Control, len),
         };
         let Some(slot) = slot else { return false };
-        if len > 0 {
-            slot.payload().write(0, head);
-            slot.payload().write(head.len(), tail);
-        }
+        fill(slot.payload());
         if self.is_bursting {
             core.ring().publish_in(&mut self.burst, slot, label);
         } else {
@@ -309,6 +310,13 @@ impl Worker {
             Kind::Send => result = self.close_send(token, &pending, result),
             Kind::Recv => {
                 self.receives.remove(token);
+                if let Some(peer) = pending
+                    .peer
+                    .as_ref()
+                    .filter(|_| pending.is_claimed && !pending.is_matched)
+                {
+                    self.unclaim(peer, pending.arrival);
+                }
                 if let Some(fetch) = pending.payload.as_ref().and_then(|it| it.fetch.as_ref())
                     && let Some(index) = pending.peer.as_ref().and_then(|it| self.index_of(it))
                 {
@@ -319,6 +327,10 @@ impl Worker {
         }
         if result.is_err() {
             pending.peer.as_ref().and_then(Peer::report_loss);
+        }
+        if !pending.batch().is_empty() {
+            self.report_batch(&pending, &result);
+            return self.payloads.give(pending.payload.take());
         }
         self.payloads.give(pending.payload.take());
         let completion = Completion {

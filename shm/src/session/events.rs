@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 use crossbeam_queue::SegQueue;
 
 use super::{Membership, Neighbour};
-use crate::Error;
 use crate::abi::address::Address;
 use crate::abi::control::Introduction;
 use crate::abi::duplex::{Inlet, Outlet};
 use crate::abi::poller::Poller;
+use crate::{Error, Peer};
 
 pub(crate) enum Event {
     /// The rings to a core, and how much one-sided work it takes at once.
@@ -32,6 +32,8 @@ pub(crate) enum Event {
     },
     /// The other end of a direct link is gone.
     Parted(Arc<Neighbour>),
+    /// The claim on this peer's message with this number has been dropped.
+    Unclaimed(Peer, u64),
     /// The work on this region must stop. The flag is set once it has.
     Deregistered(u128, Option<Arc<AtomicBool>>),
 }

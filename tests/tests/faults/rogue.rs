@@ -158,7 +158,7 @@ impl Rogue {
         [local, remote]: [u128; 2],
         piece: Piece,
     ) -> Result<(), Fault> {
-        let numbers = [piece.local, piece.remote, piece.len]
+        let numbers = [1, piece.local, piece.remote, piece.len]
             .map(u64::to_le_bytes)
             .concat();
         self.work(

@@ -1,0 +1,246 @@
+//! The descriptors of reads and writes: their page lists, notifications and parts.
+
+#![forbid(unsafe_code)]
+
+use std::mem;
+use std::sync::Arc;
+
+use corelane::abi::piece::MAX_PIECES;
+use corelane::abi::record::{self, CopyHead, MAX_EAGER, MAX_PARTS, Pull};
+use corelane::abi::ring::Label;
+use corelane::{View, ViewMut};
+use corelane_drivers::protocol::Network;
+use corelane_drivers::transport::{
+    CopyWork, Direction, Fault, Notice, Piece, RegionId, RouteId, Work,
+};
+use zerocopy::IntoBytes;
+
+use super::Far;
+use super::lane::Ending;
+use super::pool::Pool;
+use super::submissions::{OVERRUN, SHORT, Violation};
+use super::switch::Switch;
+
+impl Switch {
+    #[inline(always)]
+    pub fn take_copy(
+        &mut self,
+        network: &mut Network,
+        index: usize,
+        label: Label,
+        payload: View<'_>,
+    ) -> Result<(), Violation> {
+        let head = payload.load::<CopyHead>().ok_or(SHORT)?;
+        let pieces = payload.get(size_of::<CopyHead>(), payload.len() - size_of::<CopyHead>());
+        self.gather_pieces(index, 0, pieces.ok_or(SHORT)?)?;
+        let direction = match label.kind {
+            record::READ => Direction::Read,
+            _ => Direction::Write,
+        };
+        let (route, lane) = (RouteId(label.route), self.lane(index));
+        let operations = head.operations.get().min(lane.pieces.len().max(1) as u64);
+        let is_whole = operations > 0 && lane.unfinished.is_none();
+        if is_whole
+            && lane.notice.is_none()
+            && let Some(Far::Local { client, .. }) = self.far_end(index, route)
+            && self.copy_at_once(index, client, direction, &head, operations)
+        {
+            self.report(index, label.word, Ok(0));
+            return Ok(());
+        }
+        let work = self.copy_work(index, route, direction, head)?;
+        match is_whole {
+            true => self.admit(
+                network,
+                index,
+                label,
+                work.map(Work::Copy),
+                (Ending::Plain, operations),
+            ),
+            false => self.take_part(network, index, label, work, operations > 0),
+        }
+    }
+
+    /// Starts one part of an operation over several pairs of regions.
+    #[inline(never)]
+    fn take_part(
+        &mut self,
+        network: &mut Network,
+        index: usize,
+        label: Label,
+        work: Result<CopyWork, Fault>,
+        is_last: bool,
+    ) -> Result<(), Violation> {
+        let (route, word) = (RouteId(label.route), label.word);
+        let far = self.far_end(index, route);
+        if self.lane(index).unfinished.is_none() {
+            self.check_room(index, word)?;
+            self.open_flight(index, word, route, far, (Ending::Plain, 1));
+            self.lane(index).unfinished = Some(word);
+        }
+        let lane = self.lane(index);
+        let has_notice = work.as_ref().is_ok_and(|work| work.notice.is_some());
+        if lane.unfinished != Some(word)
+            || !is_last && (has_notice || lane.parts_in_flight >= MAX_PARTS)
+        {
+            return Err("mixed the parts of two operations, or has too many in flight");
+        }
+        let mut work = work;
+        let notice = work.as_mut().ok().and_then(|work| work.notice.take());
+        lane.notices.extend(notice.map(|notice| (word, notice)));
+        lane.parts_in_flight += usize::from(!is_last);
+        let flight = lane.flight(word).as_mut().expect("it is unfinished");
+        flight.parts += u32::from(!is_last);
+        if has_notice {
+            flight.ending = Ending::Notice;
+        }
+        let going = far.filter(|_| route == flight.route).ok_or(Fault::PeerLost);
+        match going.and_then(|far| Ok((far, work?))) {
+            Ok((far, work)) if flight.failure.is_none() && !flight.is_cancelled => {
+                flight.awaited += 1;
+                self.start_transfer(network, index, word, far, Work::Copy(work));
+            }
+            other => {
+                flight
+                    .failure
+                    .get_or_insert(other.err().unwrap_or(Fault::Cancelled).not_started());
+            }
+        }
+        if is_last {
+            self.lane(index).unfinished = None;
+            self.count_down(index, word, Ok(0));
+        }
+        Ok(())
+    }
+
+    pub fn take_pull(
+        &mut self,
+        network: &mut Network,
+        index: usize,
+        label: Label,
+        payload: View<'_>,
+    ) -> Result<(), Violation> {
+        let Pull {
+            offer,
+            local,
+            offset,
+        } = payload.load().ok_or(SHORT)?;
+        let route = RouteId(label.route);
+        if !self.lane(index).pieces.is_empty() || self.lane(index).notice.is_some() {
+            return Err("asked for a message in the middle of a page list");
+        }
+        let work = match self.find_offer(route, offer.get(), offset.get()) {
+            Some((remote, piece)) => {
+                self.gather_pieces(index, 0, piece.as_bytes().into())?;
+                let head = CopyHead {
+                    local,
+                    remote: remote.0.into(),
+                    operations: 1.into(),
+                };
+                self.copy_work(index, route, Direction::Read, head)?
+            }
+            None => Err(Fault::BadKey),
+        };
+        self.admit(
+            network,
+            index,
+            label,
+            work.map(Work::Copy),
+            (Ending::Pull(offer.get()), 1),
+        )
+    }
+
+    /// Room for the `announced` pieces is taken at once, so that a long list is not moved as it grows.
+    #[inline(always)]
+    pub fn gather_pieces(
+        &mut self,
+        index: usize,
+        announced: u64,
+        payload: View<'_>,
+    ) -> Result<(), Violation> {
+        if self.lane(index).pieces.capacity() == 0 {
+            self.lane(index).pieces = self.spare_pieces.take();
+        }
+        let lane = self.lane(index);
+        let (gathered, count) = (lane.pieces.len(), payload.len() / size_of::<Piece>());
+        if count * size_of::<Piece>() != payload.len()
+            || lane.pieces_in_flight + gathered + count > MAX_PIECES
+        {
+            return Err("wrote a page list that is malformed or too long");
+        }
+        if count == 1 {
+            lane.pieces.push(payload.load().ok_or(SHORT)?);
+            return Ok(());
+        }
+        if gathered == 0 {
+            lane.pieces
+                .reserve_exact(announced.min(MAX_PIECES as u64) as usize);
+        }
+        lane.pieces.resize(gathered + count, Piece::default());
+        ViewMut::from(lane.pieces[gathered..].as_mut_bytes()).write(0, payload);
+        Ok(())
+    }
+
+    pub fn gather_notice(
+        &mut self,
+        index: usize,
+        word: u64,
+        data: View<'_>,
+    ) -> Result<(), Violation> {
+        let mut payload = self.spare_bytes.take();
+        data.append_to(&mut payload);
+        let earlier = self.lane(index).notice.replace(Notice {
+            kind: record::MESSAGE,
+            word,
+            payload,
+        });
+        if earlier.is_some() || data.len() > MAX_EAGER {
+            return Err("wrote a notification that is too long, or has no transfer");
+        }
+        Ok(())
+    }
+
+    /// Makes a read or a write of what the lane has gathered, checked against its own region.
+    fn copy_work(
+        &mut self,
+        index: usize,
+        route: RouteId,
+        direction: Direction,
+        head: CopyHead,
+    ) -> Result<Result<CopyWork, Fault>, Violation> {
+        let lane = self.lane(index);
+        // Room that was announced and not used counts against no limit.
+        let most = Pool::<Piece>::MOST_BYTES / size_of::<Piece>();
+        lane.pieces.shrink_to(lane.pieces.len().max(most));
+        let (client, pieces, notice) = (
+            lane.key.client,
+            mem::take(&mut lane.pieces),
+            lane.notice.take(),
+        );
+        let id = RegionId(head.local.get());
+        let local = match self.regions.of_client(&self.shared.directory, client, id) {
+            Ok((local, _)) => Arc::clone(local),
+            Err(fault) => return Ok(Err(fault)),
+        };
+        let len = local.memory.size();
+        if !pieces.iter().all(|piece| piece.fits(len, u64::MAX)) {
+            return Ok(Err(Fault::OutOfBounds));
+        }
+        if let Some(notice) = &notice
+            && let Some(open) = self
+                .routes
+                .get_mut(&route)
+                .filter(|route| route.lane == index)
+            && !(open.window.charge(notice.payload.len()) || self.press_window(route))
+        {
+            return Err(OVERRUN);
+        }
+        Ok(Ok(CopyWork {
+            direction,
+            local,
+            remote: RegionId(head.remote.get()),
+            pieces,
+            notice,
+        }))
+    }
+}
