@@ -8,6 +8,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
+use super::Pairing;
+
 /// A count with one writer, which therefore needs no locked instruction.
 #[derive(Debug, Default)]
 pub struct Count(AtomicU64);
@@ -41,13 +43,14 @@ pub struct PathCounters {
     pub(super) leases_granted: Count,
     pub(super) leases_recalled: Count,
     pub(super) resumptions: Count,
-    /// One for each local port that the path has ever used. The core does not take the lock.
+    /// One for each pair of ports that the path has ever used. The core does not take the lock.
     rails: Mutex<Vec<Arc<RailCounters>>>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct RailCounters {
     name: String,
+    pairing: Pairing,
     pub bytes_written: Count,
     pub bytes_read: Count,
     pub requests: Count,
@@ -82,7 +85,7 @@ pub struct PathStats {
     pub leases_recalled: u64,
     /// How often the path has carried on over new links.
     pub resumptions: u64,
-    /// What this end posted on each of its ports.
+    /// What this end posted on each rail.
     pub rails: Vec<RailStats>,
 }
 
@@ -92,6 +95,10 @@ pub struct PathStats {
 pub struct RailStats {
     /// The local port.
     pub name: String,
+    /// The remote port.
+    pub remote: String,
+    /// Why the two were paired.
+    pub reason: String,
     /// Bytes written to the remote host.
     pub bytes_written: u64,
     /// Bytes read from it.
@@ -103,14 +110,17 @@ pub struct RailStats {
 }
 
 impl PathCounters {
-    /// The counters of the local port `name`.
-    pub(super) fn rail(&self, name: &str) -> Arc<RailCounters> {
+    /// The counters of a rail from the local port `name`.
+    pub(super) fn rail(&self, name: &str, pairing: &Pairing) -> Arc<RailCounters> {
         let mut rails = self.rails.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = rails.iter().find(|rail| rail.name == name) {
+        let is_it =
+            |rail: &&Arc<RailCounters>| rail.name == name && rail.pairing.remote == pairing.remote;
+        if let Some(known) = rails.iter().find(is_it) {
             return known.clone();
         }
         let new = Arc::new(RailCounters {
             name: name.into(),
+            pairing: pairing.clone(),
             ..Default::default()
         });
         rails.push(new.clone());
@@ -122,6 +132,8 @@ impl PathCounters {
         let rails = self.rails.lock().unwrap_or_else(PoisonError::into_inner);
         let rail = |rail: &Arc<RailCounters>| RailStats {
             name: rail.name.clone(),
+            remote: rail.pairing.remote.clone(),
+            reason: rail.pairing.reason.clone(),
             bytes_written: rail.bytes_written.get(),
             bytes_read: rail.bytes_read.get(),
             requests: rail.requests.get(),

@@ -10,7 +10,9 @@ use super::LinkError;
 use crate::transport::{MAX_PAYLOAD, Piece};
 
 /// The most rails that a path has.
-pub const MAX_RAILS: usize = 8;
+pub const MAX_RAILS: usize = 128;
+/// The most ports that a path's rails use at each end.
+pub const MAX_PORTS: usize = 16;
 /// The most data that follows one frame.
 pub(super) const MAX_DATA: usize = 256 << 10;
 /// The most data that follows a frame on the small wire.
@@ -133,7 +135,7 @@ layouts! {
         pub route: U32,
         pub region: U128,
         /// A bit for each rail to choose among; none asks for the rail of the region's atomics.
-        pub rails: u8,
+        pub rails: U128,
     }
 
     /// A `Grant`'s body.
@@ -143,10 +145,18 @@ layouts! {
         pub fault: u8,
         pub address: U64,
         pub len: U64,
-        pub rkeys: [U32; MAX_RAILS],
-        /// A bit for each rail whose key is valid; none if the region can only be served.
-        pub rails: u8,
+        /// One for each of the owner's ports.
+        pub rkeys: [U32; MAX_PORTS],
+        /// A bit for each rail to use; none if the region can only be served.
+        pub rails: U128,
         pub rights: u8,
+    }
+
+    /// A `Fence`'s body has one for each rail with marks that no earlier fence names.
+    pub(super) struct MarkCount {
+        pub rail: u8,
+        /// The count of marks that must have arrived.
+        pub count: U32,
     }
 
     /// The start of a `Pull`'s body; its runs follow, as the asker sees them.
@@ -161,12 +171,6 @@ layouts! {
 
 pub(super) const FETCH_ADD: u8 = 1;
 pub(super) const COMPARE_SWAP: u8 = 2;
-
-/// A `Fence`'s body: for each rail, the count of marks that must have arrived.
-pub(super) type Marks = [U32; MAX_RAILS];
-
-/// The marks of a fence that waits for nothing.
-pub(super) const NO_MARKS: Marks = [U32::new(FIRST_COUNT); MAX_RAILS];
 
 const _: () = {
     assert!(size_of::<Header>() == 13 && MAX_BODY <= u16::MAX as usize);

@@ -75,7 +75,7 @@ impl Leases {
             lease: id.0.into(),
             route: want.route.0.into(),
             region: want.region.0.into(),
-            rails: want.rails.0,
+            rails: want.rails.0.into(),
         };
         outbox.say(Kind::Ask, ask);
         (id, None)

@@ -25,9 +25,9 @@ mod wire;
 mod worker;
 
 pub use counters::{Count, PathCounters, PathStats, RailStats};
-pub use frame::MAX_RAILS;
+pub use frame::{MAX_PORTS, MAX_RAILS};
 pub use network::{Network, Rest};
-pub use setup::{NewPath, PathEnd, PathId, RailPlan};
+pub use setup::{NewPath, Pairing, PathEnd, PathId, RailPlan};
 pub use span::Span;
 pub(crate) use span::Spans;
 pub use wire::{

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use zerocopy::{Immutable, IntoBytes};
 
-use super::frame::{self, FIRST_COUNT, Header, Kind, NO_MARKS, has_reached, violation};
+use super::frame::{self, FIRST_COUNT, Header, Kind, has_reached, violation};
 use super::{LinkError, Span, Wire};
 use crate::transport::View;
 
@@ -180,11 +180,7 @@ impl SmallOutbox {
                 && header.sequence.get() == self.next_sequence
             {
                 // The other end's old rails are gone, so their writes have landed.
-                let body = if kind == Kind::Fence {
-                    NO_MARKS.as_bytes()
-                } else {
-                    body
-                };
+                let body = if kind == Kind::Fence { &[] } else { body };
                 self.push_numbered(kind, &[], body.into());
             }
         }

@@ -105,8 +105,15 @@ impl Path {
 
     fn link(&mut self, links: NewPath) {
         let split = |(plan, counters): (RailPlan, _)| {
-            let (nic, location) = (plan.nic, plan.location);
-            ((plan.rail, counters), RailEnd { nic, location })
+            let (nic, location, numbers) = (plan.nic, plan.location, plan.pairing.ports);
+            (
+                (plan.rail, counters),
+                RailEnd {
+                    nic,
+                    location,
+                    numbers,
+                },
+            )
         };
         let (rails, ports): (Vec<_>, Vec<_>) = links.rails.into_iter().map(split).unzip();
         (self.session).link(Rails::new(rails), ports.into(), links.resumes_in);

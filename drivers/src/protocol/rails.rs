@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::counters::RailCounters;
-use super::frame::{FIRST_COUNT, MAX_RAILS, MAX_RUNS, Marks, has_reached, violation};
+use super::frame::{FIRST_COUNT, MAX_RAILS, MAX_RUNS, MarkCount, has_reached, violation};
 use super::registration::Registered;
 use super::window::Window;
 use super::{Ends, LinkError, MAX_MARKS, MAX_PULLS, Mark, Rail, Work};
@@ -22,7 +22,7 @@ const LEAST_WINDOW: u64 = 512 << 10;
 
 /// Some of a path's rails.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct RailSet(pub u8);
+pub(super) struct RailSet(pub u128);
 
 impl RailSet {
     pub fn is_empty(self) -> bool {
@@ -223,6 +223,8 @@ pub(super) struct Rails {
     tracks: Vec<Track>,
     /// Whether a fence waits for the other end's marks.
     expects_marks: bool,
+    /// The bodies of the fences that are not acknowledged, one after another.
+    unconfirmed: Vec<MarkCount>,
 }
 
 impl Rails {
@@ -250,15 +252,16 @@ impl Rails {
             marks_arrived: FIRST_COUNT,
             rail,
         };
-        const { assert!(MAX_RAILS <= u8::BITS as usize) };
+        const { assert!(MAX_RAILS <= u128::BITS as usize) };
         Self {
             tracks: rails.into_iter().map(track).collect(),
             expects_marks: false,
+            unconfirmed: Vec::new(),
         }
     }
 
     pub fn all(&self) -> RailSet {
-        RailSet(((1u32 << self.tracks.len()) - 1) as u8)
+        RailSet(!u128::MAX.unbounded_shl(self.tracks.len() as u32))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -422,29 +425,34 @@ impl Rails {
 
     /// The body of a fence. It names only marks that have finished here, so that the other end
     /// holds its wire for no longer than they take to pass from its NIC to its memory.
-    pub fn fence(&mut self) -> Marks {
-        let mut marks = Marks::default();
-        for (track, count) in self.tracks.iter_mut().zip(&mut marks) {
-            track.marks.fenced = track.marks.finished;
-            count.set(track.marks.fenced);
+    pub fn fence(&mut self) -> &[MarkCount] {
+        let start = self.unconfirmed.len();
+        for (rail, Track { marks, .. }) in (0..).zip(&mut self.tracks) {
+            if marks.fenced != marks.finished {
+                marks.fenced = marks.finished;
+                let count = marks.fenced.into();
+                self.unconfirmed.push(MarkCount { rail, count });
+            }
         }
-        marks
+        &self.unconfirmed[start..]
     }
 
-    /// Notes that the fence with these marks was acknowledged.
-    pub fn confirm(&mut self, marks: &Marks) {
-        for (track, count) in self.tracks.iter_mut().zip(marks) {
-            track.marks.confirmed = count.get();
+    /// Notes that the oldest fence was acknowledged, which named so many rails.
+    pub fn confirm(&mut self, rails: usize) {
+        for MarkCount { rail, count } in self.unconfirmed.drain(..rails) {
+            self.tracks[usize::from(rail)].marks.confirmed = count.get();
         }
     }
 
     /// Whether the marks that the other end's fence names have arrived. Until they have, every rail
     /// is polled.
-    pub fn have_arrived(&mut self, marks: &Marks) -> bool {
-        let arrived = |(track, count): (&Track, &zerocopy::little_endian::U32)| {
-            has_reached(track.marks_arrived, count.get())
-        };
-        self.expects_marks = !self.tracks.iter().zip(marks).all(arrived);
-        !self.expects_marks
+    pub fn have_arrived(&mut self, marks: &[MarkCount]) -> Result<bool, LinkError> {
+        self.expects_marks = false;
+        for mark in marks {
+            let track = self.tracks.get(usize::from(mark.rail));
+            let track = track.ok_or_else(|| violation("a fence names a rail that there is not"))?;
+            self.expects_marks |= !has_reached(track.marks_arrived, mark.count.get());
+        }
+        Ok(!self.expects_marks)
     }
 }

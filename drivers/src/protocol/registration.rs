@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use rustc_hash::FxHashMap;
 
-use super::frame::MAX_RAILS;
+use super::frame::MAX_PORTS;
 use super::rails::RailSet;
 use super::worker::WorkerQueue;
 use super::{LinkError, Nic, Registration, Span};
@@ -16,6 +16,8 @@ use crate::transport::{GpuDirect, GpuWay, Region};
 pub(super) struct RailEnd {
     pub nic: Arc<dyn Nic>,
     pub location: Location,
+    /// As [`Pairing::ports`](super::Pairing::ports).
+    pub numbers: [usize; 2],
 }
 
 /// One region's registration with one NIC, if that could be made.
@@ -30,8 +32,11 @@ struct OnNic {
 pub(super) struct Keys {
     /// The rails that can reach the region; with none, it has to be served.
     pub rails: RailSet,
-    pub lkeys: [u32; MAX_RAILS],
-    pub rkeys: [u32; MAX_RAILS],
+    /// Enough of them to use each of their ports. A lease names these.
+    pub spread: RailSet,
+    /// By the number of the local port.
+    pub lkeys: [u32; MAX_PORTS],
+    pub rkeys: [u32; MAX_PORTS],
     on_nics: Vec<Arc<OnNic>>,
 }
 
@@ -95,11 +100,13 @@ impl Registry {
             let on_nic = self.on_nic(region, &*ports[rail].nic);
             if let Some(registration) = &on_nic.registration {
                 keys.rails.insert(rail);
-                keys.lkeys[rail] = registration.lkey();
-                keys.rkeys[rail] = registration.rkey();
+                let [port, _] = ports[rail].numbers;
+                keys.lkeys[port] = registration.lkey();
+                keys.rkeys[port] = registration.rkey();
             }
             keys.on_nics.push(on_nic);
         }
+        keys.spread = spread(keys.rails, ports);
         keys
     }
 
@@ -186,4 +193,21 @@ fn nearest(to: &Location, ports: &[RailEnd], allowed: RailSet) -> RailSet {
         .iter()
         .filter(|&rail| Some(distance(rail)) == least)
         .collect()
+}
+
+/// Picks among `rails` so that each of their ports is used, and is shared only if need be. More
+/// would carry no more, and a notification takes a mark on each.
+fn spread(rails: RailSet, ports: &[RailEnd]) -> RailSet {
+    let (mut picked, mut in_use) = (RailSet::default(), [[false; MAX_PORTS]; 2]);
+    for may_share in [false, true] {
+        for rail in rails.iter() {
+            let [local, remote] = ports[rail].numbers;
+            let adds = [!in_use[0][local], !in_use[1][remote]];
+            if adds == [true; 2] || may_share && adds != [false; 2] {
+                picked.insert(rail);
+                (in_use[0][local], in_use[1][remote]) = (true, true);
+            }
+        }
+    }
+    picked
 }

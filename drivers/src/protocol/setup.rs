@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::counters::{PathCounters, RailCounters};
-use super::frame::{FIRST_EPOCH, MAX_RAILS};
+use super::frame::{FIRST_EPOCH, MAX_PORTS, MAX_RAILS};
 use super::{LinkError, Nic, Rail, Wires};
 use crate::topology::Location;
 
@@ -24,6 +24,29 @@ pub struct RailPlan {
     pub name: String,
     /// Where the NIC is. A region uses the rails nearest to it.
     pub location: Location,
+    /// Which ports the rail joins.
+    pub pairing: Pairing,
+}
+
+/// A rail's two ports. Several rails of a path may share one.
+#[derive(Clone, Debug, Default)]
+pub struct Pairing {
+    /// The numbers of the local and the remote port, below [`MAX_PORTS`], on which both ends agree.
+    pub ports: [usize; 2],
+    /// The remote port's name, for counters.
+    pub remote: String,
+    /// What the rail is there for, in words.
+    pub reason: String,
+}
+
+impl Pairing {
+    /// For a rail that joins the ports that have this number at both ends.
+    pub fn numbered(port: usize) -> Self {
+        Self {
+            ports: [port; 2],
+            ..Self::default()
+        }
+    }
 }
 
 /// Why a path stopped using a set of links.
@@ -67,7 +90,7 @@ impl NewPath {
     /// installed links are gone; not if the whole network is dropped.
     ///
     /// # Panics
-    /// With more than [`MAX_RAILS`] rails.
+    /// With more than [`MAX_RAILS`] rails, or [`MAX_PORTS`] ports at one end.
     pub fn new(
         id: PathId,
         wires: Wires,
@@ -92,7 +115,8 @@ impl NewPath {
     ) -> Self {
         assert!(rails.len() <= MAX_RAILS);
         let counted = |plan: RailPlan| {
-            let counts = counters.rail(&plan.name);
+            assert!(plan.pairing.ports.iter().all(|&port| port < MAX_PORTS));
+            let counts = counters.rail(&plan.name, &plan.pairing);
             (plan, counts)
         };
         Self {

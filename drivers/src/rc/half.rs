@@ -9,7 +9,7 @@ use super::endpoint::PathEndpoint;
 use super::queues::Port;
 use super::rail::RcRail;
 use super::wire::RcWire;
-use crate::protocol::{RailPlan, Wires};
+use crate::protocol::{MAX_PORTS, Pairing, RailPlan, Wires};
 use crate::rdma::{Backend, Device, SetupError};
 use crate::topology::{Location, sysfs_root};
 
@@ -51,6 +51,7 @@ impl Half {
                     rail: Box::new(rail),
                     nic,
                     name: facts.name(),
+                    pairing: Pairing::numbered(plans.len() % MAX_PORTS),
                     location: Location::of_nic(&sysfs_root(), &facts.device),
                 });
             }

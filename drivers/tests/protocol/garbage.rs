@@ -80,7 +80,8 @@ fn malformed_frame_ends_the_path_and_names_the_rule() {
         (0, frame(15, 0, &FIRST.to_le_bytes()), "was running"),
         (1, with_data(7, 0, 8, &[0; 4]), "no request"),
         (0, frame(8, 0, &answer(0)), "no request"),
-        (0, frame(10, 0, &[0; 25]), "lease"),
+        (0, frame(10, 0, &[0; 40]), "lease"),
+        (0, frame(2, FIRST, &[0; 5]), "names a rail"),
         (0, frame(16, 0, &[0; 17]), "beyond its lease"),
     ] {
         let mut pair = Pair::new(Link::Pipes(MIB));

@@ -11,7 +11,8 @@ use corelane::abi::segment::Segment;
 use corelane::abi::socket::Socket;
 use corelane::abi::stage::{Port, Stage};
 use corelane_drivers::protocol::{
-    Chores, Network, NewPath, PathCounters, PathEnd, PathId, PathStats, RailPlan, Rest, Wires,
+    Chores, Network, NewPath, Pairing, PathCounters, PathEnd, PathId, PathStats, RailPlan, Rest,
+    Wires,
 };
 use corelane_drivers::tcp;
 use corelane_drivers::topology::Location;
@@ -345,6 +346,7 @@ fn connect(
             nic: track.nics[side].clone(),
             name: format!("nic{node}:1"),
             location: Location::of_numa_node(node as u32),
+            pairing: Pairing::numbered(node),
         };
         let wires = Wires {
             small: pipes[0].end(side),

@@ -79,7 +79,7 @@ impl Session {
                 .filter(|&rail| self.rails.rail(rail).has_atomics())
                 .collect(),
         };
-        let rails = usable.and(RailSet(terms.rails));
+        let rails = usable.and(RailSet(terms.rails.get()));
         let job = self.jobs.get_mut(&token).expect("the job was just seen");
         match job.check(&terms) {
             Err(fault) => self.fail(token, fault.not_started()),
@@ -190,9 +190,10 @@ impl Session {
         let job = self.jobs.get_mut(&token).expect("a scheduled job exists");
         let permit = job.permit.as_ref().expect("a job on rails has a permit");
         let (rail, room) = self.rails.least_busy(permit.rails, class == Class::Pull)?;
+        let [port, remote_port] = self.ports[rail].numbers;
         let mut remote = NicAddress {
             address: permit.terms.address.get(),
-            key: permit.terms.rkeys[rail].get(),
+            key: permit.terms.rkeys[remote_port].get(),
         };
         let mut part = Part {
             token,
@@ -221,12 +222,12 @@ impl Session {
                         lease: permit.lease.0.into(),
                         rail: rail as u8,
                         address: address.into(),
-                        rkey: keys.rkeys[rail].into(),
+                        rkey: keys.rkeys[port].into(),
                     };
                     (self.small).push(Kind::Pull.into(), pull.as_bytes(), runs.as_bytes());
                     self.rails.expect_pull(rail, part);
                 } else {
-                    let key = keys.lkeys[rail];
+                    let key = keys.lkeys[port];
                     let local = NicAddress { address, key };
                     let work = protocol::Work::Copy(copy.direction, Ends { local, remote }, runs);
                     // SAFETY: the core has checked the pieces. The job holds the local region and

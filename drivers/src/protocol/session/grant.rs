@@ -57,7 +57,7 @@ impl Grant {
             address: (address.unwrap_or(0) as u64).into(),
             len: region.memory.size().into(),
             rkeys: keys.rkeys.map(Into::into),
-            rails: keys.rails.0,
+            rails: keys.spread.0.into(),
             rights: self.rights.bits(),
         };
         outbox.say(Kind::Grant, terms);
@@ -113,7 +113,7 @@ impl Session {
                 return Ok(());
             }
         };
-        let allowed = match RailSet(ask.rails) {
+        let allowed = match RailSet(ask.rails.get()) {
             asked if asked.is_empty() => self.atomic_rails(&region.domain),
             asked => asked.and(self.rails.all()),
         };
@@ -149,7 +149,7 @@ impl Session {
                 grant.registered.keys()?,
                 grant.registered.region.nic_span()?,
             );
-            let has_rail = keys.rails.iter().any(|leased| leased == rail);
+            let has_rail = keys.spread.iter().any(|leased| leased == rail);
             (has_rail && grant.rights.contains(Rights::READ)).then_some(())?;
             let (mut runs, mut count) = ([Piece::default(); MAX_RUNS], 0);
             while let Ok((theirs, after)) = Piece::read_from_prefix(rest) {
@@ -161,7 +161,7 @@ impl Session {
             }
             let local = NicAddress {
                 address: region.start.addr() as u64,
-                key: keys.lkeys[rail],
+                key: keys.lkeys[self.ports[rail].numbers[0]],
             };
             let remote = NicAddress {
                 address: pull.address.get(),

@@ -2,13 +2,13 @@
 
 #![forbid(unsafe_code)]
 
-use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Landing, Session};
 use crate::protocol::LinkError;
 use crate::protocol::frame::{
-    FIRST_COUNT, Header, Kind, Marks, PacketHead, body_as, has_reached, head_as, violation,
+    FIRST_COUNT, Header, Kind, MarkCount, PacketHead, has_reached, head_as, violation, wrong_length,
 };
 use crate::protocol::inbox::Next;
 use crate::protocol::job::Job;
@@ -72,7 +72,8 @@ impl Inbound {
 pub(super) struct Fence {
     /// The sequence number after its own.
     end: u32,
-    pub marks: Marks,
+    /// How many of the present rails it names.
+    pub rails: usize,
     /// The token and serial of the flush that it completes.
     flush: Option<(Token, u64)>,
 }
@@ -95,7 +96,8 @@ impl Session {
         let end = self
             .small
             .push_numbered(Kind::Fence, &[], marks.as_bytes().into());
-        self.fences.push_back(Fence { end, marks, flush });
+        let rails = marks.len();
+        self.fences.push_back(Fence { end, rails, flush });
     }
 
     /// Whether every transfer has completed and every packet has arrived. If the packets are in
@@ -131,7 +133,8 @@ impl Session {
         header: &Header,
         body: &[u8],
     ) -> Result<Next<Landing>, LinkError> {
-        if !self.rails.have_arrived(&body_as(body)?) {
+        let marks = <[MarkCount]>::ref_from_bytes(body).map_err(|_| wrong_length())?;
+        if !self.rails.have_arrived(marks)? {
             return Ok(Next::Hold);
         }
         self.inbound.accept(header)?;
@@ -149,7 +152,7 @@ impl Session {
             let Some(fence) = self.fences.pop_front() else {
                 break;
             };
-            self.rails.confirm(&fence.marks);
+            self.rails.confirm(fence.rails);
             let Some((token, serial)) = fence.flush else {
                 continue;
             };

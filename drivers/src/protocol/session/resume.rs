@@ -15,7 +15,7 @@ use zerocopy::little_endian::U64;
 use super::transfers::owner;
 use super::{Landing, Purpose, Session};
 use crate::protocol::LinkError;
-use crate::protocol::frame::{Kind, NO_MARKS, violation};
+use crate::protocol::frame::{Kind, violation};
 use crate::protocol::job::{JobState, runs};
 use crate::protocol::lease::Leases;
 use crate::protocol::outbox::{BulkOutbox, SmallOutbox};
@@ -183,7 +183,7 @@ impl Session {
         if self.phase != Phase::Resuming {
             return Err(violation("it resumed a path that was running"));
         }
-        (self.fences.iter_mut()).for_each(|fence| fence.marks = NO_MARKS);
+        (self.fences.iter_mut()).for_each(|fence| fence.rails = 0);
         self.on_ack(next)?;
         self.check_for_stall()?;
         self.small.replay(self.epoch);
