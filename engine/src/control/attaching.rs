@@ -95,7 +95,7 @@ impl Control {
         tracing::debug!("{name} has attached");
         client.life = Life::Attached(Box::new(member));
         client.tell(Reply::Attached {
-            host: self.net.advertised().map(Into::into),
+            host: self.hosts.published().map(Into::into),
             in_flight: self.config.limits.in_flight,
         });
         self.names.insert(name, id);

@@ -2,62 +2,89 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::HashMap;
-use std::iter;
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use corelane::abi::address::{Address, LaneName};
+use corelane::abi::address::{Address, check_host};
+use corelane::abi::control::Reply;
 use corelane_drivers::protocol::PathId;
 
 use super::Control;
-use crate::net::{ConnectionId, Event, Remote};
+use super::routes::Life;
+use crate::net::{self, ConnectionId, Event, Remote};
 use crate::plane::{Command, LaneKey};
 
 /// How long an address is taken to be on this host before it is asked again.
 const SAME_HOST: Duration = Duration::from_secs(1);
-/// The most hosts being reached at once, and the most dials that wait for one of them.
+/// The most dials that wait for a host, and the most addresses taken to be on this one.
 const MOST_WAITING: usize = 1 << 14;
+/// The most addresses that are remembered for one engine, this one too.
+pub(super) const MOST_SPELLINGS: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Hosts {
+    /// Each one's `addresses` start with the one to show, and grow by those that were dialled.
     pub connections: HashMap<ConnectionId, Remote>,
-    by_host: HashMap<String, ConnectionId>,
+    by_address: HashMap<String, ConnectionId>,
+    /// The addresses that this engine has published, the latest first.
+    own: VecDeque<String>,
     on_this_host: HashMap<String, Instant>,
-    /// The dials that wait for each `host:port` to be reached.
-    waiting: HashMap<String, Vec<(LaneKey, Address)>>,
+    /// The dials that wait for each address to be reached.
+    waiting: HashMap<String, HashSet<(LaneKey, Address)>>,
+    dials_waiting: usize,
 }
 
 impl Hosts {
-    /// The hosts in the addresses of `remote`'s clients: the usual one, then up to `most` more.
-    pub fn spellings(&self, remote: &Remote, most: usize) -> impl Iterator<Item = String> {
-        let known = (self.by_host.iter()).filter(|(_, other)| **other == remote.connection);
-        iter::once(host_of(remote)).chain(known.take(most).map(|(host, _)| host.clone()))
+    pub fn new(published: Option<String>) -> Self {
+        Self {
+            own: published.into_iter().collect(),
+            ..Self::default()
+        }
     }
-}
 
-/// The address that an engine publishes. One that does not listen goes by its id while connected.
-fn host_of(remote: &Remote) -> String {
-    let advertised = remote.advertised.clone().filter(|host| {
-        let lane = LaneName {
-            namespace: String::new(),
-            name: "any".into(),
-            lane: 0,
+    /// What follows the `@` in the addresses of this engine's clients.
+    pub fn published(&self) -> Option<&str> {
+        self.own.front().map(String::as_str)
+    }
+
+    /// Whether `host` is known to be this engine with no need to dial it.
+    pub fn is_own(&self, host: &str) -> bool {
+        let is_typed = |published| net::endpoints(published).any(|it| it == host);
+        self.own.iter().any(|it| it == host) || self.published().is_some_and(is_typed)
+    }
+
+    /// Notes that `address` leads to `connection`. The oldest spelling that was dialled makes room.
+    fn remember(&mut self, address: String, connection: ConnectionId) {
+        let Some(Remote { addresses, .. }) = self.connections.get_mut(&connection) else {
+            return;
         };
-        lane.at(Some(host)).check().is_ok()
-    });
-    advertised.unwrap_or_else(|| format!("engine-{}", remote.engine))
+        if !addresses.contains(&address) {
+            addresses.push(address.clone());
+        }
+        self.by_address.insert(address, connection);
+        if addresses.len() > MOST_SPELLINGS {
+            let oldest = addresses.remove(MOST_SPELLINGS / 2);
+            self.by_address.remove(&oldest);
+        }
+    }
+
+    fn take_waiting(&mut self, host: &str) -> HashSet<(LaneKey, Address)> {
+        let dials = self.waiting.remove(host).unwrap_or_default();
+        self.dials_waiting -= dials.len();
+        dials
+    }
 }
 
 impl Control {
     pub(super) fn dial_remote(&mut self, lane: LaneKey, address: Address) {
-        let host = address.host.clone().unwrap_or_default();
-        self.hosts
-            .on_this_host
-            .retain(|_, since| since.elapsed() < SAME_HOST);
-        if let Some(&connection) = self.hosts.by_host.get(&host) {
+        let (hosts, host) = (&mut self.hosts, address.host.clone().unwrap_or_default());
+        if let Some(&connection) = hosts.by_address.get(&host) {
             return self.open_remote(lane, connection, address);
         }
-        if self.hosts.on_this_host.contains_key(&host) {
+        hosts
+            .on_this_host
+            .retain(|_, since| since.elapsed() < SAME_HOST);
+        if hosts.on_this_host.contains_key(&host) {
             return self.dial_on_host(lane, address);
         }
         if host.starts_with("engine-") && !host.contains(':') {
@@ -65,52 +92,47 @@ impl Control {
                 format!("the engine of {address} has gone, and does not listen; it must dial");
             return self.report_absence(lane, address, reason, false);
         }
-        if self.hosts.waiting.len() >= MOST_WAITING {
-            return self.report_absence(
-                lane,
-                address,
-                "too many hosts are being dialled at once".into(),
-                true,
-            );
+        if hosts.dials_waiting + hosts.on_this_host.len() >= MOST_WAITING {
+            let reason = "too many peers are being dialled at once".into();
+            return self.report_absence(lane, address, reason, true);
         }
-        let waiting = self.hosts.waiting.entry(host.clone()).or_default();
+        let waiting = hosts.waiting.entry(host.clone()).or_default();
         if waiting.is_empty() {
             self.net.reach(&host);
         }
-        let dial = (lane, address);
-        if waiting.len() < MOST_WAITING && !waiting.contains(&dial) {
-            waiting.push(dial);
-        }
+        hosts.dials_waiting += usize::from(waiting.insert((lane, address)));
     }
 
     pub(super) fn hear_network(&mut self, event: Event) {
         match event {
-            Event::Connected(remote) => {
-                self.hosts
-                    .by_host
-                    .insert(format!("engine-{}", remote.engine), remote.connection);
-                self.hosts.connections.insert(remote.connection, remote);
+            Event::Published(address) => self.republish(address),
+            Event::Connected(mut remote) => {
+                let connection = remote.connection;
+                let mut addresses = std::mem::take(&mut remote.addresses);
+                addresses.retain(|address| check_host(address).is_ok());
+                // An engine that does not listen goes by its id while it is connected.
+                addresses.push(format!("engine-{}", remote.engine));
+                self.hosts.connections.insert(connection, remote);
+                for address in addresses {
+                    self.hosts.remember(address, connection);
+                }
             }
             Event::Moved {
                 connection,
                 transport,
             } => {
-                self.hosts
-                    .connections
-                    .entry(connection)
-                    .and_modify(|remote| remote.transport = transport);
+                let remote = self.hosts.connections.entry(connection);
+                remote.and_modify(|remote| remote.transport = transport);
             }
             Event::Reached {
                 address,
                 connection,
             } => {
-                self.hosts.by_host.insert(address.clone(), connection);
+                self.hosts.remember(address.clone(), connection);
                 self.dial_again(&address);
             }
             Event::SameHost { address, .. } => {
-                self.hosts
-                    .on_this_host
-                    .insert(address.clone(), Instant::now());
+                (self.hosts.on_this_host).insert(address.clone(), Instant::now());
                 self.dial_again(&address);
             }
             Event::Unreachable {
@@ -118,19 +140,15 @@ impl Control {
                 reason,
                 retry,
             } => {
-                for (lane, address) in self.hosts.waiting.remove(&host).unwrap_or_default() {
-                    self.report_absence(
-                        lane,
-                        address,
-                        format!("cannot reach {host}: {reason}"),
-                        retry,
-                    );
+                for (lane, address) in self.hosts.take_waiting(&host) {
+                    let reason = format!("cannot reach {host}: {reason}");
+                    self.report_absence(lane, address, reason, retry);
                 }
             }
             Event::Told {
                 connection,
                 message,
-            } => self.read_letter(connection, &message),
+            } => self.read_message(connection, &message),
             Event::Lost {
                 connection,
                 cause,
@@ -139,8 +157,25 @@ impl Control {
         }
     }
 
+    /// Gives the clients their new addresses.
+    fn republish(&mut self, address: String) {
+        self.hosts.own.push_front(address.clone());
+        self.hosts.own.truncate(MOST_SPELLINGS);
+        // A client that is paused must not collect these without end.
+        let clients = self
+            .clients
+            .values()
+            .filter(|it| it.channel.backlog() < 1024);
+        for client in clients.filter(|it| it.member().is_some()) {
+            client.tell(Reply::Attached {
+                host: Some(address.clone()),
+                in_flight: self.config.limits.in_flight,
+            });
+        }
+    }
+
     fn dial_again(&mut self, host: &str) {
-        for (lane, address) in self.hosts.waiting.remove(host).unwrap_or_default() {
+        for (lane, address) in self.hosts.take_waiting(host) {
             self.dial(lane, address);
         }
     }
@@ -152,7 +187,16 @@ impl Control {
         paths: Vec<(usize, PathId)>,
     ) {
         self.hosts.connections.remove(&connection);
-        self.hosts.by_host.retain(|_, other| *other != connection);
+        self.hosts
+            .by_address
+            .retain(|_, other| *other != connection);
+        for route in self.routes.all.values().filter(|it| it.is_on(connection)) {
+            if let Life::Opening(dialled) = &route.life {
+                for address in dialled {
+                    self.report_absence(route.lane, address.clone(), cause.into(), true);
+                }
+            }
+        }
         let cause = format!("cannot be reached any more: {cause}");
         self.close_routes(&cause, |route| route.is_on(connection));
         for (core, path) in paths {

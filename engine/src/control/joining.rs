@@ -92,7 +92,7 @@ impl Control {
         };
         Some(Card {
             id: client.lanes.get(&key.lane)?.id,
-            address: name.at(self.net.advertised()),
+            address: name.at(self.hosts.published()),
             locator: client.member()?.locator,
         })
     }
@@ -122,9 +122,7 @@ impl Control {
     pub(super) fn dial(&mut self, lane: LaneKey, address: Address) {
         match &address.host {
             _ if self.card(lane).is_none() => {}
-            Some(host) if Some(host.as_str()) != self.net.advertised() => {
-                self.dial_remote(lane, address)
-            }
+            Some(host) if !self.hosts.is_own(host) => self.dial_remote(lane, address),
             _ => self.dial_on_host(lane, address),
         }
     }

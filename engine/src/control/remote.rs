@@ -1,4 +1,4 @@
-//! Routes to the lanes of other hosts, opened by letters between the two control threads.
+//! Routes to the lanes of other hosts, opened by messages between the two control threads.
 
 #![forbid(unsafe_code)]
 
@@ -9,14 +9,15 @@ use serde::{Deserialize, Serialize};
 
 use super::Control;
 use super::gda_receivers::GdaLetter;
+use super::hosts::MOST_SPELLINGS;
 use super::joining::nobody;
 use super::routes::{Life, Partner, Route};
 use super::users::{User, kept_apart};
 use crate::net::{self, ConnectionId};
 use crate::plane::{Far, LaneKey};
 
-/// The most spellings of one lane's address that go into an introduction.
-const SPELLINGS: usize = 8;
+/// The most routes of one engine. Other engines can ask for any number.
+const MOST_ROUTES: usize = 1 << 20;
 
 /// One end of a route: its number at its engine, and the id and the user of its lane.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -35,7 +36,7 @@ impl End {
 
 /// `end` is the sender's end of a route, and `to` the receiver's.
 #[derive(Serialize, Deserialize)]
-enum Letter {
+enum RouteMessage {
     Open {
         from: LaneName,
         end: End,
@@ -81,6 +82,7 @@ impl Control {
     ) {
         let Some(card) = self.card(lane) else { return };
         let partner = Partner::Remote(connection, address.lane.clone());
+        let is_full = self.routes.all.len() >= MOST_ROUTES;
         match self.routes.between(lane, &partner) {
             Some((
                 _,
@@ -89,17 +91,21 @@ impl Control {
                     ..
                 },
             )) => {
-                if dialled.len() < SPELLINGS && !dialled.contains(&address) {
+                if dialled.len() < MOST_SPELLINGS && !dialled.contains(&address) {
                     dialled.push(address);
                 }
             }
             Some((id, _)) => self.introduce(id, vec![address]),
+            None if is_full => {
+                let reason = format!("this engine has {MOST_ROUTES} routes already");
+                self.report_absence(lane, address, reason, true);
+            }
             None => {
                 let wanted = address.lane.clone();
                 let route = self.expect_route(lane, partner, vec![address]);
                 self.net.tell(
                     connection,
-                    &Letter::Open {
+                    &RouteMessage::Open {
                         from: card.address.lane,
                         end: self.end(lane, route),
                         lane: wanted,
@@ -109,8 +115,8 @@ impl Control {
         }
     }
 
-    pub(super) fn tell_gda(&self, connection: ConnectionId, letter: GdaLetter) {
-        self.net.tell(connection, &Letter::Gda(letter));
+    pub(super) fn tell_gda(&self, connection: ConnectionId, message: GdaLetter) {
+        self.net.tell(connection, &RouteMessage::Gda(message));
     }
 
     /// This engine's end `id` of a route, if that route runs over `connection`.
@@ -121,34 +127,36 @@ impl Control {
             .filter(|route| route.is_on(connection))
     }
 
-    pub(super) fn read_letter(&mut self, connection: ConnectionId, message: &net::Letter) {
+    pub(super) fn read_message(&mut self, connection: ConnectionId, message: &net::Message) {
         match message.parse() {
-            Ok(letter) => self.take_letter(connection, letter),
-            Err(cause) => tracing::debug!("another engine sent an unknown letter: {cause}"),
+            Ok(message) => self.take_message(connection, message),
+            Err(cause) => tracing::debug!("another engine sent an unknown message: {cause}"),
         }
     }
 
-    fn take_letter(&mut self, connection: ConnectionId, letter: Letter) {
-        match letter {
-            Letter::Open {
+    fn take_message(&mut self, connection: ConnectionId, message: RouteMessage) {
+        match message {
+            RouteMessage::Open {
                 from,
                 end: theirs,
                 lane,
             } => {
-                let lane = self.find_lane(&lane).filter(|_| from.check().is_ok());
+                let lane = self
+                    .find_lane(&lane)
+                    .filter(|_| from.check().is_ok() && self.routes.all.len() < MOST_ROUTES);
                 let Some(lane) =
                     lane.filter(|&lane| self.end(lane, theirs.route).may_reach(theirs))
                 else {
                     return self.net.tell(
                         connection,
-                        &Letter::Absent {
+                        &RouteMessage::Absent {
                             to: theirs.route,
                             is_kept_apart: lane.is_some(),
                         },
                     );
                 };
                 let partner = Partner::Remote(connection, from);
-                // When both dial at once, each engine's letter answers the other's. An open route
+                // When both dial at once, each engine's message answers the other's. An open route
                 // to an earlier lane of that name stays until its last packets have come.
                 let ours = match self.routes.between(lane, &partner) {
                     Some((
@@ -163,13 +171,13 @@ impl Control {
                 self.connect_remote(connection, ours, theirs);
                 self.net.tell(
                     connection,
-                    &Letter::Opened {
+                    &RouteMessage::Opened {
                         end: self.end(lane, ours),
                         to: theirs.route,
                     },
                 );
             }
-            Letter::Opened {
+            RouteMessage::Opened {
                 end: theirs,
                 to: ours,
             } => match self.route_on(connection, ours) {
@@ -180,9 +188,9 @@ impl Control {
                 Some(route) if leads_to(route, theirs.route) => {}
                 _ => self
                     .net
-                    .tell(connection, &Letter::Close { to: theirs.route }),
+                    .tell(connection, &RouteMessage::Close { to: theirs.route }),
             },
-            Letter::Absent { to, is_kept_apart } => {
+            RouteMessage::Absent { to, is_kept_apart } => {
                 if let Some(Route {
                     lane,
                     life: Life::Opening(dialled),
@@ -201,8 +209,8 @@ impl Control {
                     self.close_route(to, String::new());
                 }
             }
-            Letter::Gda(letter) => self.take_gda_letter(connection, letter),
-            Letter::Close { to } => {
+            RouteMessage::Gda(message) => self.take_gda_letter(connection, message),
+            RouteMessage::Close { to } => {
                 if self.route_on(connection, to).is_some() {
                     self.close_route(to, "has detached".into());
                 }
@@ -226,11 +234,14 @@ impl Control {
         else {
             return;
         };
-        let hosts = self.hosts.spellings(remote, SPELLINGS);
         let peer = Introduction {
             locator: None,
             id: theirs.id,
-            addresses: hosts.map(|host| name.at(Some(&host))).collect(),
+            addresses: remote
+                .addresses
+                .iter()
+                .map(|host| name.at(Some(host)))
+                .collect(),
             transport: remote.transport.to_string(),
             is_trusted: self.clients[&lane.client].user.is_same(theirs.user),
         };

@@ -13,6 +13,7 @@ use corelane_drivers::select::{Cuda, select};
 use crossbeam_queue::SegQueue;
 
 use super::folder::Folder;
+use super::hosts::Hosts;
 use super::listener::Listener;
 use super::siblings::Siblings;
 use super::upkeep::Upkeep;
@@ -118,7 +119,7 @@ impl Control {
             kernel_queues: Default::default(),
             gda_receivers: Default::default(),
             early_gda_offers: Default::default(),
-            hosts: Default::default(),
+            hosts: Hosts::new(net.published()),
             siblings: folder.map(Siblings::new),
             isolation,
             upkeep,

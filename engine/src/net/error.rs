@@ -60,12 +60,18 @@ impl Error {
 }
 
 /// Why a connection was not made, or ended.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Failure {
     /// One line, in which "it" is the other engine.
     pub reason: String,
     /// Whether a later attempt can succeed with nobody changing a setting.
     pub retry: bool,
+    /// Whether the connection ends only because the two engines have another.
+    #[serde(default)]
+    pub is_duplicate: bool,
+    /// The socket's own error, if it was one.
+    #[serde(skip)]
+    pub io: Option<io::ErrorKind>,
 }
 
 impl Failure {
@@ -73,6 +79,8 @@ impl Failure {
         Self {
             reason: one_line(&reason.to_string()),
             retry: true,
+            is_duplicate: false,
+            io: None,
         }
     }
 
@@ -82,17 +90,13 @@ impl Failure {
             ..Self::passing(reason)
         }
     }
-
-    /// Whether the other host answered that nothing listens.
-    pub fn is_refusal(&self) -> bool {
-        *self == io::Error::from(io::ErrorKind::ConnectionRefused).into()
-    }
 }
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
-        match error.kind() {
+        let kind = error.kind();
+        let failure = match kind {
             UnexpectedEof | ConnectionReset | BrokenPipe => {
                 Self::passing("it closed the connection")
             }
@@ -100,6 +104,10 @@ impl From<io::Error> for Failure {
                 "nothing listens there; check that its engine runs with network.listen set",
             ),
             _ => Self::passing(error),
+        };
+        Self {
+            io: Some(kind),
+            ..failure
         }
     }
 }

@@ -7,7 +7,7 @@ use corelane_config::Transport;
 use corelane_drivers::protocol::PathId;
 use serde::{Deserialize, Serialize};
 
-use super::Letter;
+use super::Message;
 
 /// One run of one engine. It is no secret.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -41,8 +41,8 @@ pub struct Remote {
     pub engine: EngineId,
     /// The transport that this end uses.
     pub transport: Transport,
-    /// The address that it publishes, if it listens.
-    pub advertised: Option<String>,
+    /// Addresses that are known to lead to it, starting with the one that it publishes.
+    pub addresses: Vec<String>,
     /// For each local core, the path on which that core sends to it.
     pub paths: Vec<PathId>,
 }
@@ -54,6 +54,8 @@ pub enum Event {
     /// A connection is ready, whichever end dialled, and its paths have been handed to the cores.
     /// It is the first event about that connection.
     Connected(Remote),
+    /// This engine has a new address.
+    Published(String),
     /// `address` is the engine behind `connection`.
     Reached {
         address: String,
@@ -70,7 +72,7 @@ pub enum Event {
     /// The other engine's control thread sent `message`.
     Told {
         connection: ConnectionId,
-        message: Letter,
+        message: Message,
     },
     /// The connection's paths have been given new links, on `transport`. Their work carries on.
     Moved {

@@ -5,26 +5,32 @@ use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 
+use corelane::abi::fork::CloseOnFork;
 use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
 
 use super::error::Failure;
+use super::owner;
 use super::preamble::Preamble;
 
 pub(super) const LONGEST_FRAME: usize = u16::MAX as usize;
 const INTEREST: Interest = Interest::READABLE.add(Interest::WRITABLE);
 
 pub(super) struct Framed {
-    socket: TcpStream,
+    socket: CloseOnFork<TcpStream>,
     /// The part of the next preamble or frame that has arrived.
     arrived: Vec<u8>,
     unsent: VecDeque<u8>,
 }
 
 impl Framed {
-    pub fn new(mut socket: TcpStream, registry: &Registry, token: Token) -> io::Result<Self> {
+    pub fn new(
+        mut socket: CloseOnFork<TcpStream>,
+        registry: &Registry,
+        id: usize,
+    ) -> io::Result<Self> {
         socket.set_nodelay(true)?;
-        registry.register(&mut socket, token, INTEREST)?;
+        registry.register(&mut *socket, Token(id), INTEREST)?;
         Ok(Self {
             socket,
             arrived: Vec::new(),
@@ -32,9 +38,13 @@ impl Framed {
         })
     }
 
-    /// Has events come under `token`, starting with one if input is waiting.
-    pub fn remind(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
-        registry.reregister(&mut self.socket, token, INTEREST)
+    /// Has events come under `id`, starting with one if input is waiting.
+    pub fn rewatch(&mut self, registry: &Registry, id: usize) -> io::Result<()> {
+        registry.reregister(&mut *self.socket, Token(id), INTEREST)
+    }
+
+    pub fn check_same_user(&self) -> Result<(), Failure> {
+        owner::check_same_user(self.socket.local_addr()?, self.socket.peer_addr()?)
     }
 
     pub fn receive_preamble(&mut self) -> Result<Option<Preamble>, Failure> {
@@ -63,7 +73,7 @@ impl Framed {
 
     fn fill(&mut self, len: usize) -> io::Result<bool> {
         let missing = len.saturating_sub(self.arrived.len()) as u64;
-        match (&self.socket).take(missing).read_to_end(&mut self.arrived) {
+        match (&*self.socket).take(missing).read_to_end(&mut self.arrived) {
             Ok(_) if self.arrived.len() >= len => Ok(true),
             Ok(_) => Err(io::ErrorKind::UnexpectedEof.into()),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
@@ -71,8 +81,10 @@ impl Framed {
         }
     }
 
-    pub fn queue(&mut self, bytes: &[u8]) {
+    /// Returns how many bytes now wait to be sent.
+    pub fn queue(&mut self, bytes: &[u8]) -> usize {
         self.unsent.extend(bytes);
+        self.unsent.len()
     }
 
     /// Sends as much of what is queued as the socket takes.
@@ -89,7 +101,7 @@ impl Framed {
         Ok(())
     }
 
-    /// Ends the connection, also if a forked child holds the socket, after a last try to send.
+    /// Ends the connection, after a last try to send.
     pub fn close(mut self) {
         let _ = self.flush();
         // Closing with unread input resets the connection, which may overtake the last frame.
@@ -97,9 +109,12 @@ impl Framed {
         let _ = self.socket.shutdown(Shutdown::Both);
     }
 
-    pub fn into_socket(mut self, registry: &Registry) -> io::Result<std::net::TcpStream> {
-        registry.deregister(&mut self.socket)?;
-        Ok(self.socket.into())
+    pub fn into_socket(
+        mut self,
+        registry: &Registry,
+    ) -> io::Result<CloseOnFork<std::net::TcpStream>> {
+        registry.deregister(&mut *self.socket)?;
+        Ok(self.socket.map(Into::into))
     }
 }
 

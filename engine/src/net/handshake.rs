@@ -9,7 +9,14 @@
 //! The Noise pattern is `NNpsk0`, with the dialler's preamble as its prologue. Anyone can replay
 //! message 1, so the listener believes nothing before the dialler's `Hello`, which only the holder
 //! of this connection's ephemeral key can make.
+//!
+//! Each side is a future with no waker: the network thread polls it when its socket has an event.
 
+use std::future::poll_fn;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -17,11 +24,13 @@ use snow::HandshakeState;
 use zerocopy::IntoBytes;
 
 use super::EngineId;
-use super::channel::{Channel, Kind, Letter, TAG};
+use super::channel::{Channel, Kind, Message, TAG};
 use super::error::Failure;
 use super::framed::{Framed, LONGEST_FRAME, frame};
 use super::key::Secret;
+use super::owner::OTHER_USER;
 use super::preamble::{Preamble, Purpose};
+use super::statistics::Statistics;
 
 const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 /// An ephemeral public key and a tag.
@@ -36,7 +45,8 @@ pub(super) type Ticket = [u8; 16];
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Hello {
     pub engine: EngineId,
-    pub advertised: Option<String>,
+    /// Its address, if it listens.
+    pub published: Option<String>,
     /// Equal for engines whose clients can meet over `shm`; absent where `shm` is not allowed.
     pub neighbourhood: Option<String>,
     /// How long a silence this engine bears.
@@ -50,7 +60,12 @@ pub(super) struct Hello {
 /// What this engine brings to every handshake.
 pub(super) struct Credentials {
     pub secret: Option<Secret>,
-    pub hello: Hello,
+    pub engine: EngineId,
+    pub host_id: String,
+    pub runtime_folder: Option<PathBuf>,
+    pub peer_timeout: Duration,
+    /// Holds the published address, which can change.
+    pub statistics: Arc<Statistics>,
 }
 
 impl Credentials {
@@ -58,17 +73,49 @@ impl Credentials {
         self.secret.is_some()
     }
 
-    fn noise(&self, dial: &Preamble, dialling: bool) -> Result<Box<HandshakeState>, snow::Error> {
-        let secret = self.secret.as_ref().map_or(&[0; 32], |secret| &secret.0);
-        let builder = snow::Builder::new(NOISE.parse()?)
-            .prologue(dial.as_bytes())?
-            .psk(0, secret)?;
-        Ok(Box::new(if dialling {
-            builder.build_initiator()?
-        } else {
-            builder.build_responder()?
-        }))
+    pub fn hello(&self) -> Hello {
+        Hello {
+            engine: self.engine,
+            published: self.statistics.lock().published.clone(),
+            neighbourhood: self.runtime_folder.as_deref().and_then(neighbourhood),
+            peer_timeout: self.peer_timeout,
+            serial: 0,
+            resumes: false,
+        }
     }
+
+    fn noise<'a>(&'a self, dial: &'a Preamble) -> Result<snow::Builder<'a>, snow::Error> {
+        let secret = self.secret.as_ref().map_or(&[0; 32], |secret| &secret.0);
+        let builder = snow::Builder::new(NOISE.parse()?);
+        builder.prologue(dial.as_bytes())?.psk(0, secret)
+    }
+
+    /// Whether this engine may talk to the sender of `preamble`.
+    fn check(&self, preamble: &Preamble, framed: &Framed) -> Result<(), Failure> {
+        preamble.check(self.keyed())?;
+        if preamble.is(Purpose::Refuse) {
+            let reason = if self.keyed() {
+                KEYS_DIFFER
+            } else {
+                OTHER_USER
+            };
+            Err(Failure::lasting(reason))
+        } else if self.keyed() || preamble.is(Purpose::Join) {
+            Ok(())
+        } else {
+            framed.check_same_user()
+        }
+    }
+}
+
+/// Names a runtime folder so that only engines of one user, under one running kernel, that see the
+/// very same folder agree, whatever it is called in their containers.
+fn neighbourhood(folder: &Path) -> Option<String> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    let folder = folder.metadata().ok()?;
+    let user = rustix::process::geteuid().as_raw();
+    let (device, inode) = (folder.dev(), folder.ino());
+    Some(format!("{}/{user}/{device}/{inode}", boot.trim()))
 }
 
 impl From<snow::Error> for Failure {
@@ -80,122 +127,81 @@ impl From<snow::Error> for Failure {
     }
 }
 
-/// A socket, and what its handshake waits for.
-pub(super) enum Handshake {
-    /// A dialler waits for the listener's preamble.
-    Answer(Framed, Box<HandshakeState>),
-    /// A dialler waits for message 2.
-    ListenersProof(Framed, Box<HandshakeState>),
-    /// A listener waits for the dialler's preamble.
-    Opening(Framed),
-    /// A listener waits for message 1.
-    DiallersProof(Framed, Box<HandshakeState>),
-    /// A listener waits for the dialler's `Hello`.
-    Hello(Box<Channel>),
-    /// A listener waits for the ticket of a data socket.
-    Ticket(Framed),
-}
-
-/// How far a handshake has come.
-pub(super) enum Progress {
-    Waiting(Handshake),
+/// What a socket has turned out to be.
+pub(super) enum Proved {
     /// A dialler has yet to send its `Hello`.
-    Proved(Box<Channel>, Hello),
-    Joining(Framed, Ticket),
+    Control(Box<Channel>, Hello),
+    Data(Framed, Ticket),
 }
 
-impl Handshake {
-    pub fn dial(mut framed: Framed, ours: &Credentials) -> Result<Self, Failure> {
-        let preamble = Preamble::new(Purpose::Dial, ours.keyed());
-        let mut noise = ours.noise(&preamble, true)?;
-        framed.queue(preamble.as_bytes());
-        framed.queue(&write_noise(&mut noise, &[])?);
-        Ok(Self::Answer(framed, noise))
-    }
-
-    /// Goes as far as what has arrived allows.
-    pub fn advance(self, ours: &Credentials) -> Result<Progress, Failure> {
-        let waiting = |handshake| Ok(Progress::Waiting(handshake));
-        match self {
-            Self::Answer(mut framed, noise) => {
-                framed.flush()?;
-                let Some(preamble) = framed.receive_preamble()? else {
-                    return waiting(Self::Answer(framed, noise));
-                };
-                check_answer(&preamble, ours)?;
-                Self::ListenersProof(framed, noise).advance(ours)
-            }
-            Self::ListenersProof(mut framed, mut noise) => {
-                let Some(message) = framed.receive(LONGEST_FRAME)? else {
-                    return waiting(Self::ListenersProof(framed, noise));
-                };
-                let theirs = read_noise(&mut noise, &message)?.expect()?;
-                let cipher = noise.into_transport_mode()?;
-                Ok(Progress::Proved(
-                    Box::new(Channel { framed, cipher }),
-                    theirs,
-                ))
-            }
-            Self::Opening(mut framed) => {
-                let Some(preamble) = framed.receive_preamble()? else {
-                    return waiting(Self::Opening(framed));
-                };
-                match preamble.check(ours.keyed()) {
-                    Err(failure) => Err(refuse(framed, ours, failure)),
-                    Ok(()) if preamble.is(Purpose::Join) => Self::Ticket(framed).advance(ours),
-                    Ok(()) => {
-                        Self::DiallersProof(framed, ours.noise(&preamble, false)?).advance(ours)
-                    }
-                }
-            }
-            Self::DiallersProof(mut framed, mut noise) => {
-                let Some(message) = framed.receive(NOISE_OVERHEAD)? else {
-                    return waiting(Self::DiallersProof(framed, noise));
-                };
-                if let Err(failure) = read_noise(&mut noise, &message) {
-                    return Err(refuse(framed, ours, failure));
-                }
-                framed.queue(Preamble::new(Purpose::Answer, ours.keyed()).as_bytes());
-                framed.queue(&write_noise(&mut noise, &Letter::new(&ours.hello).0)?);
-                let cipher = noise.into_transport_mode()?;
-                Self::Hello(Box::new(Channel { framed, cipher })).advance(ours)
-            }
-            Self::Hello(mut channel) => {
-                channel.framed.flush()?;
-                match channel.receive()? {
-                    None => waiting(Self::Hello(channel)),
-                    Some((Kind::Hello, theirs)) => Ok(Progress::Proved(channel, theirs.expect()?)),
-                    Some(_) => Err(Failure::lasting("it did not say who it is")),
-                }
-            }
-            Self::Ticket(mut framed) => match framed.receive(size_of::<Ticket>())? {
-                None => waiting(Self::Ticket(framed)),
-                Some(bytes) => match bytes.try_into() {
-                    Ok(ticket) => Ok(Progress::Joining(framed, ticket)),
-                    Err(_) => Err(Failure::lasting("its ticket is malformed")),
-                },
-            },
-        }
-    }
+async fn until<T>(mut read: impl FnMut() -> Result<Option<T>, Failure>) -> Result<T, Failure> {
+    poll_fn(|_| read().transpose().map_or(Poll::Pending, Poll::Ready)).await
 }
 
-fn check_answer(preamble: &Preamble, ours: &Credentials) -> Result<(), Failure> {
-    preamble.check(ours.keyed())?;
-    if preamble.is(Purpose::Answer) {
-        Ok(())
-    } else if preamble.is(Purpose::Refuse) {
-        Err(Failure::lasting(KEYS_DIFFER))
-    } else {
+pub(super) async fn dial(mut framed: Framed, ours: Arc<Credentials>) -> Result<Proved, Failure> {
+    let preamble = Preamble::new(Purpose::Dial, ours.keyed());
+    let mut noise = ours.noise(&preamble)?.build_initiator()?;
+    framed.queue(preamble.as_bytes());
+    framed.queue(&write_noise(&mut noise, &[])?);
+    let answer = until(|| framed.flush().and_then(|()| framed.receive_preamble())).await?;
+    ours.check(&answer, &framed)?;
+    if !answer.is(Purpose::Answer) {
         // A socket that dials a free port of its own host can be connected to itself.
-        Err(Failure::passing("it only echoes what it is sent"))
+        return Err(Failure::passing("it only echoes what it is sent"));
     }
+    let proof = until(|| framed.receive(LONGEST_FRAME)).await?;
+    let theirs = read_noise(&mut noise, &proof)?.expect()?;
+    let cipher = noise.into_transport_mode()?;
+    Ok(Proved::Control(
+        Box::new(Channel { framed, cipher }),
+        theirs,
+    ))
 }
 
-/// Lets the dialler work out why it is turned away.
-fn refuse(mut framed: Framed, ours: &Credentials, failure: Failure) -> Failure {
-    framed.queue(Preamble::new(Purpose::Refuse, ours.keyed()).as_bytes());
-    framed.close();
-    failure
+/// Calls `on_step` whenever the dialler has completed a step.
+pub(super) async fn accept(
+    mut framed: Framed,
+    ours: Arc<Credentials>,
+    on_step: impl Fn(),
+) -> Result<Proved, Failure> {
+    // Lets the dialler work out why it is turned away.
+    let refuse = |mut framed: Framed, failure: Failure| {
+        if !failure.retry {
+            framed.queue(Preamble::new(Purpose::Refuse, ours.keyed()).as_bytes());
+        }
+        framed.close();
+        Err(failure)
+    };
+    let preamble = until(|| framed.receive_preamble()).await?;
+    if let Err(failure) = ours.check(&preamble, &framed) {
+        return refuse(framed, failure);
+    }
+    on_step();
+    if preamble.is(Purpose::Join) {
+        let ticket = until(|| framed.receive(size_of::<Ticket>())).await?;
+        let malformed = |_| Failure::lasting("its ticket is malformed");
+        return Ok(Proved::Data(framed, ticket.try_into().map_err(malformed)?));
+    }
+
+    let proof = until(|| framed.receive(NOISE_OVERHEAD)).await?;
+    let mut noise = ours.noise(&preamble)?.build_responder()?;
+    if let Err(failure) = read_noise(&mut noise, &proof) {
+        return refuse(framed, failure);
+    }
+    on_step();
+    framed.queue(Preamble::new(Purpose::Answer, ours.keyed()).as_bytes());
+    framed.queue(&write_noise(
+        &mut noise,
+        Message::new(&ours.hello()).bytes(),
+    )?);
+    let cipher = noise.into_transport_mode()?;
+    let mut channel = Box::new(Channel { framed, cipher });
+    match until(|| channel.framed.flush().and_then(|()| channel.receive())).await {
+        Ok((Kind::Hello, theirs)) => Ok(Proved::Control(channel, theirs.expect()?)),
+        Ok(_) => Err(Failure::lasting("it did not say who it is")),
+        Err(failure) if failure.io.is_none() => Err(Failure::lasting(failure.reason)),
+        Err(failure) => Err(failure),
+    }
 }
 
 fn write_noise(noise: &mut HandshakeState, payload: &[u8]) -> Result<Vec<u8>, Failure> {
@@ -204,9 +210,8 @@ fn write_noise(noise: &mut HandshakeState, payload: &[u8]) -> Result<Vec<u8>, Fa
     Ok(frame(&message[..len]))
 }
 
-fn read_noise(noise: &mut HandshakeState, message: &[u8]) -> Result<Letter, Failure> {
+fn read_noise(noise: &mut HandshakeState, message: &[u8]) -> Result<Message, Failure> {
     let mut payload = vec![0; message.len()];
     let len = noise.read_message(message, &mut payload)?;
-    payload.truncate(len);
-    Ok(Letter(payload))
+    Ok(payload[..len].into())
 }

@@ -1,30 +1,30 @@
 //! The network's control plane: it listens, dials on first use, authenticates, chooses a transport,
-//! builds paths and hands them to the polling cores. It then carries letters between the two
+//! builds paths and hands them to the polling cores. It then carries messages between the two
 //! control threads, replaces links that fail, and notices when the other engine is gone.
 //!
-//! One thread, the switchboard, owns every control connection and never blocks. Whatever can
-//! block, which is name resolution and the set-up of paths, gets a short-lived thread of its own.
+//! One thread, the connection manager, owns every control socket and never blocks. Whatever can
+//! block, which is name resolution, listing interfaces and the set-up of paths, has another.
 
 #![forbid(unsafe_code)]
 
-mod backlog;
+mod address;
 mod channel;
+mod connections;
 mod error;
 mod event;
 mod framed;
 mod handshake;
 mod key;
-mod ledger;
 mod listener;
-mod pairing;
+mod owner;
 mod preamble;
+mod publish;
 mod setup;
+mod statistics;
 mod survey;
-mod switchboard;
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use corelane_config::{Config, Transport};
@@ -32,20 +32,22 @@ use corelane_drivers::protocol::NewPath;
 use corelane_drivers::topology::Location;
 use serde::Serialize;
 
-pub use channel::Letter;
+pub(crate) use address::endpoints;
+pub use channel::Message;
 pub use error::Error;
 pub use event::{ConnectionId, EngineId, Event, Remote};
 pub use key::generate_key;
-pub use ledger::{ConnectionReport, Counters, PathReport, Snapshot};
 pub(crate) use listener::listen_openly;
+pub(crate) use publish::find_defect;
+pub use statistics::{ConnectionReport, Counters, PathReport, Snapshot};
 pub use survey::{Survey, survey};
 
-use handshake::{Credentials, Hello};
+use connections::{Command, CommandSender, ConnectionManager};
+use handshake::Credentials;
 use key::Secret;
-use ledger::Ledger;
-use listener::Listener;
-use setup::Workshop;
-use switchboard::{Command, Mailbox, Outlets, Switchboard};
+use publish::Publisher;
+use setup::Resources;
+use statistics::Statistics;
 
 /// What the network side needs to know about its engine.
 #[derive(Clone, Debug)]
@@ -61,9 +63,11 @@ pub struct Identity {
 /// The running network side of an engine. Dropping it closes every connection.
 pub struct Net {
     advertised: Option<String>,
-    mailbox: Mailbox,
-    ledger: Arc<Ledger>,
+    commands: CommandSender,
+    statistics: Arc<Statistics>,
     thread: Option<JoinHandle<()>>,
+    /// Dropping it ends the thread that follows the host's addresses.
+    _following: mpsc::Sender<()>,
 }
 
 impl Net {
@@ -79,95 +83,88 @@ impl Net {
     ) -> Result<Self, Error> {
         let network = &config.network;
         let secret = network.key_file.as_deref().map(Secret::read).transpose()?;
-        let bind = |listen| Listener::bind(listen, network.advertise.as_ref(), secret.is_some());
-        let listener = network.listen.as_ref().map(bind).transpose()?;
-        let advertised = listener.as_ref().map(|bound| {
-            match (bound.advertised.rsplit_once(':'), network.advertise_port) {
-                (Some((host, _)), Some(port)) => format!("{host}:{port}"),
-                _ => bound.advertised.clone(),
-            }
-        });
+        let (keyed, host_id) = (secret.is_some(), address::this_host_id());
+        let statistics = Arc::<Statistics>::default();
         let shm = config.select.transports.allows(Transport::Shm);
-        let folder = identity.runtime_folder.as_deref().filter(|_| shm);
-        let hello = Hello {
+        let credentials = Credentials {
+            secret,
             engine: identity.id,
-            advertised: advertised.clone(),
-            neighbourhood: folder.and_then(neighbourhood),
+            host_id: host_id.clone(),
+            runtime_folder: identity.runtime_folder.filter(|_| shm),
             peer_timeout: network.peer_timeout,
-            serial: 0,
-            resumes: false,
+            statistics: Arc::clone(&statistics),
         };
-        let switchboard = Switchboard::new(
-            Credentials { secret, hello },
-            listener.map(|bound| bound.socket),
-            Workshop::new(config.clone(), identity.cores),
-            Outlets {
-                install: Box::new(install),
-                report: Box::new(report),
-            },
-        )?;
-        let (mailbox, ledger) = (switchboard.mailbox(), switchboard.ledger());
-        let thread = thread::Builder::new()
-            .name("corelane-net".into())
-            .spawn(|| switchboard.run())?;
+        let resources = Resources::new(config.clone(), identity.cores);
+        let (mut manager, commands) =
+            ConnectionManager::new(credentials, resources, install, report)?;
+        let (following, stop) = mpsc::channel();
+        let spawn = |name: &str| thread::Builder::new().name(name.into());
+        if let Some(listen) = &network.listen {
+            let (socket, bound) = listener::listen_for_engines(listen, keyed)?;
+            manager.listen(socket)?;
+            let publisher = Publisher::new(network, listen, bound, &host_id);
+            statistics.lock().published = Some(publisher.address());
+            if publisher.can_change() {
+                let commands = commands.clone();
+                spawn("corelane-addrs").spawn(move || publisher.follow(&commands, &stop))?;
+            }
+        }
         Ok(Self {
-            advertised,
-            mailbox,
-            ledger,
-            thread: Some(thread),
+            advertised: statistics.snapshot().listening,
+            thread: Some(spawn("corelane-net").spawn(|| manager.run())?),
+            commands,
+            statistics,
+            _following: following,
         })
     }
 
-    /// The `host:port` at which other engines reach this one, if it listens.
+    /// The likeliest `host:port` at which other engines reach this one, as of its start.
     pub fn advertised(&self) -> Option<&str> {
         self.advertised.as_deref()
     }
 
-    /// Connects to the engine at `host:port`, unless that has been done. The answer is
+    /// What follows the `@` in the addresses of this engine's clients, if it listens. A change is
+    /// reported as [`Event::Published`].
+    pub fn published(&self) -> Option<String> {
+        self.statistics.lock().published.clone()
+    }
+
+    /// Dials `host:port` or a published address, and connects unless that engine is connected.
+    /// The answer is
     /// [`Event::Reached`], [`Event::SameHost`] or [`Event::Unreachable`]; overlapping calls for one
     /// address share it.
     pub fn reach(&self, address: &str) {
-        self.mailbox.post(Command::Reach(address.into()));
+        self.commands.post(Command::Reach(address.into()));
     }
 
     /// Sends `message`, at most 60 KiB as JSON, to the other engine's control thread. Messages
     /// arrive once and in order, until the connection is [`Event::Lost`].
     pub fn tell(&self, connection: ConnectionId, message: &impl Serialize) {
-        self.mailbox
-            .post(Command::Tell(connection, Letter::new(message)));
+        self.commands
+            .post(Command::Tell(connection, Message::new(message)));
     }
 
     /// Has links that fail from now on left alone, since the engine is about to close them itself.
     pub fn stop_repairs(&self) {
-        self.mailbox.post(Command::StopRepairs);
+        self.commands.post(Command::StopRepairs);
     }
 
     /// An open connection's transport and rails as they are now, without its paths.
     pub(crate) fn connection(&self, connection: ConnectionId) -> Option<ConnectionReport> {
-        self.ledger.connection(connection)
+        self.statistics.connection(connection)
     }
 
     /// The connections and counters as they are now.
     pub fn snapshot(&self) -> Snapshot {
-        self.ledger.snapshot(self.advertised.clone())
+        self.statistics.snapshot()
     }
 }
 
 impl Drop for Net {
     fn drop(&mut self) {
-        self.mailbox.post(Command::Stop);
+        self.commands.post(Command::Stop);
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
     }
-}
-
-/// Names a runtime folder so that only engines of one user, under one running kernel, that see the
-/// very same folder agree, whatever it is called in their containers.
-fn neighbourhood(folder: &Path) -> Option<String> {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    let folder = folder.metadata().ok()?;
-    let user = rustix::process::geteuid().as_raw();
-    let (device, inode) = (folder.dev(), folder.ino());
-    Some(format!("{}/{user}/{device}/{inode}", boot.trim()))
 }

@@ -94,12 +94,32 @@ fn an_engine_dialled_under_several_names_gets_one_connection() {
 }
 
 #[test]
-fn the_published_address_of_a_connected_engine_needs_no_dial() {
+fn the_published_address_of_a_connected_engine_is_known_to_lead_to_it() {
     let (first, second) = (Node::new(&[LISTEN]), Node::new(&[LISTEN]));
     let (_, back) = first.connect(&second, second.address());
-    second.net.reach(first.address());
-    assert_eq!(second.reached(), back.connection);
-    assert_eq!(second.counters().dials, 0);
+    assert_eq!(
+        back.addresses,
+        [&first.net.published().unwrap(), first.address()]
+    );
+}
+
+#[test]
+fn the_endpoints_of_an_address_race_and_only_its_own_host_may_answer() {
+    let (dialler, listener) = (Node::new(&[]), Node::new(&[LISTEN]));
+    let (mute, absent) = (TcpListener::bind("127.0.0.1:0").unwrap(), unused_address());
+    let (reason, retry) = dialler.fail_to_reach(&format!("{}#another", listener.address()));
+    assert!(
+        !retry && reason.contains("another host answers"),
+        "{reason}"
+    );
+    assert!(listener.counters() == Counters::default());
+
+    let (silent, published) = (
+        mute.local_addr().unwrap(),
+        listener.net.published().unwrap(),
+    );
+    dialler.connect(&listener, &format!("{silent},{},{published}", absent.1));
+    assert_eq!(dialler.counters().dials, 4);
 }
 
 #[test]

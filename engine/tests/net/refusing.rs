@@ -9,6 +9,8 @@ use tempfile::TempDir;
 use crate::node::{LISTEN, Node, PATIENCE, eventually, logged};
 use crate::relay::Relay;
 
+const VERSION: u16 = 2;
+
 /// A listener with a key, and an engine that is already connected to it.
 struct Cluster {
     listener: Node,
@@ -132,7 +134,10 @@ fn a_dialler_of_another_version_is_told_ours_and_both_are_logged() {
     let both = format!(
         "Corelane 7.0.0 with wire version 9, and this engine is Corelane {release} with wire version 2"
     );
-    assert_eq!(cluster.refuses(&opening, &both), preamble(1, release, 4));
+    assert_eq!(
+        cluster.refuses(&opening, &both),
+        preamble(VERSION, release, 4)
+    );
     cluster.carries_on_after(1);
 }
 
@@ -166,7 +171,7 @@ fn garbage_and_oversized_frames_are_refused_and_a_health_check_is_ignored() {
         (1, &[0, 3, 1, 2, 3], "malformed"),
         (2, &[0, 0], "malformed"),
     ] {
-        cluster.refuses(&[&preamble(1, "", purpose), rest].concat(), reason);
+        cluster.refuses(&[&preamble(VERSION, "", purpose), rest].concat(), reason);
     }
     cluster.carries_on_after(4);
 }
@@ -199,7 +204,7 @@ fn a_handshake_that_advances_outlasts_a_younger_one_that_stalls() {
     let (mut advancing, stalled) = (cluster.send(b""), cluster.send(b"CORE"));
     // Sockets are accepted in order, so both are in after this.
     cluster.refuses(b"GET /", "not a Corelane engine");
-    advancing.write_all(&preamble(1, "", 2)).unwrap();
+    advancing.write_all(&preamble(VERSION, "", 2)).unwrap();
     let _crowd: Vec<_> = (0..255).map(|_| cluster.send(b"CORE")).collect();
     cluster.carries_on_after(2);
     logged(&[&format!("refused {}:", stalled.local_addr().unwrap())]);

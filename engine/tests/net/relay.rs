@@ -18,6 +18,8 @@ pub struct Relay {
     pub silent_below: AtomicUsize,
     /// While set, new connections are closed at once.
     pub turns_away: AtomicBool,
+    /// Has the next bytes from the first connection's dialler altered.
+    pub garbles_once: AtomicBool,
     sockets: Mutex<Vec<[TcpStream; 2]>>,
 }
 
@@ -68,6 +70,9 @@ impl Relay {
                 let len = from.read(&mut bytes).unwrap_or(0);
                 if number < relay.silent_below.load(SeqCst) {
                     return;
+                }
+                if records && number == 0 && len > 2 && relay.garbles_once.swap(false, SeqCst) {
+                    bytes[2] ^= 1;
                 }
                 if records {
                     relay.recorded.lock().unwrap()[number].extend(&bytes[..len]);

@@ -153,6 +153,16 @@ fn connection_survives_the_loss_of_all_its_sockets_at_any_step_of_resuming() {
 }
 
 #[test]
+fn an_altered_byte_on_the_control_socket_costs_only_that_socket() {
+    let mut talk = Talk::new(false, "60s");
+    talk.relay.garbles_once.store(true, SeqCst);
+    talk.say(10);
+    talk.finish();
+    let counters = talk.ends[1].node.counters();
+    assert_eq!((counters.reconnects, counters.lost), (1, 0));
+}
+
+#[test]
 fn sockets_that_fall_silent_are_replaced_before_the_time_out() {
     let mut talk = Talk::new(false, "6s");
     talk.say(10);

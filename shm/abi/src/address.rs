@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 /// The most bytes of a name or a namespace.
 pub const MAX_NAME: usize = 128;
-const MAX_HOST: usize = 300;
+/// The most bytes after the `@`.
+pub const MAX_HOST: usize = 300;
 
 /// A lane's name on its host.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -26,7 +27,7 @@ pub struct LaneName {
 pub struct Address {
     /// The lane.
     pub lane: LaneName,
-    /// `host:port`, or `None` for this host.
+    /// `host:port` or an address that an engine has published, or `None` for this host.
     pub host: Option<String>,
 }
 
@@ -44,6 +45,14 @@ pub fn check_name(what: &str, name: &str) -> Result<(), String> {
             "the {what} {name:?} has {c:?} in it; use printable ASCII other than space, @, / and :"
         )),
         None => Ok(()),
+    }
+}
+
+/// Checks what follows the `@` of an address.
+pub fn check_host(host: &str) -> Result<(), String> {
+    match (1..=MAX_HOST).contains(&host.len()) && host.chars().all(|c| c.is_ascii_graphic()) {
+        true => Ok(()),
+        false => Err("host:port must follow the @".into()),
     }
 }
 
@@ -86,12 +95,7 @@ impl Address {
 
     /// Checks an address that came from another process.
     pub fn check(&self) -> Result<(), String> {
-        let is_plain = |host: &String| {
-            (1..=MAX_HOST).contains(&host.len()) && host.chars().all(|c| c.is_ascii_graphic())
-        };
-        if !self.host.iter().all(is_plain) {
-            return Err("host:port must follow the @".into());
-        }
+        self.host.as_deref().map_or(Ok(()), check_host)?;
         self.lane.check()
     }
 }

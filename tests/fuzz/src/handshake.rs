@@ -28,7 +28,7 @@ fn start(is_keyed: bool) -> Engine {
 
 fn preamble(purpose: u8, is_keyed: bool) -> Vec<u8> {
     [
-        &b"CORELANE\0\x01"[..],
+        &b"CORELANE\0\x02"[..],
         &[0; 20],
         &[purpose, is_keyed.into()],
     ]
@@ -43,16 +43,16 @@ fn frame(body: &[u8]) -> Vec<u8> {
 pub fn seeds() -> Vec<Vec<u8>> {
     let messages = |engine: u64| {
         let hello = json!({
-            "engine": engine, "advertised": "127.0.0.1:1", "neighbourhood": null,
+            "engine": engine, "published": "127.0.0.1:1#0", "neighbourhood": null,
             "peer_timeout": {"secs": 5, "nanos": 0}, "serial": 1, "resumes": false,
         });
         let tcp = json!({"name": "tcp", "available": true, "priority": 20, "reason": ""});
-        let profile = json!([0, {"offer": {"transports": [tcp]}, "cores": 1}]);
-        let keep = if engine == 0 { "\x02true\n" } else { "" };
-        format!(
-            "\x01\x01{hello}\n{keep}\x03{profile}\n\x051\n\x04{{}}\n\x080\n\x091\n\x070\n\x06{{}}"
-        )
-        .into_bytes()
+        let profile = json!([0, {
+            "offer": {"transports": [tcp]}, "cores": 1, "encrypt": true, "boot": null,
+            "seed": vec![0; 32], "tickets": [],
+        }]);
+        let later = "\x021\n\x06{}\n\x07[0,\"\"]\n\x08[1,{\"Err\":\"\"}]\n\x040\n\x03{}";
+        format!("\x01\x01{hello}\n\x05{profile}\n{later}").into_bytes()
     };
     vec![
         [vec![0], preamble(1, true), frame(&[7; 48])].concat(),

@@ -1,11 +1,15 @@
 //! Engines on different hosts: on the NIC model, on Soft-RoCE, and in network namespaces.
 
+mod addresses;
 mod bench;
 mod cables;
 mod encryption;
 mod failover;
+mod forwarder;
 mod hosts;
 mod late_dma;
 mod load;
 mod locked_memory;
+mod outages;
 mod rails;
+mod sockets;

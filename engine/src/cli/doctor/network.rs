@@ -8,7 +8,7 @@ use corelane_config::{Config, Listen};
 use corelane_drivers::topology::Location;
 
 use super::{Check, Finding, Status};
-use crate::net::{EngineId, Event, Identity, Net};
+use crate::net::{EngineId, Event, Identity, Net, find_defect};
 
 const PEER: Check = Check("peer");
 const IF_UNREACHABLE: &str = "check the address, the route and firewalls, and that the engine there \
@@ -45,6 +45,12 @@ pub(super) fn examine(config: &Config, peers: &[String]) -> Vec<Finding> {
             }
         }),
     ];
+    if let Some(listen) = &config.network.listen {
+        let defect = find_defect(listen, config.network.advertise.as_ref());
+        let defect = defect.unwrap_or_else(|error| Some(error.to_string()));
+        let otherwise = "check network.listen";
+        findings.extend(defect.map(|defect| check.failed(Status::Problem, defect, otherwise)));
+    }
     findings.extend(reach(&net, &events, config, peers));
     findings
 }
@@ -52,6 +58,9 @@ pub(super) fn examine(config: &Config, peers: &[String]) -> Vec<Finding> {
 /// Reads `HOST`, `HOST:PORT` or a client's address.
 pub(in crate::cli) fn engine_address(text: &str) -> Result<String, String> {
     let host = text.rsplit('@').next().unwrap_or(text);
+    if host.contains('#') {
+        return Ok(host.into());
+    }
     let address = host.parse::<Listen>().map_err(|error| error.to_string())?;
     match (*address.ports.start(), *address.ports.end()) {
         (first @ 1.., last) if first == last => Ok(address.to_string()),

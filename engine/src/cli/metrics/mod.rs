@@ -7,9 +7,11 @@ mod page;
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use corelane::abi::fork::CloseOnFork;
 use corelane_config::Listen;
 
 use super::{Failure, Outcome};
@@ -21,7 +23,7 @@ const LONGEST_REQUEST: usize = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Endpoint {
-    listener: TcpListener,
+    listener: Arc<CloseOnFork<TcpListener>>,
     pub address: String,
 }
 
@@ -30,26 +32,30 @@ impl Endpoint {
         let (listener, address) = crate::net::listen_openly(listen).map_err(|error| {
             Failure::of_kind(format!("metrics.listen: {error}"), error.is_bad_config())
         })?;
-        Ok(Self { listener, address })
+        Ok(Self {
+            listener: Arc::new(listener),
+            address,
+        })
     }
 
     /// Serves the statistics of the engine at `socket` until the process ends.
     pub fn serve(&self, socket: &Path) -> Outcome {
         let start = |_| {
-            let (listener, socket) = (self.listener.try_clone()?, socket.to_owned());
+            let (listener, socket) = (Arc::clone(&self.listener), socket.to_owned());
             listener.set_nonblocking(false)?;
             let thread = thread::Builder::new().name("corelane-metrics".into());
-            thread.spawn(|| accept(listener, socket)).map(drop)
+            thread.spawn(move || accept(&listener, socket)).map(drop)
         };
         let started = (0..SERVERS).try_for_each(start);
         started.map_err(|cause| Failure::new(format!("cannot serve metrics: {cause}")))
     }
 }
 
-fn accept(listener: TcpListener, socket: PathBuf) {
+fn accept(listener: &TcpListener, socket: PathBuf) {
     loop {
         match listener.accept() {
-            Ok((mut stream, _)) => {
+            Ok((stream, _)) => {
+                let mut stream = CloseOnFork::from(stream);
                 if let Err(error) = answer(&mut stream, &socket) {
                     tracing::debug!("a request for metrics failed: {error}");
                 }

@@ -4,59 +4,62 @@ use std::net::TcpStream;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
+use corelane::abi::fork::CloseOnFork;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Round;
-use crate::net::channel::Letter;
+use crate::net::channel::Message;
+use crate::net::connections::{Command, CommandSender};
 use crate::net::error::Failure;
-use crate::net::switchboard::{Command, Mailbox};
+
+pub(super) type DataSocket = CloseOnFork<TcpStream>;
 
 /// The network thread's end. Dropping it stops the set-up at its next step.
 pub(in crate::net) struct Feed {
-    pub letters: Sender<Letter>,
+    pub messages: Sender<Message>,
     /// Data sockets that presented a ticket, each with the ticket's number.
-    pub sockets: Sender<(usize, TcpStream)>,
+    pub sockets: Sender<(usize, DataSocket)>,
 }
 
 /// The set-up thread's end.
 pub(super) struct Exchange {
     pub round: Round,
-    pub mailbox: Mailbox,
+    pub commands: CommandSender,
     /// How long one step may take.
     pub patience: Duration,
-    letters: Receiver<Letter>,
-    sockets: Receiver<(usize, TcpStream)>,
+    messages: Receiver<Message>,
+    sockets: Receiver<(usize, DataSocket)>,
 }
 
 impl Exchange {
-    pub fn new(round: Round, mailbox: Mailbox, patience: Duration) -> (Self, Feed) {
-        let (letters, sockets) = (mpsc::channel(), mpsc::channel());
+    pub fn new(round: Round, commands: CommandSender, patience: Duration) -> (Self, Feed) {
+        let (messages, sockets) = (mpsc::channel(), mpsc::channel());
         let exchange = Self {
             round,
-            mailbox,
+            commands,
             patience,
-            letters: letters.1,
+            messages: messages.1,
             sockets: sockets.1,
         };
         let feed = Feed {
-            letters: letters.0,
+            messages: messages.0,
             sockets: sockets.0,
         };
         (exchange, feed)
     }
 
     pub fn send(&self, value: &impl Serialize) {
-        let letter = Letter::new(&(self.round.number, value));
-        self.mailbox.post(Command::Swap(self.round, letter));
+        let message = Message::new(&(self.round.number, value));
+        self.commands.post(Command::Swap(self.round, message));
     }
 
     pub fn receive<T: DeserializeOwned>(&self) -> Result<T, Failure> {
-        let (_, value): (u32, T) = self.wait(&self.letters)?.expect()?;
+        let (_, value): (u32, T) = self.wait(&self.messages)?.expect()?;
         Ok(value)
     }
 
-    pub fn receive_socket(&self) -> Result<(usize, TcpStream), Failure> {
+    pub fn receive_socket(&self) -> Result<(usize, DataSocket), Failure> {
         self.wait(&self.sockets)
     }
 

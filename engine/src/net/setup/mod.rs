@@ -5,6 +5,7 @@
 //! run the same steps, swap what they learn, and so take the same decisions.
 
 mod exchange;
+mod pairing;
 mod rails;
 mod sockets;
 
@@ -24,28 +25,28 @@ use corelane_drivers::topology::Location;
 use serde::{Deserialize, Serialize};
 
 use super::ConnectionId;
+use super::connections::{Command, CommandSender};
 use super::error::{Failure, one_line};
 use super::handshake::Ticket;
 use super::key::random;
-use super::pairing::core_pairs;
-use super::switchboard::{Command, Mailbox};
 use crate::plane::MAX_CORES;
 use exchange::Exchange;
 pub(super) use exchange::Feed;
+use pairing::core_pairs;
 
 /// How long a look at the NICs serves new connections. Links come and go, but a crowd that dials
 /// at once should not query every device each.
 const SELECTION_LIFE: Duration = Duration::from_secs(1);
 
 /// What the set-ups of one engine share.
-pub(super) struct Workshop {
+pub(super) struct Resources {
     pub config: Config,
     pub cores: Vec<Location>,
     nics: Nics,
     selection: Mutex<Option<(Instant, Selection)>>,
 }
 
-impl Workshop {
+impl Resources {
     pub fn new(config: Config, cores: Vec<Location>) -> Self {
         Self {
             nics: Nics::new(&config),
@@ -78,14 +79,14 @@ pub(super) struct Round {
 }
 
 /// How good a connection's links are; the same at both ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Rank {
     priority: u8,
     ports: usize,
 }
 
 /// What a round starts from.
-pub(super) struct Meeting {
+pub(super) struct Plan {
     pub round: Round,
     /// The rank of working links, which only better ones may replace.
     pub to_beat: Option<Rank>,
@@ -98,13 +99,13 @@ pub(super) struct Meeting {
     pub keyed: bool,
 }
 
-impl Meeting {
-    /// This engine's place in a [`Pair`](super::pairing::Pair).
+impl Plan {
+    /// This engine's place in a [`Pair`](pairing::Pair).
     fn end(&self) -> usize {
         usize::from(!self.leads)
     }
 
-    /// Puts two things in the order of a [`Pair`](super::pairing::Pair).
+    /// Puts two things in the order of a [`Pair`](pairing::Pair).
     fn order<T>(&self, ours: T, theirs: T) -> [T; 2] {
         if self.leads {
             [ours, theirs]
@@ -120,6 +121,8 @@ pub(super) struct Built {
     pub rank: Rank,
     pub rails: Vec<String>,
     pub encrypted: bool,
+    /// Whether an RDMA port at either end could have been used, and is not.
+    pub lacks_a_rail: bool,
     /// Each path's core and links. The first paths are those of cores 0, 1, 2 and so on.
     pub paths: Vec<(usize, (Wires, Vec<RailPlan>))>,
 }
@@ -131,6 +134,8 @@ struct Links {
     /// How many RDMA ports they use, at both ends together.
     ports: usize,
     encrypted: bool,
+    /// The ports that could have had a rail and have none, and why.
+    left_out: Option<String>,
 }
 
 /// What each end says first. It is enough for `tcp`, unless the dialler has more cores.
@@ -149,47 +154,47 @@ struct Profile {
 
 /// Starts a round, which ends by posting [`Command::Built`].
 pub(super) fn start(
-    workshop: Arc<Workshop>,
-    meeting: Meeting,
-    mailbox: &Mailbox,
+    resources: Arc<Resources>,
+    plan: Plan,
+    commands: &CommandSender,
 ) -> io::Result<(Feed, JoinHandle<()>)> {
-    let patience = workshop.config.network.handshake_timeout;
-    let (exchange, feed) = Exchange::new(meeting.round, mailbox.clone(), patience);
+    let patience = resources.config.network.handshake_timeout;
+    let (exchange, feed) = Exchange::new(plan.round, commands.clone(), patience);
     let thread = thread::Builder::new().name("corelane-setup".into());
     let thread = thread.spawn(move || {
         let set_up = SetUp {
-            workshop: &workshop,
-            meeting: &meeting,
+            resources: &resources,
+            plan: &plan,
             exchange: &exchange,
         };
-        let built = Command::Built(meeting.round, set_up.run());
-        exchange.mailbox.post(built);
+        let built = Command::Built(plan.round, set_up.run());
+        exchange.commands.post(built);
     })?;
     Ok((feed, thread))
 }
 
 #[derive(Clone, Copy)]
 struct SetUp<'a> {
-    workshop: &'a Workshop,
-    meeting: &'a Meeting,
+    resources: &'a Resources,
+    plan: &'a Plan,
     exchange: &'a Exchange,
 }
 
 impl SetUp<'_> {
     /// Builds nothing if there is a rank to beat, and it cannot be.
     fn run(self) -> Result<Option<Built>, Failure> {
-        let is_first = self.meeting.round.number == 0;
+        let is_first = self.plan.round.number == 0;
         let age = if is_first {
             SELECTION_LIFE
         } else {
             Duration::ZERO
         };
-        let selection = self.workshop.selection(age);
-        let cores = self.workshop.cores.len();
+        let selection = self.resources.selection(age);
+        let cores = self.resources.cores.len();
         let ours = Profile {
             offer: selection.offer(),
             cores,
-            encrypt: self.workshop.config.network.encrypt,
+            encrypt: self.resources.config.network.encrypt,
             boot: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok(),
             seed: random()?,
             tickets: self.issue_tickets(0..cores * STREAMS)?,
@@ -201,7 +206,7 @@ impl SetUp<'_> {
                 theirs.cores
             )));
         }
-        let cores = core_pairs(self.meeting.order(ours.cores, theirs.cores));
+        let cores = core_pairs(self.plan.order(ours.cores, theirs.cores));
         let choices = match choose(&ours.offer, &theirs.offer, false) {
             Ok(choices) => choices,
             Err(nothing) => return self.give_up(Failure::lasting(nothing)),
@@ -213,7 +218,7 @@ impl SetUp<'_> {
                 priority: choice.priority,
                 ports,
             };
-            let is_wanted = |ports| Some(rank(ports)) > self.meeting.to_beat;
+            let is_wanted = |ports| Some(rank(ports)) > self.plan.to_beat;
             let links = match choice.is_rc() {
                 true if is_wanted(usize::MAX) => {
                     self.rc_links(selection.verdict(choice.local), &cores, is_wanted)?
@@ -224,15 +229,20 @@ impl SetUp<'_> {
             match links {
                 Err(reason) => setback = Some(one_line(&reason)),
                 Ok(links) => {
+                    let lacks_a_rail = links.left_out.is_some() || setback.is_some();
+                    if let Some(ports) = &links.left_out {
+                        tracing::warn!("towards {}, there is no rail on {ports}", self.plan.name);
+                    }
                     if !choice.is_rc() {
                         self.note_fallback(&selection, &theirs.offer, setback);
                     }
-                    let ours = cores.iter().map(|pair| pair[self.meeting.end()]);
+                    let ours = cores.iter().map(|pair| pair[self.plan.end()]);
                     return Ok(Some(Built {
                         transport: choice.local,
                         rank: rank(links.ports),
                         rails: links.rails,
                         encrypted: links.encrypted,
+                        lacks_a_rail,
                         paths: ours.zip(links.paths).collect(),
                     }));
                 }
@@ -246,11 +256,11 @@ impl SetUp<'_> {
 
     /// For a dead end that both ends come to. Each records its own account before either hangs up.
     fn give_up(self, failure: Failure) -> Result<Option<Built>, Failure> {
-        if self.meeting.to_beat.is_some() {
+        if self.plan.to_beat.is_some() {
             return Ok(None);
         }
-        let doomed = Command::Doomed(self.meeting.round.connection, failure.clone());
-        self.exchange.mailbox.post(doomed);
+        let doomed = Command::Doomed(self.plan.round.connection, failure.clone());
+        self.exchange.commands.post(doomed);
         let _ = self.exchange.swap(&());
         Err(failure)
     }
@@ -258,22 +268,7 @@ impl SetUp<'_> {
     fn note_fallback(self, selection: &Selection, theirs: &Offer, setback: Option<String>) {
         if let Some(notice) = selection.tcp_fallback_notice(theirs) {
             let detail = setback.map(|why| format!(" ({why})")).unwrap_or_default();
-            tracing::warn!("towards {}, {notice}{detail}", self.meeting.name);
+            tracing::warn!("towards {}, {notice}{detail}", self.plan.name);
         }
     }
-}
-
-/// Runs a step that blocks for each item, all at the same time.
-fn side_by_side<T: Send, R: Send>(
-    items: impl IntoIterator<Item = T>,
-    step: impl Fn(T) -> R + Sync,
-) -> Vec<io::Result<R>> {
-    thread::scope(|scope| {
-        let start = |item| thread::Builder::new().spawn_scoped(scope, || step(item));
-        let threads: Vec<_> = items.into_iter().map(start).collect();
-        let join = |thread: thread::ScopedJoinHandle<'_, R>| {
-            (thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        };
-        threads.into_iter().map(|thread| thread.map(join)).collect()
-    })
 }

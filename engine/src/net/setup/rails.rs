@@ -1,6 +1,6 @@
 //! Sets up an RC connection: proves which ports reach which, then opens each path's queue pairs.
 
-use std::io;
+use std::thread;
 use std::time::Instant;
 
 use corelane_drivers::rc::{Probe, ProbeEndpoint};
@@ -10,15 +10,17 @@ use corelane_drivers::topology::{Distance, Location, sysfs_root};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Links, SetUp, side_by_side};
+use super::pairing::{self, Pair};
+use super::{Links, SetUp};
 use crate::net::error::{Failure, one_line};
-use crate::net::pairing::{self, Pair};
 
 const MOST_PORTS: usize = 32;
 const MOST_RAILS: usize = 8;
 
 /// A step's result, or why RDMA is no use between these engines. Both ends get the same variant.
 type Agreed<T> = Result<T, String>;
+
+type Proven = (Vec<Pair>, Option<String>);
 
 /// A port as the other engine is told of it.
 #[derive(Serialize, Deserialize)]
@@ -43,9 +45,9 @@ impl SetUp<'_> {
             .unzip();
         let mut remote = self.exchange.swap(&local)?;
         remote.truncate(MOST_PORTS);
-        let ports = self.meeting.order(&local[..], &remote[..]);
-        let rails = match self.prove_rails(&facts, ports)? {
-            Ok(rails) => rails,
+        let ports = self.plan.order(&local[..], &remote[..]);
+        let (rails, left_out) = match self.prove_rails(&facts, ports)? {
+            Ok(proven) => proven,
             Err(reason) => return Ok(Err(reason)),
         };
         let in_use = pairing::ports_in_use(&rails);
@@ -53,7 +55,7 @@ impl SetUp<'_> {
             return Ok(Err("no better rails are to be had".into()));
         }
 
-        let end = self.meeting.end();
+        let end = self.plan.end();
         let prepare = |(path, cores): (usize, &Pair)| {
             let distance = |rail: Pair| {
                 let at = |end: usize| ports[end][rail[end]].distances.get(cores[end]).copied();
@@ -64,7 +66,7 @@ impl SetUp<'_> {
             let nearest = pairing::nearest(&rails, path, distance);
             order.sort_by_key(|&rail| rail != nearest);
             let ports: Vec<_> = order.iter().map(|rail| facts[rail[end]]).collect();
-            self.workshop.nics.prepare(cores[end], ours.name, &ports)
+            self.resources.nics.prepare(cores[end], ours.name, &ports)
         };
         let prepared = cores.iter().enumerate().map(prepare).collect();
         let (halves, endpoints): (Vec<_>, Vec<_>) = match self.agree(prepared)? {
@@ -79,6 +81,7 @@ impl SetUp<'_> {
             rails: rails.iter().map(|&rail| self.name(ports, rail)).collect(),
             ports: in_use,
             encrypted: false,
+            left_out,
         }))
     }
 
@@ -93,22 +96,23 @@ impl SetUp<'_> {
         };
         Some(Port {
             name: port.name(),
-            address: choose_address(port, &(&self.workshop.config.rdma).into()).ok()?,
-            distances: self.workshop.cores.iter().map(distance).collect(),
+            address: choose_address(port, &(&self.resources.config.rdma).into()).ok()?,
+            distances: self.resources.cores.iter().map(distance).collect(),
         })
     }
 
     fn name(self, ports: [&[Port]; 2], rail: Pair) -> String {
-        let end = self.meeting.end();
+        let end = self.plan.end();
         let [local, remote] = [end, 1 - end].map(|end| &ports[end][rail[end]].name);
         one_line(&format!("{local} -> {remote}"))
     }
 
+    /// Also gives [`Links::left_out`].
     fn prove_rails(
         self,
         facts: &[&PortFacts],
         ports: [&[Port]; 2],
-    ) -> Result<Agreed<Vec<Pair>>, Failure> {
+    ) -> Result<Agreed<Proven>, Failure> {
         let gid = |port: &Port| port.address.gid.gid.to_bits();
         let gids = ports.map(|ports| ports.iter().map(gid).collect::<Vec<_>>());
         let mut last_setback = String::from("no port is usable");
@@ -119,7 +123,7 @@ impl SetUp<'_> {
 
         let mut candidates = pairing::likeliest_first([&gids[0], &gids[1]]);
         candidates.retain(|&rail| {
-            let [local, remote] = self.meeting.order(0, 1).map(|end| &ports[end][rail[end]]);
+            let [local, remote] = self.plan.order(0, 1).map(|end| &ports[end][rail[end]]);
             // No option decides whether two addresses match, and the ends' options may differ.
             let path = choose_path(&local.address, &remote.address, &Default::default());
             works(rail, path.map(drop).map_err(|error| error.to_string()))
@@ -130,18 +134,29 @@ impl SetUp<'_> {
                 outcomes.filter_map(|(&rail, outcome)| works(rail, outcome).then_some(rail));
             Ok::<_, Failure>(proven.collect())
         })?;
+        let mut idle = Vec::new();
+        for (end, whose) in [(self.plan.end(), ""), (1 - self.plan.end(), "its ")] {
+            let uses = |pairs: &[Pair], port| pairs.iter().any(|pair| pair[end] == port);
+            let is_idle = |&port: &usize| uses(&candidates, port) && !uses(&rails, port);
+            let names = (0..ports[end].len())
+                .filter(is_idle)
+                .map(|port| &ports[end][port].name);
+            idle.extend(names.map(|name| format!("{whose}{name}")));
+        }
+        let left_out = (!idle.is_empty() && rails.len() < MOST_RAILS)
+            .then(|| one_line(&format!("{} ({last_setback})", idle.join(", "))));
         rails.truncate(MOST_RAILS);
         Ok(match rails.is_empty() {
             true => Err(format!(
                 "no pair of ports reaches each other; {last_setback}"
             )),
-            false => Ok(rails),
+            false => Ok((rails, left_out)),
         })
     }
 
     /// Sends an empty write each way over each pair of ports, all at the same time.
     fn probe(self, facts: &[&PortFacts], pairs: &[Pair]) -> Result<Vec<Agreed<()>>, Failure> {
-        let open = |pair: &Pair| self.workshop.nics.probe(facts[pair[self.meeting.end()]]);
+        let open = |pair: &Pair| self.resources.nics.probe(facts[pair[self.plan.end()]]);
         let (mut probes, endpoints): (Vec<Agreed<Probe>>, Vec<_>) = (pairs.iter().map(open))
             .map(|opened| match opened {
                 Ok((probe, endpoint)) => (Ok(probe), Ok(endpoint)),
@@ -149,9 +164,9 @@ impl SetUp<'_> {
             })
             .unzip();
         let endpoints = self.swap_outcomes(endpoints)?;
-        // A rail that the first round misses is never looked for again, whereas traffic may be
-        // waiting for a later round, and what that one misses is tried again.
-        let lookups = match self.meeting.round.number {
+        // A rail that the first round misses is looked for only a few times more, whereas traffic
+        // may be waiting for a later round, and what that one misses is tried for good.
+        let lookups = match self.plan.round.number {
             0 => Lookups::Two,
             _ => Lookups::One,
         };
@@ -209,11 +224,15 @@ fn connect_all(
             .connect(&remote?, lookups)
             .map_err(|error| error.to_string())
     };
-    let outcomes = side_by_side(probes.iter_mut().zip(remotes), |(probe, remote)| {
-        connect(probe, remote)
-    });
-    let flatten = |outcome: io::Result<_>| {
-        outcome.unwrap_or_else(|error| Err(format!("cannot start a thread: {error}")))
-    };
-    outcomes.into_iter().map(flatten).collect()
+    thread::scope(|scope| {
+        let start = |(probe, remote)| {
+            thread::Builder::new().spawn_scoped(scope, move || connect(probe, remote))
+        };
+        let threads: Vec<_> = probes.iter_mut().zip(remotes).map(start).collect();
+        let outcomes = threads.into_iter().map(|thread| match thread {
+            Ok(thread) => (thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            Err(error) => Err(format!("cannot start a thread: {error}")),
+        });
+        outcomes.collect()
+    })
 }

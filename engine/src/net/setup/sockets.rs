@@ -2,19 +2,20 @@
 //! dials these too, since the other may not listen, and each presents a ticket from the listener.
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::ops::Range;
 
 use corelane_drivers::tcp::{self, STREAMS, Secret};
 use zerocopy::IntoBytes;
 
-use super::{Links, Profile, SetUp, side_by_side};
+use super::exchange::DataSocket;
+use super::{Links, Profile, SetUp};
+use crate::net::connections::Command;
 use crate::net::error::Failure;
 use crate::net::framed::frame;
 use crate::net::handshake::Ticket;
 use crate::net::key::random;
 use crate::net::preamble::{Preamble, Purpose};
-use crate::net::switchboard::Command;
 
 /// No address shows that bytes stay on the host, since a loopback port may be a tunnel's. They are
 /// taken to stay only between engines that have no key and run under one kernel.
@@ -31,15 +32,15 @@ impl SetUp<'_> {
         theirs: &Profile,
     ) -> Result<Links, Failure> {
         let count = paths * STREAMS;
-        let sockets = match self.meeting.dialled {
+        let sockets = match self.plan.dialled {
             Some(listener) => self.dial(listener, &theirs.tickets, count)?,
             None => self.admit(ours.tickets.len(), count)?,
         };
-        let seeds = self.meeting.order(ours.seed, theirs.seed);
-        let secret = must_encrypt(self.meeting.keyed, ours, theirs)
-            .then(|| Secret::new(seeds, self.meeting.end()));
+        let seeds = self.plan.order(ours.seed, theirs.seed);
+        let secret = must_encrypt(self.plan.keyed, ours, theirs)
+            .then(|| Secret::new(seeds, self.plan.end()));
         let mut sockets = sockets.into_iter();
-        let silence = self.workshop.config.network.peer_timeout;
+        let silence = self.resources.config.network.peer_timeout;
         let path = |path| {
             let sockets = std::array::from_fn(|_| sockets.next().expect("there are enough"));
             let wires = tcp::wires(sockets, silence, secret.as_ref(), path)?;
@@ -50,25 +51,26 @@ impl SetUp<'_> {
             rails: Vec::new(),
             ports: 0,
             encrypted: secret.is_some(),
+            left_out: None,
         })
     }
 
     /// Has the listener expect the sockets with these numbers. A dialler expects none.
     pub(super) fn issue_tickets(self, numbers: Range<usize>) -> io::Result<Vec<Ticket>> {
-        if self.meeting.dialled.is_some() || numbers.is_empty() {
+        if self.plan.dialled.is_some() || numbers.is_empty() {
             return Ok(Vec::new());
         }
         let first = numbers.start;
         let tickets: Vec<Ticket> = numbers.map(|_| random()).collect::<io::Result<_>>()?;
         let admit = Command::Admit(self.exchange.round, first, tickets.clone());
-        self.exchange.mailbox.post(admit);
+        self.exchange.commands.post(admit);
         Ok(tickets)
     }
 
     /// Whether the listener answers each socket with a byte. A repair has to know that it worked,
     /// whereas a first socket that is turned away just fails as a link, and saves the round trip.
     fn has_welcome(self) -> bool {
-        self.meeting.round.number > 0
+        self.plan.round.number > 0
     }
 
     fn dial(
@@ -76,34 +78,34 @@ impl SetUp<'_> {
         listener: SocketAddr,
         tickets: &[Ticket],
         count: usize,
-    ) -> Result<Vec<TcpStream>, Failure> {
-        let preamble = Preamble::new(Purpose::Join, self.meeting.keyed);
+    ) -> Result<Vec<DataSocket>, Failure> {
+        let preamble = Preamble::new(Purpose::Join, self.plan.keyed);
         let mut tickets = tickets[..count.min(tickets.len())].to_vec();
         while tickets.len() < count {
             tickets.push(self.exchange.receive()?);
         }
-        let (patience, has_welcome) = (self.exchange.patience, self.has_welcome());
-        // Connecting takes a round trip.
-        let sockets = side_by_side(tickets, |ticket| -> io::Result<_> {
-            let mut socket = TcpStream::connect_timeout(&listener, patience)?;
-            socket.write_all(&[preamble.as_bytes(), &frame(&ticket)].concat())?;
-            if has_welcome {
-                socket.set_read_timeout(Some(patience))?;
-                socket
-                    .read_exact(&mut [0])
-                    .map_err(|error| match error.kind() {
-                        io::ErrorKind::WouldBlock => {
-                            io::Error::other("a data socket got no answer")
-                        }
-                        _ => error,
-                    })?;
-            }
-            Ok(socket)
-        });
-        sockets.into_iter().map(|socket| Ok(socket??)).collect()
+        // They all connect at the same time, and a write waits for its own.
+        let connect =
+            |_| DataSocket::open(|| mio::net::TcpStream::connect(listener).map(Into::into));
+        let mut sockets = (0..count).map(connect).collect::<io::Result<Vec<_>>>()?;
+        let explain = |error: io::Error| match error.kind() {
+            io::ErrorKind::WouldBlock => Failure::passing("a data socket got no answer"),
+            _ => error.into(),
+        };
+        for (socket, ticket) in sockets.iter_mut().zip(tickets) {
+            socket.set_nonblocking(false)?;
+            socket.set_write_timeout(Some(self.exchange.patience))?;
+            socket.set_read_timeout(Some(self.exchange.patience))?;
+            let opening = [preamble.as_bytes(), &frame(&ticket)].concat();
+            socket.write_all(&opening).map_err(explain)?;
+        }
+        for socket in sockets.iter_mut().filter(|_| self.has_welcome()) {
+            socket.read_exact(&mut [0]).map_err(explain)?;
+        }
+        Ok(sockets)
     }
 
-    fn admit(self, issued: usize, count: usize) -> Result<Vec<TcpStream>, Failure> {
+    fn admit(self, issued: usize, count: usize) -> Result<Vec<DataSocket>, Failure> {
         for ticket in self.issue_tickets(issued..count)? {
             self.exchange.send(&ticket);
         }

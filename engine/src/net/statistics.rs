@@ -4,17 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use corelane_config::Transport;
-use corelane_drivers::protocol::{PathCounters, PathStats};
+use corelane_drivers::protocol::{PathCounters, PathId, PathStats};
 use serde::Serialize;
 
 use super::ConnectionId;
+use super::address::first_endpoint;
 
 /// The state of an engine's network side at one moment.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Snapshot {
-    /// The address that the engine publishes, if it listens.
+    /// The likeliest `host:port` at which the engine is reached, if it listens.
     pub listening: Option<String>,
+    /// What follows the `@` in its clients' addresses.
+    pub published: Option<String>,
     /// Totals since the engine started.
     pub counters: Counters,
     /// The open connections, oldest first.
@@ -47,7 +50,7 @@ pub struct Counters {
 pub struct ConnectionReport {
     /// The other engine's id.
     pub engine: String,
-    /// Its published address, or else where it dialled from.
+    /// The first `host:port` that it publishes, or else where it dialled from.
     pub address: String,
     /// The transport that this end uses.
     pub transport: Transport,
@@ -71,28 +74,29 @@ pub struct PathReport {
 }
 
 /// An open connection, and for each path its core and live counters.
-type Entry = (ConnectionReport, Vec<(usize, Arc<PathCounters>)>);
+type Entry = (ConnectionReport, Vec<(usize, PathId, Arc<PathCounters>)>);
 
 #[derive(Default)]
-pub(super) struct Ledger(Mutex<Pages>);
+pub(super) struct Statistics(Mutex<Current>);
 
 #[derive(Default)]
-pub(super) struct Pages {
+pub(super) struct Current {
+    pub published: Option<String>,
     pub counters: Counters,
     pub open: BTreeMap<ConnectionId, Entry>,
 }
 
-impl Ledger {
-    pub fn pages(&self) -> MutexGuard<'_, Pages> {
+impl Statistics {
+    pub fn lock(&self) -> MutexGuard<'_, Current> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn connection(&self, id: ConnectionId) -> Option<ConnectionReport> {
-        self.pages().open.get(&id).map(|(report, _)| report.clone())
+        self.lock().open.get(&id).map(|(report, _)| report.clone())
     }
 
-    pub fn snapshot(&self, listening: Option<String>) -> Snapshot {
-        let path = |(core, counters): &(usize, Arc<PathCounters>)| PathReport {
+    pub fn snapshot(&self) -> Snapshot {
+        let path = |(core, _, counters): &(usize, PathId, Arc<PathCounters>)| PathReport {
             core: *core,
             traffic: counters.snapshot(),
         };
@@ -100,11 +104,15 @@ impl Ledger {
             paths: paths.iter().map(path).collect(),
             ..report.clone()
         };
-        let pages = self.pages();
+        let current = self.lock();
         Snapshot {
-            listening,
-            counters: pages.counters,
-            connections: pages.open.values().map(connection).collect(),
+            listening: current
+                .published
+                .as_deref()
+                .map(|it| first_endpoint(it).into()),
+            published: current.published.clone(),
+            counters: current.counters,
+            connections: current.open.values().map(connection).collect(),
         }
     }
 }
