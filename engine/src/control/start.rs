@@ -57,7 +57,11 @@ impl Control {
             .try_for_each(|it| poller.add(&it.listener.socket, SIBLINGS))
             .map_err(Error::starting)?;
 
-        let placement = Placement::new(
+        let place = match kind {
+            Kind::Daemon => Placement::new,
+            Kind::Embedded | Kind::Inline => Placement::embedded,
+        };
+        let placement = place(
             &config.cores,
             &folder.as_ref().map(Folder::busy_cpus).unwrap_or_default(),
         )?;

@@ -136,8 +136,8 @@ pub(super) struct GpuFacts {
 }
 
 impl GpuFacts {
-    pub fn gather(cpus: &CpuFacts) -> Self {
-        let identity = Gpus::discover(cpus.count);
+    pub fn gather(cpus: &CpuFacts, discover: fn(usize) -> Gpus) -> Self {
+        let identity = discover(cpus.count);
         let sysfs = sysfs_root();
         let sites = identity.list.iter().map(|gpu| GpuSite::read(&sysfs, gpu));
         Self {

@@ -15,7 +15,7 @@ use std::io;
 use std::sync::OnceLock;
 
 use corelane_config::Core;
-use corelane_gpu::identity::NameError;
+use corelane_gpu::identity::{Gpus, NameError};
 
 pub(crate) use affinity::allowed_cpus_of;
 pub(crate) use cores::PlacedCore;
@@ -67,6 +67,7 @@ pub(crate) struct Placement {
     cpus: CpuFacts,
     /// Gathered on first use, so an engine that is never told of a GPU never loads CUDA or NVML.
     gpus: OnceLock<GpuFacts>,
+    discover: fn(usize) -> Gpus,
 }
 
 impl Placement {
@@ -74,11 +75,25 @@ impl Placement {
     /// that the calling thread may use. `busy` has an entry for each core of another engine; those
     /// CPUs are avoided where there is a choice.
     pub fn new(tables: &[Core], busy: &[usize]) -> Result<Self, Error> {
+        Self::with(tables, busy, Gpus::discover)
+    }
+
+    /// As [`Self::new`], in an application's process, where it is not for us to initialise CUDA.
+    pub fn embedded(tables: &[Core], busy: &[usize]) -> Result<Self, Error> {
+        Self::with(tables, busy, Gpus::discover_in_application)
+    }
+
+    fn with(tables: &[Core], busy: &[usize], discover: fn(usize) -> Gpus) -> Result<Self, Error> {
         let cpus = CpuFacts::gather().map_err(Error::ReadAllowed)?;
         let gpus = OnceLock::new();
-        let gather = || gpus.get_or_init(|| GpuFacts::gather(&cpus));
+        let gather = || gpus.get_or_init(|| GpuFacts::gather(&cpus, discover));
         let cores = cores::place(tables, &cpus, gather, busy)?;
-        Ok(Self { cores, cpus, gpus })
+        Ok(Self {
+            cores,
+            cpus,
+            gpus,
+            discover,
+        })
     }
 
     /// The cores in the order of their tables; never empty.
@@ -114,6 +129,7 @@ impl Placement {
     }
 
     fn gpu_facts(&self) -> &GpuFacts {
-        self.gpus.get_or_init(|| GpuFacts::gather(&self.cpus))
+        self.gpus
+            .get_or_init(|| GpuFacts::gather(&self.cpus, self.discover))
     }
 }

@@ -2,7 +2,8 @@
 
 use std::process::Command;
 
-use corelane::{Client, Filter};
+use corelane::{Client, Filter, Single};
+use corelane_engine::Engine;
 use corelane_gpu::{Buffer, Context};
 use corelane_tests::artifacts;
 use corelane_tests::daemon::Site;
@@ -67,6 +68,21 @@ fn eight_processes_start_attach_and_run_info_with_no_context() {
     assert_eq!(stand_ins.count("cuInit"), 9, "the daemon and each info");
     assert_eq!(stand_ins.count("cuPointerGetAttributes"), 8);
     assert!(!stand_ins.context_was_requested());
+}
+
+#[test]
+fn an_embedded_engine_finds_a_named_gpu_without_initialising_cuda() {
+    // As on a real host whose GPUs are alike, CUDA's order is that of the PCI addresses.
+    let alike = || StandIns::new([Gpu::new(1), Gpu::new(0)]);
+    crate::on(alike, || {
+        let engine = Engine::embedded(&"[[core]]\ngpu = '0'".parse().unwrap()).unwrap();
+        let attach = |gpu| engine.attach::<Single>(&corelane::Options::new().gpu(gpu));
+        let _client = attach("1").unwrap();
+        let refusal = attach("2").unwrap_err().to_string();
+        let seen = format!("{} (0), {} (1)", Gpu::new(1).uuid(), Gpu::new(0).uuid());
+        assert!(refusal.contains(&seen), "{refusal}");
+        assert_eq!(gpus::count("cuInit"), 0);
+    });
 }
 
 #[test]

@@ -25,6 +25,13 @@ pub(super) fn devices() -> Result<Vec<Device>, Error> {
     }
 }
 
+/// Whether there is a driver, and nothing in this process has initialised it.
+pub(super) fn awaits_init() -> bool {
+    // SAFETY: writes one int.
+    let asked = unsafe { call!(cuDeviceGetCount(&mut 0)) };
+    asked.is_err_and(|error| error.is(CUresult::CUDA_ERROR_NOT_INITIALIZED))
+}
+
 impl Device {
     /// By ordinal, after the driver has applied `CUDA_VISIBLE_DEVICES`. CUDA must be initialised.
     pub fn all() -> Result<Vec<Self>, Error> {

@@ -40,6 +40,28 @@ pub struct Gpus {
 }
 
 impl Gpus {
+    /// As [`discover`](Self::discover), in an application's process. Children that are forked after
+    /// CUDA was initialised cannot use it, so until the application does that, NVML alone is asked
+    /// wherever it can tell CUDA's numbering.
+    pub fn discover_in_application(cpu_count: usize) -> Self {
+        let visible_devices = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+        let by_nvml = || {
+            let nvml = nvml::Library::load(cpu_count).ok()?;
+            let order = std::env::var("CUDA_DEVICE_ORDER").ok();
+            let instance = |uuid: &str| nvml.gpu(&Uuid(uuid.replace("MIG-", "GPU-"))).ok();
+            let visible = visible_devices.as_deref();
+            in_cudas_order(nvml.gpus(), order.as_deref(), visible, instance)
+        };
+        match cuda::awaits_init().then(by_nvml).flatten() {
+            Some(list) => Self {
+                list,
+                cuda_failure: None,
+                visible_devices,
+            },
+            None => Self::discover(cpu_count),
+        }
+    }
+
     /// Loads libcuda and NVML and asks them, which can take seconds. `cpu_count` is one more than
     /// the host's highest CPU number.
     pub fn discover(cpu_count: usize) -> Self {
@@ -63,6 +85,39 @@ impl Gpus {
             visible_devices,
         }
     }
+}
+
+/// CUDA's list of `all`, NVML's GPUs, if that can be told without CUDA. By default CUDA puts the
+/// fastest first, and equals in the order of their PCI addresses.
+fn in_cudas_order(
+    mut all: Vec<Gpu>,
+    order: Option<&str>,
+    visible_devices: Option<&str>,
+    instance: impl Fn(&str) -> Option<Gpu>,
+) -> Option<Vec<Gpu>> {
+    all.sort_by(|one, other| one.pci_address.cmp(&other.pci_address));
+    let first = all.first()?;
+    let has_order = order == Some("PCI_BUS_ID") || all.iter().all(|it| it.model == first.model);
+    let mut list = Vec::new();
+    match visible_devices {
+        None => list = has_order.then_some(all)?,
+        // An entry that names no GPU ends the list.
+        Some(entries) => {
+            for entry in name::entries(entries) {
+                let found = match entry.parse::<usize>() {
+                    Ok(index) => has_order.then_some(all.get(index))?.cloned(),
+                    Err(_) if entry.starts_with("MIG-") => Some(instance(entry)?),
+                    Err(_) => name::by_uuid(&all, entry).ok().flatten().cloned(),
+                };
+                let Some(gpu) = found else { break };
+                list.push(gpu);
+            }
+        }
+    }
+    for (ordinal, gpu) in list.iter_mut().enumerate() {
+        gpu.ordinal = Some(ordinal);
+    }
+    Some(list)
 }
 
 /// Adds what NVML knows of a device to what CUDA said.
@@ -97,6 +152,39 @@ fn sysfs_address(bus_id: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn cudas_order_is_told_only_where_it_is_certain() {
+        let gpu = |bus: u8, model: &str| Gpu {
+            uuid: Uuid::from_bytes([bus; 16]),
+            parent: None,
+            ordinal: None,
+            model: Some(model.into()),
+            pci_address: Some(format!("0000:{bus:02x}:00.0")),
+            socket_cpus: Ok(vec![0]),
+        };
+        for (second, order, visible, buses) in [
+            ("H100", None, None, Some(vec![0xa0, 0xb0])),
+            ("H100", None, Some("1,7,0"), Some(vec![0xb0])),
+            ("H100", None, Some(""), Some(vec![])),
+            ("T4", None, None, None),
+            ("T4", None, Some("0"), None),
+            (
+                "T4",
+                Some("PCI_BUS_ID"),
+                Some("1,0"),
+                Some(vec![0xb0, 0xa0]),
+            ),
+            ("T4", None, Some("GPU-b0,MIG-c0"), Some(vec![0xb0, 0xc0])),
+        ] {
+            let all = vec![gpu(0xb0, "H100"), gpu(0xa0, second)];
+            let list = in_cudas_order(all, order, visible, |_| Some(gpu(0xc0, "H100")));
+            let uuids = list.map(|list| Vec::from_iter(list.into_iter().map(|it| it.uuid)));
+            let expected =
+                buses.map(|it| Vec::from_iter(it.into_iter().map(|bus| gpu(bus, "").uuid)));
+            assert_eq!(uuids, expected, "{second} {order:?} {visible:?}");
+        }
+    }
 
     #[test]
     fn bus_ids_are_respelt_for_sysfs() {

@@ -83,12 +83,12 @@ impl Gpus {
     }
 }
 
-fn entries(visible_devices: &str) -> impl Iterator<Item = &str> {
+pub(super) fn entries(visible_devices: &str) -> impl Iterator<Item = &str> {
     visible_devices.split(',').map(str::trim)
 }
 
 /// A GPU in MIG mode is listed only as its instances, so its UUID stands for the first of them.
-fn by_uuid<'a>(gpus: &'a [Gpu], name: &str) -> Result<Option<&'a Gpu>, NameError> {
+pub(super) fn by_uuid<'a>(gpus: &'a [Gpu], name: &str) -> Result<Option<&'a Gpu>, NameError> {
     let mut matches: Vec<(String, &Gpu)> = Vec::new();
     for gpu in gpus {
         let mut uuids = [&gpu.uuid].into_iter().chain(&gpu.parent);
