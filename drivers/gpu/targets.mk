@@ -3,6 +3,7 @@
 .PHONY: test-gpu
 
 test-gpu: build
+	cargo build --release -p corelane-python
 	cp "$$(cargo test --release -p corelane-tests --test gpu_memory --no-run 2>&1 | tee /dev/stderr | \
 	    sed -n 's/.*Executable.*(\(.*\))$$/\1/p')" "$(TARGET)/release/gpu_memory"
 	drivers/gpu/check "$(TARGET)/release"

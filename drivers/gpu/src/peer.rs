@@ -1,8 +1,8 @@
 //! A peer's GPU memory, opened through CUDA IPC, and the copies between it and ours.
 
 use std::any::Any;
-use std::sync::{Arc, Weak};
-use std::task::Poll;
+use std::sync::{Arc, OnceLock, Weak};
+use std::task::{Poll, Waker};
 
 use corelane::Piece;
 use corelane::abi::device::{DeviceCopy, DeviceMemory, PeerMemory};
@@ -13,6 +13,7 @@ use crate::batch::{Batch, Event};
 use crate::copier::Hold;
 use crate::ipc::Opened;
 use crate::memory::{Range, inaccessible};
+use crate::watcher::{Awaited, Watched};
 use crate::{Context, Error};
 
 /// A range of a peer's GPU memory, in the address space of one of our contexts.
@@ -89,34 +90,63 @@ impl PeerMemory for Peer {
             .map_err(inaccessible)?;
         drop(entered);
         Ok(Box::new(Copying {
-            done,
-            context: context.clone(),
+            watched: OnceLock::new(),
+            end: Arc::new(End {
+                event: done,
+                context: context.clone(),
+            }),
             _local: local.clone(),
         }))
     }
 }
 
+/// The point in the stream that follows a copy.
+#[derive(Debug)]
+struct End {
+    event: Event,
+    context: Arc<Context>,
+}
+
+impl End {
+    fn has_come(&self) -> Result<bool, Error> {
+        self.event.has_happened(&self.context.enter()?)
+    }
+}
+
+impl Awaited for Arc<End> {
+    fn is_done(&mut self) -> Result<bool, Error> {
+        self.has_come()
+    }
+}
+
 #[derive(Debug)]
 struct Copying {
-    done: Event,
-    context: Arc<Context>,
+    // Declared first, so that the watcher has let go of the event before the region goes.
+    watched: OnceLock<Result<Watched, Fault>>,
+    end: Arc<End>,
     _local: Arc<dyn DeviceMemory>,
 }
 
 impl DeviceCopy for Copying {
     fn poll(&self) -> Poll<Result<(), Fault>> {
-        let entered = self.context.enter();
-        match entered.and_then(|entered| self.done.has_happened(&entered)) {
+        match self.end.has_come() {
             Ok(false) => Poll::Pending,
             outcome => Poll::Ready(outcome.map(drop).map_err(inaccessible)),
+        }
+    }
+
+    fn wake_at_end(&self, waker: &Waker) {
+        let watch = || Watched::new(self.end.clone(), waker);
+        if self.watched.get_or_init(watch).is_err() {
+            waker.wake_by_ref();
         }
     }
 }
 
 impl Drop for Copying {
     fn drop(&mut self) {
-        if let Ok(entered) = self.context.enter() {
-            let _ = self.done.wait(&entered);
+        if let Ok(entered) = self.end.context.enter() {
+            let _ = self.end.event.wait(&entered);
         }
     }
 }

@@ -159,7 +159,7 @@ pub trait DeviceMemory: Any + Debug + Send + Sync {
         pieces: &[Piece],
     ) -> Result<(), Fault>;
 
-    /// Carries out an operation that is atomic against other calls of this method in this process.
+    /// Carries out an operation that is atomic against other calls, and against kernels' atomics.
     fn atomic(&self, offset: u64, atomic: Atomic) -> Result<u64, Fault>;
 
     /// Maps the `len` bytes that a peer's `handle` names, for copies by this memory's GPU. The
@@ -172,7 +172,8 @@ pub trait PeerMemory: Debug + Send + Sync {
     /// Whether `local` is in the context that this was opened in.
     fn serves(&self, local: &dyn DeviceMemory) -> bool;
 
-    /// Starts copying each piece between this memory, at its `remote` offset, and `local`.
+    /// Starts copying each piece between this memory, at its `remote` offset, and `local`. One
+    /// context's copies run in the order in which they were started.
     fn start(
         &self,
         direction: Direction,
@@ -185,4 +186,7 @@ pub trait PeerMemory: Debug + Send + Sync {
 pub trait DeviceCopy: Debug + Send + Sync {
     /// The outcome, if the GPU has finished.
     fn poll(&self) -> Poll<Result<(), Fault>>;
+
+    /// Has another thread wake `waker` when the GPU has finished. Only the first call counts.
+    fn wake_at_end(&self, waker: &Waker);
 }

@@ -3,8 +3,10 @@
 
 #![forbid(unsafe_code)]
 
-use std::task::{Poll, ready};
+use std::task::{Poll, Waker, ready};
 
+use super::pending::{Payload, Pending};
+use super::worker::Worker;
 use crate::abi::copier::Copier;
 use crate::abi::device::{DeviceCopy, GpuWay};
 use crate::abi::fault::Fault;
@@ -14,6 +16,34 @@ use crate::{Piece, Region};
 
 /// The most that one call to CUDA copies by way of the host.
 const SLICE_BYTES: u64 = 1 << 20;
+
+impl Payload {
+    /// The last copy that a GPU has been given, if nothing else is left to do.
+    pub fn gpu_copy(&self) -> Option<&dyn DeviceCopy> {
+        let last = self.legs.iter().rfind(|leg| !leg.is_done);
+        last.map_or(&self.crossing, |leg| &leg.crossing)
+            .as_ref()?
+            .on_gpu()
+    }
+}
+
+impl Pending {
+    pub fn gpu_copy(&self) -> Option<&dyn DeviceCopy> {
+        self.payload.as_ref()?.gpu_copy()
+    }
+}
+
+impl Worker {
+    /// Has the end of each link's oldest GPU copy wake the lane, which is about to sleep.
+    #[cold]
+    pub fn await_gpu_copies(&self, waker: &Waker) {
+        let links = self.busy.iter().filter_map(|&it| self.links[it].as_ref());
+        for queue in links.flat_map(|link| [&link.pulls, &link.transfers]) {
+            let oldest = queue.iter().find_map(|&it| self.table.at(it).gpu_copy());
+            oldest.inspect(|copy| copy.wake_at_end(waker));
+        }
+    }
+}
 
 /// The progress of one copy. Once it is dropped, nothing touches the local memory.
 pub(super) enum Crossing {
@@ -43,6 +73,14 @@ impl Crossing {
             copy: opening.memory.start(direction, device, pieces)?,
             _local: local.clone(),
         })
+    }
+
+    /// The copy, if the GPU carries it out alone.
+    pub fn on_gpu(&self) -> Option<&dyn DeviceCopy> {
+        match self {
+            Self::OnGpu { copy, .. } => Some(&**copy),
+            Self::ByHost(_) => None,
+        }
     }
 
     /// Takes the arguments that [`start`](Self::start) had.

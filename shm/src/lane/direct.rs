@@ -9,11 +9,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::crossing::Crossing;
 use super::link::Life;
-use super::pending::{Kind, Payload, Stage, Token};
+use super::pending::{Kind, Leg, Payload, Stage, Token};
 use super::submitting::Target;
 use super::transfers::Queue;
 use super::worker::Worker;
 use crate::abi::access::Terms;
+use crate::abi::device::DeviceMemory;
 use crate::abi::fault::{Failure, Fault};
 use crate::abi::memory::{Atomic, Direction, Ticket, copy_pieces};
 use crate::abi::table::Tag;
@@ -27,6 +28,8 @@ pub(super) struct Direct {
     grants: FxHashMap<u128, Weak<Grant>>,
     /// The regions whose oldest work is waiting, during one pass over a queue.
     waiting: FxHashSet<u128>,
+    /// Likewise, those with a copy that the GPU has not finished.
+    on_gpu: FxHashSet<u128>,
 }
 
 impl Direct {
@@ -35,6 +38,7 @@ impl Direct {
             membership,
             grants: FxHashMap::default(),
             waiting: FxHashSet::default(),
+            on_gpu: FxHashSet::default(),
         }
     }
 
@@ -83,6 +87,11 @@ impl Direct {
         payload: &mut Payload,
         context: &Context,
     ) -> Poll<Result<()>> {
+        // A GPU keeps them in order, so only the last is asked about until that has ended.
+        let last = payload.gpu_copy().filter(|_| payload.legs.len() > 1);
+        if last.is_some_and(|copy| copy.poll().is_pending()) {
+            return Poll::Pending;
+        }
         let mut progress = Poll::Ready(Ok(()));
         for leg in payload.legs.iter_mut().filter(|leg| !leg.is_done) {
             let grant = ready!(self.grant(leg.remote, context))?;
@@ -129,7 +138,12 @@ fn copy(
         let (local, _) = buffer.region().expect("only a region is on a GPU");
         let begun = match &mut *crossing {
             Some(begun) => begun,
-            none => none.insert(Box::new(Crossing::start(grant, direction, local, pieces)?)),
+            none => {
+                match none.insert(Box::new(Crossing::start(grant, direction, local, pieces)?)) {
+                    begun if begun.on_gpu().is_some() => return Poll::Pending,
+                    staged => staged,
+                }
+            }
         };
         let outcome = ready!(begun.poll(grant, direction, local, pieces));
         *crossing = None;
@@ -223,8 +237,7 @@ impl Worker {
                 None if position == 0 && self.may_start(index, token) => Ok(0),
                 None => break,
                 Some(region) => {
-                    let is_behind = |it: &mut Direct| it.waiting.contains(&region);
-                    if position > 0 && self.direct(index).is_some_and(is_behind) {
+                    if position > 0 && self.is_behind(index, token, region) {
                         position += 1;
                         continue;
                     }
@@ -233,7 +246,12 @@ impl Worker {
                         if payload.is_some_and(|it| it.ticket.take_progress()) {
                             moved = true;
                         }
-                        self.direct(index).map(|it| it.waiting.insert(region));
+                        let is_on_gpu = self.table.at(token).gpu_copy().is_some();
+                        self.has_gpu_copies |= is_on_gpu;
+                        self.direct(index).map(|it| match is_on_gpu {
+                            true => it.on_gpu.insert(region),
+                            false => it.waiting.insert(region),
+                        });
                         position += 1;
                         continue;
                     };
@@ -252,8 +270,38 @@ impl Worker {
             && let Some(direct) = self.direct(index)
         {
             direct.waiting.clear();
+            direct.on_gpu.clear();
         }
         moved
+    }
+
+    /// Whether work on `region` is left alone in this pass, because of the work before it. A GPU
+    /// keeps its copies in order itself, so they all start at once, and it is asked only about the
+    /// oldest.
+    fn is_behind(&mut self, index: usize, token: Token, region: u128) -> bool {
+        let pending = self.table.at(token);
+        let Some(Life::Direct(direct)) = self.links[index].as_mut().map(|link| &mut link.life)
+        else {
+            return false;
+        };
+        if pending.gpu_copy().is_some() {
+            let has_older = !direct.on_gpu.is_empty();
+            if has_older {
+                direct.on_gpu.insert(region);
+            }
+            return has_older;
+        }
+        let goes_to_gpu = |leg: &Leg| {
+            let opening =
+                |device: &Arc<dyn DeviceMemory>| direct.known(leg.remote)?.opened_for(&**device);
+            let device = leg.local.region().and_then(|(local, _)| local.device());
+            device.and_then(opening).is_some()
+        };
+        let legs = pending.payload.as_ref().map_or(&[][..], |it| &it.legs);
+        if direct.on_gpu.contains(&region) && (legs.is_empty() || !legs.iter().all(goes_to_gpu)) {
+            direct.waiting.insert(region);
+        }
+        direct.waiting.contains(&region)
     }
 
     fn carry_out(&mut self, index: usize, token: Token) -> Poll<Result<u64>> {
@@ -299,9 +347,6 @@ impl Worker {
         };
         if progress.is_pending() {
             pending.stage = Stage::Staging;
-            // An owner's answer wakes the lane; a GPU's end does not.
-            self.is_staging |= is_on_gpu(&payload.crossing)
-                || payload.legs.iter().any(|leg| is_on_gpu(&leg.crossing));
         }
         progress
     }

@@ -185,7 +185,7 @@ impl State {
 
     fn advance_busy(&mut self) -> bool {
         let mut moved = false;
-        self.worker.is_staging = false;
+        self.worker.has_gpu_copies = false;
         // Links that stay busy join the list again, behind those that have yet to be visited.
         let visits = self.worker.busy.len();
         for position in 0..visits {

@@ -9,7 +9,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
@@ -24,8 +25,8 @@ use crate::abi::poller::Poller;
 
 /// The poller's token for what needs no answer here.
 const OTHER: u64 = u64::MAX - 1;
-/// How long a thread sleeps while it waits for staged work, whose end wakes nobody.
-const NAP: Duration = Duration::from_millis(1);
+/// The shortest sleep that is asked for. A wake-up ends it sooner.
+const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
 
 /// Who sleeps on a lane's poller.
 pub(super) struct Watch {
@@ -123,16 +124,17 @@ impl State {
             .into_iter()
             .flatten()
             .min()
-            .map(|it| it.max(NAP))
+            .map(|it| it.max(SHORTEST_SLEEP))
     }
 
-    /// When the lane next needs a turn that nothing will wake it for.
+    /// Before a sleep: has the GPU's copies wake the lane, and says when it next needs a turn that
+    /// nothing will wake it for.
     pub fn next_alarm(&self) -> Option<Duration> {
-        let nap = self.worker.is_staging.then_some(NAP);
-        [nap, self.worker.alarm.remaining()]
-            .into_iter()
-            .flatten()
-            .min()
+        if self.worker.has_gpu_copies {
+            let waker = Waker::from(Arc::clone(&self.events));
+            self.worker.await_gpu_copies(&waker);
+        }
+        self.worker.alarm.remaining()
     }
 
     /// For the service thread: takes the rings' wake-ups, and says whether an event loop has lost one.

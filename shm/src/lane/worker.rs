@@ -71,8 +71,8 @@ pub(super) struct Worker {
     pub weight_with_core: Weight,
     /// How much more one-sided work the core takes.
     pub room_with_core: usize,
-    /// Whether staged work waits, whose end wakes nobody.
-    pub is_staging: bool,
+    /// Whether a GPU may be copying for a direct link.
+    pub has_gpu_copies: bool,
     /// Holds a part of a message on its way from a GPU to a ring.
     pub scratch: Vec<u8>,
 
@@ -117,7 +117,7 @@ impl Worker {
             submitting: None,
             weight_with_core: Weight::default(),
             room_with_core: 0,
-            is_staging: false,
+            has_gpu_copies: false,
             scratch: Vec::new(),
             completions: VecDeque::new(),
             private: Vec::new(),

@@ -131,6 +131,47 @@ class Torch(Framework):
             self.a.write(self.to_b, region, self.host.key, stream=side).wait()
             self.assertTrue((self.bytes == 9).all())
 
+    def test_another_process_shares_plain_and_expandable_memory(self) -> None:
+        torch = need("torch")
+        owner = """
+import corelane, sys, torch
+client = corelane.attach()
+tensor = torch.arange(16 << 20, dtype=torch.int32, device="cuda")
+region, reader = client.register(tensor), client.peer(sys.argv[1])
+client.send(reader, bytes(region.key)).wait()
+client.recv().wait()
+assert (tensor == 5).all()
+"""
+        client = self.attach()
+        tensor = torch.zeros(16 << 20, dtype=torch.int32, device="cuda")
+        for expandable in (False, True):
+            setting = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
+            command = [sys.executable, "-c", owner, client.address]
+            with (
+                self.subTest(expandable=expandable),
+                subprocess.Popen(command, env=os.environ | setting) as process,
+                client.register(tensor) as region,
+            ):
+                hello = client.recv().wait()
+                key = corelane.Key(hello.data)
+                client.read(hello.peer, region, key).wait()
+                self.assertTrue((tensor.cpu() == torch.arange(16 << 20)).all())
+                tensor.fill_(5)
+                client.write(hello.peer, region, key).wait()
+                client.send(hello.peer, b"").wait()
+                self.assertEqual(process.wait(), 0)
+
+    def test_naming_a_gpu_leaves_cuda_to_forked_children(self) -> None:
+        need("torch")
+        script = """
+import corelane, ctypes, os
+client = corelane.attach(gpu="0")
+if os.fork() == 0:
+    os._exit(ctypes.CDLL("libcuda.so.1").cuInit(0))
+assert os.wait()[1] == 0
+"""
+        subprocess.run([sys.executable, "-c", script], check=True)
+
     def test_nothing_is_imported_and_no_context_is_made(self) -> None:
         need("torch")
         script = """

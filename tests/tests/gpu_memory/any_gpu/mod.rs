@@ -2,6 +2,7 @@
 
 mod atomics;
 mod marks;
+mod ordering;
 mod pages;
 mod queues;
 
@@ -102,7 +103,14 @@ struct Shared {
 
 impl Shared {
     fn new(client: &Client, tensor: Tensor) -> Self {
-        let (start, options) = (tensor.address as *mut u8, RegionOptions::new());
+        Self::after(Stream::Default, client, tensor)
+    }
+
+    fn after(stream: Stream, client: &Client, tensor: Tensor) -> Self {
+        let (start, options) = (
+            tensor.address as *mut u8,
+            RegionOptions::new().stream(stream),
+        );
         // SAFETY: the region is deregistered before the tensor is freed.
         let region = unsafe { client.register_raw(start, tensor.len, (), &options) }.unwrap();
         Self { region, tensor }
