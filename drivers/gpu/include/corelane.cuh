@@ -316,8 +316,9 @@ CORELANE_CALL void ring_marked(State& queue) {
     }
     if (end == start) return;
     store(&queue.published, end);
-    fence_system();
+    fence_gpu();
     store(block_at(queue, end - 1) + 1, words(want_completion, 0));
+    // Fences are cumulative, so this one also shows the NIC what the posters stored before their marks.
     fence_system();
     store(queue.send_record, big_endian(u32(end & 0xffff)));
     fence_system();
@@ -334,7 +335,7 @@ CORELANE_CALL void publish(State& queue, u64 first, u32 count, bool ends_in_add)
     for (u32 taken = 1; taken != 0;) {
         fence_gpu();
         ring_marked(queue);
-        fence_system();
+        fence_gpu();
         taken = atomicSub(&queue.unrung, taken) - taken;
     }
 }
@@ -486,7 +487,6 @@ CORELANE_SHARED_CODE Status post(State* state, u32 group, const Request r) {
     if (queue.is_gda) {
         if (puts) write_put_block(queue, put_at, r.to, r.from, u32(r.len));
         if (adds) write_add_block(queue, add_at, r.word, r.addend);
-        fence_system();
         __syncwarp(group);
         if (lane() == leader) publish(queue, first, count, adders >> (31 - __clz(putters | adders)) & 1);
     } else {
