@@ -22,7 +22,7 @@ pub struct RouteId(pub u32);
 pub struct RegionId(pub u128);
 
 /// Names a transfer among those that one core has started and not yet seen complete.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Token(pub u64);
 
 /// Transfers share a path by deficit round robin over their flows. A flow is a lane, numbered
@@ -184,6 +184,33 @@ pub struct CopyWork {
     pub notice: Option<Notice>,
 }
 
+/// A read or a write of one short piece, with no notification. It owns nothing, so that a burst of
+/// them costs little more than their work requests. It completes through [`Host::complete_short`].
+#[derive(Clone, Copy, Debug)]
+pub struct ShortCopy<'a> {
+    /// As in [`Transfer`].
+    pub token: Token,
+    /// As in [`Transfer`].
+    pub flow: Flow,
+    /// As in [`Transfer`].
+    pub weight: u32,
+    /// As in [`Transfer`].
+    pub to: RouteId,
+    /// As in [`CopyWork`].
+    pub direction: Direction,
+    /// The core has checked the piece against this region.
+    pub local: &'a Arc<Region>,
+    /// As in [`CopyWork`].
+    pub remote: RegionId,
+    /// What to copy.
+    pub piece: Piece,
+}
+
+impl ShortCopy<'_> {
+    /// The longest piece that counts as short.
+    pub const MOST_BYTES: u64 = 4 << 10;
+}
+
 /// What a core offers to the network during a turn.
 pub trait Host {
     /// Delivers a packet. It is never refused; one for an unknown route is dropped.
@@ -196,4 +223,7 @@ pub trait Host {
     /// Completes a transfer, with an atomic's result or 0. The transfer comes back whole so that
     /// its vectors can be used again; a successful one's notice has been queued or sent.
     fn complete(&mut self, transfer: Transfer, outcome: Result<u64, Failure>);
+
+    /// Completes short copies, all alike.
+    fn complete_short(&mut self, tokens: &[Token], outcome: Result<(), Failure>);
 }

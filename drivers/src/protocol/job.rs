@@ -67,6 +67,8 @@ pub(super) struct Job {
     /// The rails that get a mark after the last slice, and have not had it yet.
     pub to_mark: RailSet,
     pub needs_fence: bool,
+    /// Whether it was started as a short copy, and so completes as one.
+    pub is_short: bool,
     /// Whether anything has left this engine.
     pub has_sent: bool,
     /// Whether some of the work is known or feared to have had its effect.
@@ -102,6 +104,7 @@ impl Job {
             permit: None,
             to_mark: RailSet::default(),
             needs_fence: false,
+            is_short: false,
             has_sent: false,
             has_effect: false,
             stopped: None,

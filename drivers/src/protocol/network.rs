@@ -18,7 +18,9 @@ use super::inbox::SCRATCH_BYTES;
 use super::path::{EndingPath, Path, Turn};
 use super::setup::{NewPath, PathEnd, PathId};
 use super::{Chores, LinkError};
-use crate::transport::{Failure, Fault, Host, Packet, RegionId, RouteId, Token, Transfer};
+use crate::transport::{
+    Failure, Fault, Host, Packet, RegionId, RouteId, ShortCopy, Token, Transfer,
+};
 
 /// With more active paths than this, sockets are read only after a wake-up.
 const CROWD: usize = 3;
@@ -102,6 +104,8 @@ pub struct Network {
     slots: Vec<Option<Slot>>,
     index_of: FxHashMap<PathId, usize>,
     active: Vec<usize>,
+    /// The last path that was handed work, while it is known to be active.
+    touched: Option<(PathId, usize)>,
     /// The paths that may have used up their request for a wake-up.
     unarmed: Vec<usize>,
     /// The paths that poll memory. One of them gets a glance in each turn, so that a core that
@@ -130,6 +134,7 @@ impl Network {
             slots: Vec::new(),
             index_of: FxHashMap::default(),
             active: Vec::new(),
+            touched: None,
             unarmed: Vec::new(),
             glanced: Vec::new(),
             next_glance: 0,
@@ -205,6 +210,13 @@ impl Network {
         }
     }
 
+    /// Starts a short copy, if its keys are at hand and a rail can take it in this turn. If not, it
+    /// has to be [started](Self::start) as a transfer.
+    #[inline]
+    pub fn try_start_short(&mut self, path: PathId, copy: &ShortCopy<'_>) -> bool {
+        (self.path(path)).is_some_and(|path| path.session.try_start_short(copy))
+    }
+
     /// Stops a transfer's slices that are not posted yet. It completes when the others have
     /// finished, and succeeds if those were all. A read that the remote core serves waits for none.
     pub fn cancel(&mut self, path: PathId, token: Token) {
@@ -270,6 +282,7 @@ impl Network {
     }
 
     fn flush_paths(&mut self, host: &mut dyn Host) -> bool {
+        self.touched = None;
         let mut worked = !self.mending.is_empty() && self.mend();
         worked |= self.visit(host, Path::transmit);
         if !self.ending.is_empty() || !self.refused.is_empty() {
@@ -415,7 +428,16 @@ impl Network {
 
     #[inline]
     fn path(&mut self, id: PathId) -> Option<&mut Path> {
-        self.touch(*self.index_of.get(&id)?)
+        match self.touched {
+            Some((touched, index)) if touched == id => Some(&mut self.slots[index].as_mut()?.path),
+            _ => self.look_up(id),
+        }
+    }
+
+    fn look_up(&mut self, id: PathId) -> Option<&mut Path> {
+        let index = *self.index_of.get(&id)?;
+        self.touched = Some((id, index));
+        self.touch(index)
     }
 
     /// Has this turn visit a path.
@@ -486,6 +508,7 @@ impl Network {
 
     /// Takes a path's links away, and leaves it out of turns until it is touched.
     fn unlink(&mut self, index: usize, why: PathEnd) -> Option<&mut Path> {
+        self.touched = None;
         let slot = self.slots[index].as_mut()?;
         (slot.is_active, slot.is_unarmed, slot.is_watched) = (false, false, true);
         let lists = [

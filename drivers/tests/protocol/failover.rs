@@ -206,3 +206,29 @@ fn links_that_connect_and_never_carry_anything_end_the_path() {
     assert_eq!(failure(pair.finish(token)), (Fault::Transport, true));
     pair.run_until(|pair| pair.a.broke().is_some_and(|cause| cause.contains("MTU")));
 }
+
+#[test]
+fn short_copies_on_a_lost_rail_are_repeated_or_fail_one_by_one() {
+    for is_relinked in [true, false] {
+        let (mut pair, local, remote) = leased(24);
+        hold_rails(&pair);
+        let tokens = [0, 8, 16].map(|offset| pair.try_short(&local, &remote, offset).unwrap());
+        pair.settle();
+        pair.cancel(tokens[1]);
+        match is_relinked {
+            true => pair.relink(Link::Tcp),
+            false => pair.a.network().close(PATH, Fault::PeerLost),
+        }
+        let [first, cancelled, last] = tokens.map(|token| pair.finish(token));
+        assert_eq!(
+            (failure(cancelled), pair.a.clients.short),
+            ((Fault::Cancelled, true), 3)
+        );
+        if is_relinked {
+            assert_eq!([first, last], [Ok(0); 2]);
+            assert_eq!(remote.contents()[16..], local.contents()[16..]);
+        } else {
+            assert_eq!([first, last].map(failure), [(Fault::PeerLost, true); 2]);
+        }
+    }
+}

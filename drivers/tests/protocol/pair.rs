@@ -104,6 +104,8 @@ pub struct Clients {
     pub delivered: Vec<Delivered>,
     pub outcomes: HashMap<Token, Outcome>,
     pub order: Vec<Token>,
+    /// How many of those completed as short copies.
+    pub short: usize,
     pub watched: Option<Owned>,
     pub keeps_transfers: bool,
     pub returned: Vec<Transfer>,
@@ -148,6 +150,15 @@ impl Host for Clients {
         self.order.push(transfer.token);
         if self.keeps_transfers {
             self.returned.push(transfer);
+        }
+    }
+
+    fn complete_short(&mut self, tokens: &[Token], outcome: Result<(), Failure>) {
+        for &token in tokens {
+            let earlier = self.outcomes.insert(token, outcome.map(|()| 0));
+            assert!(earlier.is_none(), "completed twice");
+            self.order.push(token);
+            self.short += 1;
         }
     }
 }
@@ -442,6 +453,26 @@ impl Pair {
 
     pub fn start(&mut self, work: Work) -> Token {
         self.start_on(0, work)
+    }
+
+    /// Offers a write of the word at `offset` as a short copy.
+    pub fn try_short(&mut self, local: &Owned, remote: &Owned, offset: u64) -> Option<Token> {
+        self.next_token += 1;
+        let copy = ShortCopy {
+            token: Token(self.next_token),
+            flow: Flow(0),
+            weight: 1,
+            to: ROUTE,
+            direction: Direction::Write,
+            local: &local.region,
+            remote: remote.id(),
+            piece: Piece {
+                local: offset,
+                remote: offset,
+                len: 8,
+            },
+        };
+        (self.a.network().try_start_short(PATH, &copy)).then_some(copy.token)
     }
 
     pub fn cancel(&mut self, token: Token) {

@@ -296,3 +296,42 @@ fn list_of_short_reads_is_written_by_its_owner_and_completes_once_it_has_landed(
     let rails = pair.b.stats().rails;
     assert_eq!(rails[0].bytes_written + rails[1].bytes_written, 4 << 20);
 }
+
+#[test]
+fn short_copies_go_in_bursts_but_never_past_a_check_or_a_queue() {
+    let (mut pair, local, remote) = leased(8 * MIB);
+    let tokens: Vec<_> = (0..40)
+        .map(|word| pair.try_short(&local, &remote, 8 * word).unwrap())
+        .collect();
+    tokens
+        .iter()
+        .for_each(|&token| assert_eq!(pair.finish(token), Ok(0)));
+    assert_eq!(remote.contents()[..320], local.contents()[..320]);
+    assert_eq!((pair.a.clients.short, written(&pair)), (40, [256, 64]));
+
+    let (small, read_only) = (pair.b.region(&[0; 12]), pair.b.region(&[0; 8]));
+    pair.b.clients.regions.get_mut(&read_only.id()).unwrap().1 = Rights::READ;
+    assert_eq!(
+        pair.try_short(&local, &small, 0),
+        None,
+        "it has no lease yet"
+    );
+    for region in [&small, &read_only] {
+        assert_eq!(pair.run(read(&local, region, 1)), Ok(0));
+    }
+    assert!(pair.try_short(&local, &small, 0).is_some());
+    assert_eq!(pair.try_short(&local, &small, 8), None);
+    assert_eq!(pair.try_short(&local, &read_only, 0), None);
+    pair.start(write(&local, &remote, 8 * MIB));
+    assert_eq!(pair.try_short(&local, &remote, 0), None);
+}
+
+#[test]
+fn flush_covers_a_burst_that_is_still_open() {
+    let (mut pair, local, remote) = leased(8);
+    (pair.tracks.iter()).for_each(|track| track.conditions().lands_late = true);
+    pair.try_short(&local, &remote, 0).unwrap();
+    let flush = pair.start(Work::Flush);
+    pair.settle();
+    assert!(!pair.is_complete(flush));
+}

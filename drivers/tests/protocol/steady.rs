@@ -43,6 +43,10 @@ struct Recycler {
 }
 
 impl Host for Recycler {
+    fn complete_short(&mut self, _: &[Token], _: Result<(), Failure>) {
+        unreachable!("no short copy is started");
+    }
+
     fn deliver(&mut self, _: Packet<'_>) {}
 
     fn region(&mut self, _: RouteId, _: RegionId) -> Result<(&Arc<Region>, Rights), Fault> {

@@ -245,6 +245,19 @@ impl Switch {
         self.count_down(index, word, outcome);
     }
 
+    /// Ends copies that were started as short ones.
+    #[inline]
+    pub fn end_short(&mut self, tokens: &[Token], outcome: Result<(), Failure>) {
+        for token in tokens {
+            let index = ((token.0 % (1 << SERIAL_SHIFT)) >> LANE_SHIFT) as usize;
+            let flight = self
+                .lane(index)
+                .flight(token.0)
+                .expect("a copy completes once");
+            self.count_down(index, flight.word, outcome.map(|()| 0));
+        }
+    }
+
     /// Notes the end of one thing that an operation waits for, and completes it after the last.
     pub fn count_down(&mut self, index: usize, word: u64, outcome: Result<u64, Failure>) {
         let lane = self.lane(index);

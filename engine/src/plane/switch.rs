@@ -12,7 +12,8 @@ use corelane::abi::record;
 use corelane::abi::ring::Label;
 use corelane_drivers::protocol::Network;
 use corelane_drivers::transport::{
-    Failure, Fault, Host, MAX_PAYLOAD, Packet, Piece, Region, RegionId, Rights, RouteId, Transfer,
+    Failure, Fault, Host, MAX_PAYLOAD, Packet, Piece, Region, RegionId, Rights, RouteId, Token,
+    Transfer,
 };
 use rustc_hash::FxHashMap;
 
@@ -244,5 +245,9 @@ impl Host for Switch {
 
     fn complete(&mut self, transfer: Transfer, outcome: Result<u64, Failure>) {
         self.end_transfer(transfer, outcome);
+    }
+
+    fn complete_short(&mut self, tokens: &[Token], outcome: Result<(), Failure>) {
+        self.end_short(tokens, outcome);
     }
 }

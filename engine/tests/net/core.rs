@@ -44,6 +44,10 @@ impl Core {
 }
 
 impl Host for Count {
+    fn complete_short(&mut self, _: &[Token], _: Result<(), Failure>) {
+        unreachable!("no short copy is started");
+    }
+
     fn deliver(&mut self, packet: Packet<'_>) {
         assert_eq!(packet.word, self.0);
         self.0 += 1;

@@ -152,6 +152,7 @@ impl Session {
     /// Returns whether any work request was posted.
     pub(super) fn post_on_rails(&mut self) -> Result<bool, LinkError> {
         let room = self.rails.room();
+        self.post_burst();
         self.post_marks();
         self.post_slices(Class::Pull)?;
         if self.schedules[Class::Rails as usize].contenders() > 0 {
@@ -292,9 +293,11 @@ impl Session {
     pub fn poll_rails(&mut self) -> Result<bool, LinkError> {
         let mut finished = mem::take(&mut self.lists.finished);
         let polled = self.rails.poll(&mut finished);
-        finished
-            .drain(..)
-            .for_each(|(token, value)| self.finish_part(token, Some(Ok(value))));
+        for (token, value) in finished.drain(..) {
+            if !self.finish_burst(token) {
+                self.finish_part(token, Some(Ok(value)));
+            }
+        }
         self.lists.finished = finished;
         polled
     }

@@ -1,6 +1,7 @@
 //! One end of a path, apart from its wires: everything that it remembers, and what it does with
 //! each frame. Its parts are in this module's files, one for each duty.
 
+mod bursts;
 mod direct;
 mod grant;
 mod packets;
@@ -17,6 +18,7 @@ use rustc_hash::FxHashMap;
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
+use self::bursts::Bursts;
 use self::grant::{Cached, Grant};
 use self::packets::{Fence, Inbound};
 use self::request::Slice;
@@ -120,6 +122,7 @@ pub(super) struct Session {
     fences: VecDeque<Fence>,
 
     jobs: FxHashMap<Token, Job>,
+    bursts: Bursts,
     next_serial: u64,
     /// One for each `Class`.
     schedules: [Schedule; 4],
@@ -131,7 +134,8 @@ pub(super) struct Session {
     /// The slices that the other end has yet to answer, by tag.
     slices: FxHashMap<u32, Slice>,
     next_tag: u32,
-    completed: Vec<(Transfer, Result<u64, Failure>)>,
+    /// With whether each is short.
+    completed: Vec<(Transfer, Result<u64, Failure>, bool)>,
 
     leases: Leases,
     grants: FxHashMap<LeaseId, Grant>,
@@ -161,6 +165,7 @@ impl Session {
             inbound: Inbound::new(),
             fences: VecDeque::new(),
             jobs: FxHashMap::default(),
+            bursts: Bursts::default(),
             next_serial: 0,
             schedules: [
                 Schedule::new(16, SMALL_WINDOW),
@@ -327,6 +332,7 @@ impl Session {
         self.staging.trim();
         self.schedules.iter_mut().for_each(Schedule::trim);
         self.jobs.shrink_to_fit();
+        self.bursts.trim();
         self.slices.shrink_to_fit();
         self.completed.shrink_to_fit();
         self.fences.shrink_to_fit();

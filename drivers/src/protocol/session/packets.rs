@@ -106,7 +106,8 @@ impl Session {
         if !self.small.is_acknowledged() && self.fences.is_empty() {
             self.send_fence(None);
         }
-        self.small.is_acknowledged() && self.jobs.is_empty() && self.completed.is_empty()
+        let is_done = self.jobs.is_empty() && self.bursts.is_empty() && self.completed.is_empty();
+        self.small.is_acknowledged() && is_done
     }
 
     #[inline]

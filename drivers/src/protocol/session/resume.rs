@@ -80,13 +80,15 @@ impl Session {
 
     /// Gives up the rails. Whatever is posted on them stays unfinished until [`Self::reset`].
     pub fn unlink(&mut self) -> Rails {
+        self.post_burst();
         self.phase = Phase::Unlinked;
         self.greeting = SmallOutbox::new(self.epoch);
         mem::take(&mut self.rails)
     }
 
     /// Forgets an epoch whose rails are gone, and has each transfer wait for the next or end.
-    pub fn reset(&mut self, wreckage: Wreckage) {
+    pub fn reset(&mut self, mut wreckage: Wreckage) {
+        wreckage.parts.retain(|part| !self.bursts.has(part));
         self.bulk = BulkOutbox::new(self.epoch);
         self.leases = Leases::new();
         self.grants.clear();
@@ -102,6 +104,7 @@ impl Session {
             let still_landing = landing.get(&token).copied().unwrap_or(0);
             self.rewind(token, lost.remove(&token), still_landing);
         }
+        self.repeat_bursts();
     }
 
     /// Takes back every slice that will get no answer, and returns each transfer's runs.

@@ -23,6 +23,7 @@ pub(super) fn owner(staged: &Staged<Purpose>) -> Option<Token> {
 
 impl Session {
     pub fn start(&mut self, transfer: Transfer) {
+        self.post_burst();
         let token = transfer.token;
         let mut job = Job::new(transfer, self.next_serial);
         self.next_serial += 1;
@@ -55,13 +56,12 @@ impl Session {
     /// Posts no more of a transfer, and asks everyone who holds a part of it to let go. If all of
     /// it is under way, it may still succeed.
     pub fn stop(&mut self, token: Token, fault: Fault) {
-        let Some(job) = self
-            .jobs
-            .get_mut(&token)
-            .filter(|job| job.stopped.is_none())
-        else {
-            return;
+        let Some(job) = self.jobs.get_mut(&token) else {
+            return self.bursts.stop(|_, short| short == token, fault);
         };
+        if job.stopped.is_some() {
+            return;
+        }
         job.stopped = Some(fault);
         let mut is_whole = job.state == JobState::Posted;
         if job.has_sent && job.permit.is_none() {
@@ -106,6 +106,7 @@ impl Session {
     }
 
     pub fn close_route(&mut self, route: RouteId) {
+        self.bursts.stop(|to, _| to == route, Fault::PeerLost);
         for token in self.tokens(|job| job.transfer.to == route) {
             self.stop(token, Fault::PeerLost);
         }
@@ -207,22 +208,28 @@ impl Session {
             self.leases.leave(permit.lease, &mut self.small);
         }
         self.counters.transfers_failed.add(outcome.is_err().into());
-        self.completed.push((job.into_transfer(), outcome));
+        let is_short = job.is_short;
+        self.completed
+            .push((job.into_transfer(), outcome, is_short));
     }
 
     /// Hands the completions to the host. Returns whether there were any.
     #[inline]
     pub fn report(&mut self, host: &mut dyn Host) -> bool {
         let any = !self.completed.is_empty();
-        self.completed
-            .drain(..)
-            .for_each(|(transfer, outcome)| host.complete(transfer, outcome));
-        any
+        for (transfer, outcome, is_short) in self.completed.drain(..) {
+            match is_short {
+                true => host.complete_short(&[transfer.token], outcome.map(drop)),
+                false => host.complete(transfer, outcome),
+            }
+        }
+        self.bursts.report(host) | any
     }
 
     /// Fails every transfer of a path whose wires and rails are gone, but for those whose memory
     /// its owner may still write for them. Returns whether none is left.
     pub fn wind_up(&mut self, failure: Failure) -> bool {
+        self.repeat_bursts();
         // One paused owner must not keep other clients' regions.
         self.grants.clear();
         self.registrations.clear();
