@@ -68,6 +68,8 @@ pub enum Command {
     Wake(Flags),
     /// Every rank of a job to every other, under mpirun, torchrun or srun, or by itself
     Alltoall(crate::alltoall::Flags),
+    /// Requests and replies between tokio tasks, beside the same on tokio's loopback TCP
+    Service(crate::service::Flags),
     /// What the clients of one polling core cost each other
     Sharing {
         /// [default: all]

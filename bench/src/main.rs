@@ -21,6 +21,7 @@ mod relay;
 mod rig;
 mod role;
 mod row;
+mod service;
 mod sharing;
 mod site;
 mod staged;
@@ -89,6 +90,7 @@ fn run(cli: &Cli) -> Result<()> {
         Command::Kernel(flags) => kernel::run(flags, cli.seconds.unwrap_or(1.0), cli.json),
         Command::Compare(flags) => compare::run(flags, cpus, cli.seconds.unwrap_or(0.2), cli.json),
         Command::Alltoall(flags) => alltoall::run(flags, cli.seconds.unwrap_or(1.0), cli.json),
+        Command::Service(flags) => service::run(flags, cpus, cli.seconds.unwrap_or(1.0), cli.json),
         Command::Sharing { trials } => share(trials, cli, cpus),
         Command::Trips(flags) => {
             let printer = Printer::new(cli.json, 1 + flags.works().len());

@@ -40,6 +40,8 @@ pub enum Role {
         cpu: usize,
         seconds: f64,
     },
+    /// The server or the client of `service`.
+    Service(crate::service::End),
     /// A worker of `chaos`.
     Chaos(crate::chaos::worker::Part),
     /// Both ends of the kernel test. Prints a row for each size.
@@ -67,6 +69,7 @@ impl Role {
             } => "the server",
             Self::End { .. } | Self::Sharer { .. } | Self::Trips { .. } => "the client",
             Self::Rank { .. } => "a rank",
+            Self::Service(_) => "an end of the service",
             Self::Chaos(_) => "a worker",
             Self::Kernel { .. } => "the kernel test",
             Self::Counted(_) => "valgrind",
@@ -102,6 +105,7 @@ impl Role {
                 cpu,
                 seconds,
             } => print(trial.carry_out(*cpu, *seconds)?),
+            Self::Service(end) => end.play(),
             Self::Chaos(part) => part.play(),
             Self::Kernel { flags, seconds } => kernel::measure(flags, *seconds, print),
             Self::Trips { flags, far } => trips::measure(flags, far, print),

@@ -253,3 +253,10 @@ fn killing_clients_and_the_engine_leaves_no_hang_and_no_leftover() {
         (&40.into(), &true.into())
     );
 }
+
+#[test]
+fn the_service_echoes_over_each_carrier() {
+    let rows = rows("service --size 64,100000 --tasks 20");
+    let transports = ["shm", "tokio TCP", "tokio TCP"].repeat(2);
+    assert_eq!(column(&rows, "transport"), transports);
+}

@@ -136,7 +136,7 @@ impl Options {
 /// engine restarts, it attaches again by itself, with the same name and keys.
 #[derive(Debug)]
 pub struct Client<M: ThreadMode = Single> {
-    lane: Lane<M>,
+    pub(crate) lane: Lane<M>,
 }
 
 impl<M: ThreadMode> Client<M> {

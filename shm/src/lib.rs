@@ -16,7 +16,7 @@
 //! # Ok::<(), corelane::Error>(())
 //! ```
 //!
-//! [`Lane`] has the calls, and [`Op`] the asynchronous operations.
+//! [`Lane`] has the calls, and [`Op`] the asynchronous operations. [`AsyncLane`] makes futures of them.
 
 mod backing;
 mod buffer;
@@ -24,6 +24,7 @@ mod claim;
 mod client;
 mod completion;
 mod error;
+mod futures;
 mod key;
 mod lane;
 mod message;
@@ -50,6 +51,7 @@ pub use claim::{Claim, Envelope};
 pub use client::{Client, Options, attach};
 pub use completion::{Completion, OpId, WouldBlock};
 pub use error::{Error, ErrorKind, Result};
+pub use futures::{AsyncLane, Driver, Operation};
 pub use key::Key;
 pub use lane::Lane;
 pub use message::{Filter, Message, Received};

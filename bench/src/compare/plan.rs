@@ -9,6 +9,7 @@ use crate::case::{Case, Hosting, Memory, Mode, Path, Setup, Test, Transport};
 use crate::instructions::rdma;
 use crate::model::Link;
 use crate::row::format_bytes;
+use crate::service::{Carrier, Load, TASKS};
 use crate::sharing::Trial;
 use crate::trips::{FIRST_CONTACT, Work};
 use Metric::{Bandwidth, Field, LinkShare, P50, P99, Rate};
@@ -63,6 +64,7 @@ pub const GROUPS: &[Group] = &[
     group("pages", ONE_HOST, pages),
     group("staged", ONE_HOST, staged),
     group("wake", ONE_HOST, wake),
+    group("service", ONE_HOST, service),
     group("tcp", LOOPBACK, tcp),
     group("tcp-pages", LOOPBACK, tcp_pages),
     group("encryption", LOOPBACK, encryption),
@@ -282,6 +284,31 @@ fn wake() -> Vec<Comparison> {
         shm(case(Test::Wake, 8)),
     );
     vec![row.against([Probe::Pipe]).target(AtMost(1.2))]
+}
+
+/// A pipeline has no task for each request and answers only in order, so it is a floor and not the
+/// same service.
+fn service() -> Vec<Comparison> {
+    let rows = |size| {
+        let over = |carrier| {
+            Probe::Service(Load {
+                carrier,
+                size,
+                tasks: TASKS,
+            })
+        };
+        let work = format!(
+            "`shm`, calls of {} by 2,000 tokio tasks",
+            format_bytes(size)
+        );
+        let row = Comparison::new(work, Rate, over(Carrier::Corelane));
+        [
+            row.against([over(Carrier::Connections)])
+                .target(AtLeast(3.0)),
+            row.against([over(Carrier::Pipeline)]),
+        ]
+    };
+    [64, 4 << 10, 64 << 10, 4 << 20].map(rows).concat()
 }
 
 /// A row with inline engines, which has the target, and one with daemons.

@@ -10,6 +10,7 @@ use crate::cpus::Cpus;
 use crate::instructions::{self, Count, rdma};
 use crate::model::{self, Link};
 use crate::row::Row;
+use crate::service::{Carrier, Load};
 use crate::sharing::Trial;
 use crate::{floor, rig, trips};
 
@@ -17,6 +18,7 @@ use crate::{floor, rig, trips};
 pub enum Probe {
     Ours(Transport, Setup, Case),
     Sharing(Trial),
+    Service(Load),
     CacheLine,
     /// A copy of the bytes of one operation of this case.
     Memcpy(Case),
@@ -58,6 +60,11 @@ impl Probe {
             Self::Ours(..) | Self::Sharing(_) | Self::Trips | Self::Instructions(_) => {
                 "Corelane".into()
             }
+            Self::Service(load) => match load.carrier {
+                Carrier::Corelane => "Corelane".into(),
+                Carrier::Connections => "tokio TCP".into(),
+                Carrier::Pipeline => "tokio TCP, one pipeline".into(),
+            },
             Self::Socket(_) => "one socket".into(),
             Self::UcxInstructions => "UCX".into(),
             Self::CacheLine => "cache line".into(),
@@ -104,6 +111,7 @@ impl Probe {
                 Some(row.context("the client gave no result")?)
             }
             Self::Sharing(trial) => Some(trial.run(cpus, seconds)?),
+            Self::Service(load) => Some(load.measure(cpus, seconds)?),
             Self::CacheLine => Some(floor::cache_line(cpus, seconds)?),
             Self::Memcpy(case) => {
                 let pages = (case.test == Test::Pages).then(|| case.pieces());

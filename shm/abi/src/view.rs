@@ -18,6 +18,11 @@ pub struct View<'a> {
     lifetime: PhantomData<&'a [u8]>,
 }
 
+// SAFETY: a view only copies bytes out, in a way that allows any other thread to change them meanwhile.
+unsafe impl Send for View<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for View<'_> {}
+
 /// Bytes that can be read and written, by copying.
 #[derive(Clone, Copy, Debug)]
 pub struct ViewMut<'a> {

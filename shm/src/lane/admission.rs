@@ -38,7 +38,12 @@ impl Admission {
     /// The ids for as many of `count` operations as there is room for.
     #[inline(always)]
     pub fn admit<M: ThreadMode>(&self, count: usize) -> Range<u64> {
-        let limit = self.taken.load(Acquire) + self.depth;
+        self.admit_within::<M>(self.depth, count)
+    }
+
+    #[inline(always)]
+    pub fn admit_within<M: ThreadMode>(&self, depth: u64, count: usize) -> Range<u64> {
+        let limit = self.taken.load(Acquire) + depth;
         let next = |posted: u64| (posted + count as u64).min(limit.max(posted));
         let posted = if M::SHARED {
             let update = self

@@ -155,6 +155,11 @@ impl<M: ThreadMode> Lane<M> {
             .transpose()
     }
 
+    /// Has an event loop that has armed the lane woken at `moment`, if not before.
+    pub(crate) fn wake_by(&self, moment: crate::abi::clock::Moment) {
+        self.lock().worker.set_alarm(moment);
+    }
+
     /// Opens a line for questions that concern no peer.
     #[doc(hidden)]
     pub fn engine_line(&self) -> Result<KernelLine> {
@@ -162,7 +167,7 @@ impl<M: ThreadMode> Lane<M> {
     }
 
     #[inline(always)]
-    fn check_process(&self) -> Result<()> {
+    pub(crate) fn check_process(&self) -> Result<()> {
         if self.birthplace.is_forked() {
             return Err(ErrorKind::Forked.into());
         }

@@ -11,7 +11,7 @@ use super::submitting::Target;
 use super::{Lane, State};
 use crate::abi::clock::Moment;
 use crate::abi::memory::Direction;
-use crate::abi::record::{self, MAX_EAGER};
+use crate::abi::record::{self, MAX_DEPTH, MAX_EAGER};
 use crate::abi::ring::Class;
 use crate::op::What;
 use crate::{
@@ -32,6 +32,22 @@ impl<M: ThreadMode> Lane<M> {
             });
         };
         self.launch(&mut op, id, false);
+        Ok(id)
+    }
+
+    /// Posts an operation that would block, to wait its turn in the lane's queues. The caller
+    /// bounds their bytes. It still would block if the lane has the most that any depth allows.
+    #[doc(hidden)]
+    pub fn post_beyond_depth(&self, mut op: Op<'_>) -> Result<OpId, WouldBlock> {
+        let count = usize::from(!self.birthplace.is_forked());
+        let mut admitted = self.admission.admit_within::<M>(MAX_DEPTH as u64, count);
+        let id = admitted.next().map(OpId).ok_or_else(|| WouldBlock {
+            buffer: op.take_buffer(),
+        })?;
+        // Never left with another thread, whose queue has room only for the depth.
+        let mut state = self.lock();
+        state.read_events();
+        self.launch_in(&mut state, &mut op, id, false);
         Ok(id)
     }
 

@@ -3,6 +3,7 @@
 
 mod allocation;
 mod engines;
+mod futures;
 mod history;
 mod networks;
 mod on_gpus;

@@ -52,3 +52,20 @@ fn the_commands_copy_a_file() {
     .success();
     assert!(fs::read_to_string(site.folder().join("copy.bin")).unwrap() == data);
 }
+
+#[test]
+fn the_async_service_prints_what_its_page_says() {
+    let page = include_str!("../../../docs/async.md");
+    let block = |fence| {
+        page.split(fence)
+            .nth(1)
+            .unwrap()
+            .split("```")
+            .next()
+            .unwrap()
+    };
+    assert!(include_str!("../../src/bin/service.rs").ends_with(block("```rust\n")));
+    let site = Site::new();
+    let printed = run(site.apply(&mut Command::new(env!("CARGO_BIN_EXE_service"))));
+    assert_eq!(printed.success(), block("```text\n"));
+}
