@@ -15,6 +15,9 @@
 // As a time-out: none. Other values above `INT64_MAX` are refused, as negative.
 #define CORELANE_FOREVER 18446744073709551615ull
 
+// In the `flags` of an operation or a region: wait for no CUDA stream.
+#define CORELANE_NO_STREAM 2
+
 // One thread: the one that attached, or opened the lane.
 #define CORELANE_THREAD_SINGLE 0
 
@@ -182,7 +185,7 @@ typedef struct corelane_op {
   size_t size;
   // `CORELANE_OP_*`.
   uint32_t kind;
-  // `CORELANE_NOTIFY`, or 0.
+  // Any of `CORELANE_NOTIFY` and `CORELANE_NO_STREAM`.
   uint32_t flags;
   // The other end.
   const struct corelane_peer *peer;
@@ -212,6 +215,9 @@ typedef struct corelane_op {
   uint64_t timeout_ns;
   // Comes back in the completion.
   uint64_t context;
+  // A `cudaStream_t`, whose work so far must end before this starts; the post does not wait. By
+  // default an operation on GPU memory follows the default streams of that memory's context.
+  void *stream;
 } corelane_op;
 
 // How a region may be used. Zero is the default of every field but `size`.
@@ -222,6 +228,11 @@ typedef struct corelane_region_options {
   uint64_t denied;
   // The NIC that carries out atomics, such as "mlx5_0". By default the CPU does.
   const char *atomic_nic;
+  // A `cudaStream_t`, whose work so far must end before a peer touches this GPU memory;
+  // registering does not wait. By default it is the default streams of the memory's context.
+  void *stream;
+  // `CORELANE_NO_STREAM`, or 0.
+  uint64_t flags;
 } corelane_region_options;
 
 // Success.

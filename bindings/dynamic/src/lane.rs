@@ -8,7 +8,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use corelane::abi::fork::Birthplace;
-use corelane::{Client, ErrorKind, Lane, Multi, Serialized, Single, ThreadLevel, ThreadMode};
+use corelane::{
+    Client, ErrorKind, Lane, Multi, Options, Serialized, Single, ThreadLevel, ThreadMode,
+};
 
 use crate::Failure;
 use crate::embedded::Embedded;
@@ -177,6 +179,16 @@ impl Turn<'_> {
             ThreadLevel::Serialized => Typed::Serialized(Owner::Lane(lane.client().open_lane()?)),
             _ => Typed::Multi(Owner::Lane(lane.client().open_lane()?)),
         });
+        Ok(AnyLane::new(typed, self.0.engine.clone()))
+    }
+
+    /// Attaches a client in `multi` mode to this one's embedded engine, or else to the daemon.
+    pub fn attach_beside(&self, options: &Options) -> Result<AnyLane, Failure> {
+        let client = match &self.0.engine {
+            Some(engine) => engine.attach(options)?,
+            None => options.attach()?,
+        };
+        let typed = Typed::Multi(Owner::Client(client));
         Ok(AnyLane::new(typed, self.0.engine.clone()))
     }
 }

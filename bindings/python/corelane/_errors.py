@@ -9,7 +9,7 @@ class Error(Exception):
 
 
 class WouldBlockError(Error):
-    """The lane, or the queue for one peer, is full. Wait for an operation, and post again."""
+    """So many posts wait for room that this one would have blocked an event loop."""
 
 
 class TimedOutError(Error, TimeoutError):

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use corelane::{Idle, Options, ThreadLevel};
-use corelane_dynamic::{EngineChoice, Request, Turn, on_lane};
+use corelane_dynamic::{AnyLane, EngineChoice, Request, Turn, on_lane};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict};
 
@@ -100,9 +101,8 @@ pub fn attach<'py>(
     let negative = |_| invalid(format!("depth cannot be {depth}"));
     let depth = usize::try_from(depth).map_err(negative)?;
     let options = Options::new().direct(direct).depth(depth);
-    let options = options
-        .timeout(duration(timeout)?)
-        .idle(choose("idle", idle, &idles)?);
+    let timeout = duration(timeout)?;
+    let options = options.timeout(timeout).idle(choose("idle", idle, &idles)?);
     let options = name.into_iter().fold(options, Options::name);
     let options = namespace.into_iter().fold(options, Options::namespace);
     let options = gpu
@@ -128,21 +128,43 @@ pub fn attach<'py>(
     let lane = py
         .detach(|| request.attach(|| thread_mode.level()))
         .map_err(raise)?;
-    let embedded = lane.is_embedded();
-    let lane = Lane::new(py, lane, Arc::new(Sources::new()))?;
-    let name = |turn: &Turn<'_>| Ok(on_lane!(turn, |lane| lane.client().name().into()));
-    let name = lane.flights.get().with(py, name)?;
-    let client = PyClassInitializer::from(lane).add_subclass(Client { name, embedded });
-    Bound::new(py, client)
+    let options = request
+        .socket
+        .into_iter()
+        .fold(request.options, Options::socket);
+    Client::new(py, lane, options, timeout)
 }
 
 /// An attached application, and its first lane.
-#[pyclass(module = "corelane", frozen, extends = Lane, get_all)]
+#[pyclass(module = "corelane", frozen, extends = Lane)]
 pub struct Client {
     /// The name that peers use.
+    #[pyo3(get)]
     name: String,
     /// Whether the engine is in this process.
+    #[pyo3(get)]
     embedded: bool,
+    options: Options,
+}
+
+impl Client {
+    fn new(
+        py: Python<'_>,
+        lane: AnyLane,
+        options: Options,
+        timeout: Duration,
+    ) -> PyResult<Bound<'_, Self>> {
+        let embedded = lane.is_embedded();
+        let lane = Lane::new(py, lane, Arc::new(Sources::new()), timeout)?;
+        let name = |turn: &Turn<'_>| Ok(on_lane!(turn, |lane| lane.client().name().into()));
+        let name = lane.flights.get().with(py, name)?;
+        let client = Self {
+            name,
+            embedded,
+            options,
+        };
+        Bound::new(py, PyClassInitializer::from(lane).add_subclass(client))
+    }
 }
 
 /// Makes a call that waits for the engine.
@@ -209,7 +231,21 @@ impl Client {
     #[pyo3(signature = (thread_mode = Mode::DEFAULT))]
     fn open_lane<'py>(this: &Bound<'py, Self>, thread_mode: Mode) -> PyResult<Bound<'py, Lane>> {
         let lane = ask(this, |turn| turn.open_lane(thread_mode.level()))?;
-        let sources = Arc::clone(&this.as_super().get().sources);
-        Bound::new(this.py(), Lane::new(this.py(), lane, sources)?)
+        let Lane {
+            sources, timeout, ..
+        } = this.as_super().get();
+        let lane = Lane::new(this.py(), lane, Arc::clone(sources), *timeout)?;
+        Bound::new(this.py(), lane)
+    }
+
+    /// Attaches a further client, for any threads, with this one's engine and options.
+    fn _attach_beside<'py>(
+        this: &Bound<'py, Self>,
+        namespace: &str,
+        name: &str,
+    ) -> PyResult<Bound<'py, Self>> {
+        let options = this.get().options.clone().namespace(namespace).name(name);
+        let lane = ask(this, |turn| turn.attach_beside(&options))?;
+        Self::new(this.py(), lane, options, this.as_super().get().timeout)
     }
 }

@@ -11,16 +11,18 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use corelane::{Completion, Error, Op, OpId, Peer};
+use corelane::{Completion, Error, ErrorKind, Op, OpId, Peer};
 use corelane_dynamic::{AnyLane, Turn, on_lane};
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 use rustix::event::{EventfdFlags, eventfd};
 
+use crate::backlog::{Backlog, Share};
 use crate::errors::{closed, in_destructor, raise, warn};
 use crate::gil::without_gil;
 use crate::memory::Memory;
 use crate::outcome::{Kind, Outcome};
+use crate::package::running_loop;
 
 /// How long a wait goes without a look at signals.
 const SLICE: Duration = Duration::from_millis(50);
@@ -41,6 +43,31 @@ pub struct Returned {
     pub data: Vec<u8>,
 }
 
+/// What a post needs besides its operation.
+pub struct Post<'a> {
+    pub kind: Kind,
+    /// `None` for a receive.
+    pub peer: Option<&'a Peer>,
+    /// How many bytes the post itself may move.
+    pub moves: u64,
+    /// How many bytes the lane keeps a copy of, if the operation has to wait.
+    pub keeps: usize,
+    /// What to hold until the operation completes.
+    pub memory: Option<&'a Arc<Memory>>,
+}
+
+impl<'a> Post<'a> {
+    pub fn new(kind: Kind, peer: Option<&'a Peer>) -> Self {
+        Self {
+            kind,
+            peer,
+            moves: 0,
+            keeps: 0,
+            memory: None,
+        }
+    }
+}
+
 /// An operation that the lane has accepted.
 pub struct Posted {
     pub id: OpId,
@@ -51,6 +78,7 @@ pub struct Posted {
 struct Flight {
     outcome: Arc<Outcome>,
     _memory: Option<Arc<Memory>>,
+    _share: Option<Share>,
 }
 
 struct Open {
@@ -71,6 +99,9 @@ struct Lead {
 pub struct Flights {
     open: Mutex<Option<Arc<Open>>>,
     tickets: AtomicU64,
+    backlog: Backlog,
+    /// What to call when the lane closes.
+    at_close: Mutex<Vec<Py<PyAny>>>,
     returned: Mutex<Vec<Returned>>,
     lead: Mutex<Lead>,
     stepped_down: Condvar,
@@ -91,6 +122,8 @@ impl Flights {
         Ok(Self {
             open: Mutex::new(Some(Arc::new(Open { lane, flights }))),
             tickets: 0.into(),
+            backlog: Backlog::default(),
+            at_close: Mutex::default(),
             returned: Mutex::default(),
             lead: Mutex::default(),
             stepped_down: Condvar::new(),
@@ -116,48 +149,88 @@ impl Flights {
         call(&self.open()?.enter(py)?)
     }
 
-    /// Posts what `describe` makes, which may copy `bytes`, and holds `memory` until it completes.
+    /// Posts what `describe` makes. On a full lane it waits its turn, and this returns all the same
+    /// unless the backlog is full too.
     pub fn post<'a>(
         &self,
         py: Python<'_>,
-        kind: Kind,
-        bytes: u64,
-        memory: Option<&Arc<Memory>>,
+        it: &Post<'_>,
+        timeout: Duration,
         describe: impl Fn() -> Op<'a>,
     ) -> PyResult<Posted> {
         self.put_back(py)?;
         let ticket = self.tickets.fetch_add(1, Relaxed);
-        let outcome = Arc::new(Outcome::new(kind));
-        let attempt = || {
+        let outcome = Arc::new(Outcome::new(it.kind));
+        let attempt = |timeout, share: Option<Share>| {
             let open = self.open()?;
-            let turn = open.enter(py)?;
+            let (turn, may_wait) = (open.enter(py)?, share.is_some());
             let flight = Flight {
                 outcome: Arc::clone(&outcome),
-                _memory: memory.cloned(),
+                _memory: it.memory.cloned(),
+                _share: share,
             };
             lock(&open.flights).insert(ticket, flight);
-            let post = || on_lane!(turn, |lane| lane.post(describe().context(ticket)));
-            let posted = match bytes > LONG_COPY {
+            let post = || {
+                let op = describe().timeout(timeout).context(ticket);
+                on_lane!(turn, |lane| match may_wait {
+                    true => lane.post_beyond_depth(op).ok(),
+                    false => lane.post(op).ok(),
+                })
+            };
+            let id = match it.moves > LONG_COPY {
                 true => without_gil(py, post),
                 false => post(),
             };
-            if posted.is_err() {
+            if id.is_none() {
                 lock(&open.flights).remove(&ticket);
             }
-            PyResult::Ok(posted)
+            PyResult::Ok(id)
         };
-        let id = match attempt()? {
-            Ok(id) => id,
-            Err(_) => {
-                self.poll(py)?;
-                attempt()?.map_err(|full| raise(Error::from(full)))?
-            }
+        let id = match attempt(timeout, None)? {
+            Some(id) => id,
+            None => self.join_backlog(py, it, timeout, &outcome, attempt)?,
         };
         Ok(Posted {
             id,
             ticket,
             outcome,
         })
+    }
+
+    /// Repeats `attempt`, with the time that is left, until the lane has taken the operation.
+    #[cold]
+    fn join_backlog(
+        &self,
+        py: Python<'_>,
+        it: &Post<'_>,
+        timeout: Duration,
+        outcome: &Outcome,
+        attempt: impl Fn(Duration, Option<Share>) -> PyResult<Option<OpId>>,
+    ) -> PyResult<OpId> {
+        let began = Instant::now();
+        // Operations that nobody waits for may have ended.
+        self.poll(py)?;
+        loop {
+            let left = timeout.saturating_sub(began.elapsed());
+            if let Some(id) = attempt(left, self.backlog.enter(it.peer, it.keeps))? {
+                return Ok(id);
+            }
+            let refusal = match running_loop(py)? {
+                Some(_) => Some(ErrorKind::WouldBlock),
+                None => left.is_zero().then_some(ErrorKind::TimedOut),
+            };
+            if let Some(kind) = refusal {
+                let why = "16,384 posts or 128 MiB wait for this peer, or 65,536 on this lane; wait \
+                           for some before you post more";
+                return Err(raise(Error::new(kind, why)));
+            }
+            py.check_signals()?;
+            self.wait_a_while(py, outcome, left)?;
+        }
+    }
+
+    pub fn call_at_close(&self, callback: Py<PyAny>) {
+        lock(&self.at_close).push(callback);
     }
 
     /// Leads for as long as `take` runs, and settles what it took. `None` if another thread leads.
@@ -253,6 +326,10 @@ impl Flights {
             return;
         }
         self.ring(&lock(&self.lead));
+        let callbacks = mem::take(&mut *lock(&self.at_close));
+        for failure in callbacks.iter().filter_map(|it| it.call0(py).err()) {
+            failure.write_unraisable(py, None);
+        }
         let is_missed = |it: &&Flight| {
             is_up_to_date && Arc::strong_count(&it.outcome) == 1 && it.outcome.would_be_missed()
         };

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::errors::{invalid, raise};
-use crate::flights::Flights;
+use crate::flights::{Flights, Post};
 use crate::memory::{Memory, copy_pages};
 use crate::operation::Operation;
 use crate::outcome::Kind;
@@ -32,7 +32,7 @@ pub fn duration(seconds: f64) -> PyResult<Duration> {
 #[derive(Clone, Copy)]
 struct Timing {
     stream: Stream,
-    timeout: Option<Duration>,
+    timeout: Duration,
 }
 
 /// The source of an argument that may be a region.
@@ -58,19 +58,27 @@ struct Transfer<'a, 'py> {
 pub struct Lane {
     pub flights: Py<Flights>,
     pub sources: Arc<Sources>,
+    /// The deadline of operations that set none.
+    pub timeout: Duration,
     /// "single", "serialized" or "multi".
     #[pyo3(get)]
     thread_mode: String,
 }
 
 impl Lane {
-    pub fn new(py: Python<'_>, lane: AnyLane, sources: Arc<Sources>) -> PyResult<Self> {
+    pub fn new(
+        py: Python<'_>,
+        lane: AnyLane,
+        sources: Arc<Sources>,
+        timeout: Duration,
+    ) -> PyResult<Self> {
         let thread_mode = lane.level().to_string();
         let flights = Py::new(py, Flights::new(lane)?)?;
         EXIT.get(py)?.call_method1("close_at_exit", (&flights,))?;
         Ok(Self {
             flights,
             sources,
+            timeout,
             thread_mode,
         })
     }
@@ -84,27 +92,23 @@ impl Lane {
     ) -> PyResult<Timing> {
         Ok(Timing {
             stream: self.sources.choose(py, stream, source)?,
-            timeout: timeout.map(duration).transpose()?,
+            timeout: timeout.map_or(Ok(self.timeout), duration)?,
         })
     }
 
-    /// Posts what `describe` makes, which may copy `bytes`, and holds `place` until it has ended.
+    /// Posts what `describe` makes, and holds `place` until it has ended.
     fn post<'a>(
         &self,
         py: Python<'_>,
-        kind: Kind,
+        post: Post<'_>,
         Timing { stream, timeout }: Timing,
-        (bytes, place): (u64, Option<&Place>),
+        place: Option<&Place>,
         describe: impl Fn() -> Op<'a>,
     ) -> PyResult<Py<Operation>> {
-        let describe = || {
-            timeout
-                .into_iter()
-                .fold(describe().stream(stream), Op::timeout)
-        };
         let memory = place.and_then(Place::memory);
-        let posted = self.flights.get().post(py, kind, bytes, memory, describe)?;
-        let into = place.filter(|_| kind == Kind::Recv).cloned();
+        let (post, flights) = (Post { memory, ..post }, self.flights.get());
+        let posted = flights.post(py, &post, timeout, || describe().stream(stream))?;
+        let into = place.filter(|_| post.kind == Kind::Recv).cloned();
         Operation::new(self.flights.bind(py), posted, into)
     }
 
@@ -136,10 +140,14 @@ impl Lane {
             Some((tag, data)) => Some((*tag, Memory::on_host(data)?)),
             None => None,
         };
-        let bytes = pieces
-            .iter()
-            .fold(0, |sum: u64, it| sum.wrapping_add(it.len));
-        let operation = self.post(py, kind, it.timing, (bytes, None), || {
+        let post = Post {
+            moves: pieces
+                .iter()
+                .fold(0, |sum: u64, it| sum.wrapping_add(it.len)),
+            keeps: size_of_val(&pieces[..]) + notice.as_ref().map_or(0, |it| it.1.len),
+            ..it.peer.post(kind)
+        };
+        let operation = self.post(py, post, it.timing, None, || {
             let op = match kind {
                 Kind::Read => Op::read_pages(&it.peer.0, &it.local, &it.key.0, &pieces),
                 _ => Op::write_pages(&it.peer.0, &it.local, &it.key.0, &pieces),
@@ -188,9 +196,13 @@ impl Lane {
         let timing = self.timing(py, source_of(data), stream, timeout)?;
         if let Some(small) = place.memory().filter(|it| it.len <= MAX_IN_PLACE) {
             let copied = || Op::send(&peer.0, tag, small.view());
-            return self.post(py, Kind::Send, timing, (0, None), copied);
+            let post = Post {
+                keeps: small.len,
+                ..peer.post(Kind::Send)
+            };
+            return self.post(py, post, timing, None, copied);
         }
-        self.post(py, Kind::Send, timing, (0, Some(&place)), || {
+        self.post(py, peer.post(Kind::Send), timing, Some(&place), || {
             // SAFETY: the operation holds the memory.
             Op::send_buffer(&peer.0, tag, unsafe { place.buffer() })
         })
@@ -214,11 +226,12 @@ impl Lane {
         let timing = self.timing(py, into.and_then(source_of), stream, timeout)?;
         let filter = tag.map_or(Filter::any(), |tag| Filter::masked(tag, mask.unwrap_or(!0)));
         let filter = peer.map_or(filter, |peer| filter.from(&peer.0));
+        let post = Post::new(Kind::Recv, None);
         let Some(place) = into.map(|into| Place::of(into, true)).transpose()? else {
             let growing = || Op::recv(filter, Vec::new());
-            return self.post(py, Kind::Recv, timing, (0, None), growing);
+            return self.post(py, post, timing, None, growing);
         };
-        self.post(py, Kind::Recv, timing, (0, Some(&place)), || {
+        self.post(py, post, timing, Some(&place), || {
             // SAFETY: the operation holds the memory.
             Op::recv(filter, unsafe { place.buffer() })
         })
@@ -295,7 +308,7 @@ impl Lane {
         let timing = self.timing(py, None, stream, timeout)?;
         // The sum wraps, so a negative addend subtracts.
         let add = || Op::fetch_add(&peer.0, &key.0, offset, addend as u64);
-        self.post(py, Kind::Atomic, timing, (0, None), add)
+        self.post(py, peer.post(Kind::Atomic), timing, None, add)
     }
 
     /// Stores `new` in that word if it equals `expected`, and gives its old value.
@@ -313,7 +326,7 @@ impl Lane {
     ) -> PyResult<Py<Operation>> {
         let timing = self.timing(py, None, stream, timeout)?;
         let swap = || Op::compare_swap(&peer.0, &key.0, offset, expected, new);
-        self.post(py, Kind::Atomic, timing, (0, None), swap)
+        self.post(py, peer.post(Kind::Atomic), timing, None, swap)
     }
 
     /// Ends after the earlier reads, writes and atomics on `peer`, and holds back later ones.
@@ -326,7 +339,36 @@ impl Lane {
         stream: Option<Named>,
     ) -> PyResult<Py<Operation>> {
         let timing = self.timing(py, None, stream, timeout)?;
-        self.post(py, Kind::Flush, timing, (0, None), || Op::flush(&peer.0))
+        self.post(py, peer.post(Kind::Flush), timing, None, || {
+            Op::flush(&peer.0)
+        })
+    }
+
+    /// Ends after the work that is now on `stream`, by default the current one of a GPU's `region`.
+    fn _follow(
+        &self,
+        py: Python<'_>,
+        region: &Region,
+        stream: Option<Named>,
+    ) -> PyResult<Py<Operation>> {
+        let timing = self.timing(py, region.source.as_ref(), stream, Some(f64::INFINITY))?;
+        // Only a named stream holds back an operation that has no memory.
+        let stream = match timing.stream {
+            Stream::Default => Stream::Cuda(1),
+            named => named,
+        };
+        let post = Post::new(Kind::Flush, None);
+        self.post(py, post, Timing { stream, ..timing }, None, Op::nop)
+    }
+
+    #[getter]
+    fn _timeout(&self) -> f64 {
+        self.timeout.as_secs_f64()
+    }
+
+    /// Has `callback` called when the lane closes, in whatever way.
+    fn _at_close(&self, callback: Py<PyAny>) {
+        self.flights.get().call_at_close(callback);
     }
 
     /// Closes the lane, from any thread, and abandons its operations. A client detaches when all its

@@ -1,6 +1,7 @@
 //! `corelane._native`, the core of the Python package. `corelane/_native.pyi` has its types, and
 //! the comments on what Python sees become its docstrings.
 
+mod backlog;
 mod buffer;
 mod client;
 mod dlpack;

@@ -19,7 +19,7 @@ use crate::errors::{in_destructor, raise};
 use crate::flights::{Flights, Posted, Returned, lock};
 use crate::lane::duration;
 use crate::outcome::{Ended, Kind};
-use crate::package::{LOOP, UNSTARTED, running_loop};
+use crate::package::{GATHERED, LOOP, UNSTARTED, running_loop};
 use crate::peer::Peer;
 use crate::place::Place;
 
@@ -121,6 +121,10 @@ impl Operation {
         if !self.claim() {
             return Err(raise(Error::from(ErrorKind::Cancelled)));
         }
+        self.value(py, ended)
+    }
+
+    fn value(&self, py: Python<'_>, ended: &Ended) -> PyResult<Py<PyAny>> {
         ended.result.clone().map_err(raise)?;
         match self.posted.outcome.kind {
             Kind::Atomic => ended.value.into_py_any(py),
@@ -194,12 +198,24 @@ impl Operation {
         Ok(())
     }
 
-    /// A coroutine's step: gives a future to sleep on, or raises the result.
-    fn step<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    /// A coroutine's step: gives a future to sleep on, or raises the result. A message stays unclaimed
+    /// if `is_gathered` says that a gather may yet drop it.
+    fn step<'py>(
+        &self,
+        py: Python<'py>,
+        is_gathered: impl Fn() -> PyResult<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
         self.is_awaited.store(true, Relaxed);
         loop {
             if let Some(ended) = self.poll(py)? {
-                return Err(PyStopIteration::new_err((self.result(py, ended)?,)));
+                let has_message = self.posted.outcome.kind == Kind::Recv
+                    && ended.result.is_ok()
+                    && matches!(*lock(&self.claim), Claim::Open { .. });
+                let result = match has_message && is_gathered()? {
+                    true => self.value(py, ended),
+                    false => self.result(py, ended),
+                };
+                return Err(PyStopIteration::new_err((result?,)));
             }
             let Posted { id, ticket, .. } = self.posted;
             let arguments = (&self.flights, ticket, u64::from(id));
@@ -279,8 +295,17 @@ impl Operation {
     /// With `throw` and `close`, makes it a coroutine. So it hears of its task's cancellation even
     /// if the task had not started.
     #[pyo3(signature = (_value, /))]
-    fn send<'py>(&self, _value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        self.step(_value.py())
+    fn send<'py>(
+        this: &Bound<'py, Self>,
+        _value: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = this.py();
+        this.get().step(py, || {
+            let module = GATHERED.get(py)?;
+            module
+                .call_method1(intern!(py, "keep_for_gather"), (this,))?
+                .is_truthy()
+        })
     }
 
     #[pyo3(signature = (exception, value = None, _traceback = None, /))]
@@ -341,7 +366,7 @@ impl Awaiting {
     }
 
     fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        self.0.get().step(py)
+        self.0.get().step(py, || Ok(false))
     }
 
     /// Lends it the operation's `send`, `throw` and `close`.

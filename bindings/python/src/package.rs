@@ -9,6 +9,7 @@ pub struct Module(&'static str, PyOnceLock<Py<PyModule>>);
 
 pub static ARRAYS: Module = Module("corelane._arrays", PyOnceLock::new());
 pub static EXIT: Module = Module("corelane._exit", PyOnceLock::new());
+pub static GATHERED: Module = Module("corelane._gathered", PyOnceLock::new());
 pub static LOOP: Module = Module("corelane._loop", PyOnceLock::new());
 pub static PAGES: Module = Module("corelane._pages", PyOnceLock::new());
 pub static STREAMS: Module = Module("corelane._streams", PyOnceLock::new());

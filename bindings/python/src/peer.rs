@@ -4,6 +4,9 @@
 
 use pyo3::prelude::*;
 
+use crate::flights::Post;
+use crate::outcome::Kind;
+
 /// One life of another client's lane, as one lane of this client sees it.
 ///
 /// Two peers are equal once they are known to be the same lane. That can change, so a peer has no
@@ -11,6 +14,12 @@ use pyo3::prelude::*;
 #[pyclass(module = "corelane", frozen, eq)]
 #[derive(PartialEq)]
 pub struct Peer(pub corelane::Peer);
+
+impl Peer {
+    pub fn post(&self, kind: Kind) -> Post<'_> {
+        Post::new(kind, Some(&self.0))
+    }
+}
 
 #[pymethods]
 impl Peer {

@@ -92,6 +92,40 @@ class Messages(Pair, unittest.IsolatedAsyncioTestCase):
             waiting += [self.b.recv(timeout=10) for _ in range(5 - len(waiting))]
             self.assertEqual([(await it).tag for it in waiting], list(range(5)))
 
+    async def test_a_cancelled_gather_leaves_the_messages_that_it_had(self) -> None:
+        into = bytearray(8)
+
+        async def work() -> list[bytes]:
+            try:
+                await asyncio.gather(
+                    self.b.recv(tag=2),
+                    self.b.recv(tag=1, into=into),
+                    self.b.recv(tag=3),
+                )
+            except asyncio.CancelledError:
+                into[:] = bytes(8)
+            return [(await self.b.recv(timeout=10)).data for _ in range(3)]
+
+        task = asyncio.create_task(work())
+        await asyncio.sleep(0)
+        self.deliver((1, b"one"), (2, b"two"), (4, b"four"))
+        for _ in range(5):
+            await asyncio.sleep(0)
+        task.cancel()
+        self.assertEqual(await task, [b"one", b"two", b"four"])
+
+    async def test_a_message_that_can_be_read_elsewhere_is_not_repeated(self) -> None:
+        own, receiving = asyncio.create_task(self.b.recv(tag=1)), self.b.recv(tag=2)
+        self.deliver((1, b"own"), (2, b"gathered"))
+        cancelled = asyncio.gather(own, asyncio.sleep(60))
+        await asyncio.gather(receiving)
+        receiving.cancel()
+        cancelled.cancel()
+        with suppress(asyncio.CancelledError):
+            await cancelled
+        self.assertEqual(own.result().data, b"own")
+        self.assertFalse(self.b.recv().done())
+
     async def test_the_last_message_of_a_departed_peer_is_kept(self) -> None:
         task = asyncio.create_task(self.b.recv(tag=1))
         self.deliver((1, b"first"))

@@ -68,18 +68,6 @@ class Messages(Pair):
         self.assertRaises(corelane.PeerLostError, self.a.recv(self.to_b).wait)
         self.assertRaises(corelane.ClosedError, self.b.recv)
 
-    def test_a_full_lane_says_so_and_forgotten_operations_make_room(self) -> None:
-        client = self.attach(depth=2)
-        peer = client.peer(self.b.address)
-        client.send(peer, b"").wait()
-        for _ in range(10):
-            client.send(peer, b"")
-        waiting = [client.recv(), client.recv()]
-        self.assertRaises(corelane.WouldBlockError, client.recv)
-        waiting[0].cancel()
-        self.assertRaises(corelane.CancelledError, waiting[0].wait)
-        self.assertFalse(client.recv().done())
-
 
 class Memory(Pair):
     def test_every_kind_of_memory_is_written_in_place(self) -> None:

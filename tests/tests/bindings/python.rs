@@ -73,6 +73,8 @@ cases! {
     cancelling_loses_nothing_on_a_direct_link: "cancelling.py" "direct",
     cancelling_loses_nothing_through_a_core: "cancelling.py" "engine",
     cancelling_loses_nothing_over_tcp: "cancelling.py" "tcp",
+    posts_wait_their_turn_on_a_direct_link: "crowds.py" "direct",
+    posts_wait_their_turn_over_tcp: "crowds.py" "tcp",
     sends_survive_the_end_of_a_multiprocessing_child: "endings.py" "Children",
     sends_survive_a_child_that_attached_at_import: "endings.py" "Early",
 }

@@ -24,6 +24,14 @@ def new_stream() -> int:
     return stream.value
 
 
+def synchronize(stream: int) -> None:
+    """The stand-in allows this only in the relaxed capture mode, which Corelane must ask for too."""
+    mode = ctypes.c_uint(2)
+    assert cuda.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)) == 0
+    assert cuda.cuStreamSynchronize(ctypes.c_void_p(stream)) == 0
+    assert cuda.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)) == 0
+
+
 @contextmanager
 def slow_fill(tensor: CudaTensor, byte: int, stream: int) -> Iterator[None]:
     """A kernel that cannot end before the block does."""
@@ -108,7 +116,7 @@ class Streams(Pair):
                     arriving = self.a.read(self.to_b, region, self.host.key)
                 self.is_held(arriving)
             arriving.wait()
-            cuda.cuStreamSynchronize(ctypes.c_void_p(self.side))
+            synchronize(self.side)
             self.assertEqual(set(self.tensor.contents()), {7})
         sending.wait()
 
