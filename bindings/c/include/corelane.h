@@ -56,10 +56,10 @@
 // null, from anyone. The message's tag must equal `tag` in every bit that `ignore` does not set.
 #define CORELANE_OP_RECV 2
 
-// Copies `pieces` from `region` into the region of `peer` that `key` opens.
+// Copies `pieces` from `region` into the region of `peer` that `key` opens, or does so for `parts`.
 #define CORELANE_OP_WRITE 3
 
-// Copies `pieces` into `region` from the region of `peer` that `key` opens.
+// Copies `pieces` into `region` from the region of `peer` that `key` opens, or does so for `parts`.
 #define CORELANE_OP_READ 4
 
 // Adds `value` to the 64-bit word at `offset` in the region of `peer` that `key` opens.
@@ -70,6 +70,9 @@
 
 // Completes after the earlier reads, writes and atomics on `peer`, and holds back later ones.
 #define CORELANE_OP_FLUSH 7
+
+// As a receive, but throws the message away, and never fetches a large one. Its send succeeds.
+#define CORELANE_OP_DISCARD 8
 
 // After a read's or a write's data has moved, sends the peer `len` bytes at `data` with `tag`.
 #define CORELANE_NOTIFY 1
@@ -178,6 +181,33 @@ typedef struct corelane_piece {
   uint64_t len;
 } corelane_piece;
 
+// A page list whose pieces have one length, and lie at even steps on each side.
+typedef struct corelane_strided {
+  // The first piece.
+  struct corelane_piece first;
+  // The number of pieces.
+  size_t count;
+  // The bytes from one piece's start to the next's, in the local region.
+  uint64_t local_stride;
+  // The same in the peer's region.
+  uint64_t remote_stride;
+} corelane_strided;
+
+// One pair of regions of a read or a write. With neither `pieces` nor `strided`, it has the
+// operation's page list.
+typedef struct corelane_part {
+  // The local region.
+  const struct corelane_region *region;
+  // The key of the peer's region.
+  const struct corelane_key *key;
+  // A page list of its own.
+  const struct corelane_piece *pieces;
+  // The number of `pieces`.
+  size_t count;
+  // A page list of its own, in place of `pieces`.
+  const struct corelane_strided *strided;
+} corelane_part;
+
 // An operation. Its kind says which fields count; leave the others zero. The post copies it all,
 // but for the bytes of a send or a receive, which the operation owns until it completes.
 typedef struct corelane_op {
@@ -218,6 +248,12 @@ typedef struct corelane_op {
   // A `cudaStream_t`, whose work so far must end before this starts; the post does not wait. By
   // default an operation on GPU memory follows the default streams of that memory's context.
   void *stream;
+  // A page list, in place of `pieces`.
+  const struct corelane_strided *strided;
+  // Up to 4,096 pairs of regions for one read or write, in place of `region` and `key`.
+  const struct corelane_part *parts;
+  // The number of `parts`.
+  size_t part_count;
 } corelane_op;
 
 // How a region may be used. Zero is the default of every field but `size`.

@@ -10,6 +10,7 @@ mod client;
 mod completion;
 mod message;
 mod op;
+mod part;
 mod peer;
 mod region;
 mod status;

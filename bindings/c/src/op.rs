@@ -2,14 +2,15 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::slice;
+use std::{ptr, slice};
 
-use corelane::{Buffer, Error, ErrorKind, Filter, Key, Op, Piece};
+use corelane::{Buffer, Error, ErrorKind, Filter, Key, Op};
 use corelane_dynamic::{Failure, on_lane};
 
 use crate::arguments::{CORELANE_NO_STREAM, array, duration, given, grown, stream, view};
 use crate::client::{corelane_lane, enter};
 use crate::completion::{conclude, corelane_completion};
+use crate::part::{Parts, corelane_part, corelane_piece, corelane_strided, listed, pages};
 use crate::peer::corelane_peer;
 use crate::region::{corelane_key, corelane_region};
 use crate::status::{corelane_status, guarded};
@@ -19,9 +20,9 @@ pub const CORELANE_OP_SEND: u32 = 1;
 /// Receives up to `len` bytes at `data`, or at `offset` in `region`, from `peer` or, if that is
 /// null, from anyone. The message's tag must equal `tag` in every bit that `ignore` does not set.
 pub const CORELANE_OP_RECV: u32 = 2;
-/// Copies `pieces` from `region` into the region of `peer` that `key` opens.
+/// Copies `pieces` from `region` into the region of `peer` that `key` opens, or does so for `parts`.
 pub const CORELANE_OP_WRITE: u32 = 3;
-/// Copies `pieces` into `region` from the region of `peer` that `key` opens.
+/// Copies `pieces` into `region` from the region of `peer` that `key` opens, or does so for `parts`.
 pub const CORELANE_OP_READ: u32 = 4;
 /// Adds `value` to the 64-bit word at `offset` in the region of `peer` that `key` opens.
 pub const CORELANE_OP_FETCH_ADD: u32 = 5;
@@ -29,6 +30,8 @@ pub const CORELANE_OP_FETCH_ADD: u32 = 5;
 pub const CORELANE_OP_COMPARE_SWAP: u32 = 6;
 /// Completes after the earlier reads, writes and atomics on `peer`, and holds back later ones.
 pub const CORELANE_OP_FLUSH: u32 = 7;
+/// As a receive, but throws the message away, and never fetches a large one. Its send succeeds.
+pub const CORELANE_OP_DISCARD: u32 = 8;
 
 /// After a read's or a write's data has moved, sends the peer `len` bytes at `data` with `tag`.
 pub const CORELANE_NOTIFY: u32 = 1;
@@ -39,19 +42,6 @@ pub const CORELANE_ANY_TAG: u64 = 0xFFFF_FFFF_FFFF_FFFF;
 
 /// The longest notification, and the longest message of `corelane_try_send`.
 pub const CORELANE_MAX_IN_PLACE: usize = 16384;
-
-/// One piece of a page list.
-#[repr(C)]
-pub struct corelane_piece {
-    /// The offset in the local region.
-    pub local: u64,
-    /// The offset in the peer's region.
-    pub remote: u64,
-    /// The number of bytes.
-    pub len: u64,
-}
-
-const _: () = assert!(size_of::<corelane_piece>() == size_of::<Piece>());
 
 /// An operation. Its kind says which fields count; leave the others zero. The post copies it all,
 /// but for the bytes of a send or a receive, which the operation owns until it completes.
@@ -94,6 +84,12 @@ pub struct corelane_op {
     /// A `cudaStream_t`, whose work so far must end before this starts; the post does not wait. By
     /// default an operation on GPU memory follows the default streams of that memory's context.
     pub stream: *mut c_void,
+    /// A page list, in place of `pieces`.
+    pub strided: *const corelane_strided,
+    /// Up to 4,096 pairs of regions for one read or write, in place of `region` and `key`.
+    pub parts: *const corelane_part,
+    /// The number of `parts`.
+    pub part_count: usize,
 }
 
 pub(crate) fn filter(peer: Option<&corelane_peer>, tag: u64, ignore: u64) -> Filter<'_> {
@@ -105,6 +101,7 @@ pub(crate) fn filter(peer: Option<&corelane_peer>, tag: u64, ignore: u64) -> Fil
 struct Described {
     op: corelane_op,
     key: Option<Key>,
+    parts: Option<Box<Parts>>,
 }
 
 impl Described {
@@ -117,7 +114,40 @@ impl Described {
         // SAFETY: the caller's promise.
         let key = unsafe { op.key.as_ref() }.map(corelane_key::open);
         let key = key.transpose()?;
-        Ok(Self { op, key })
+        let has_parts = !op.parts.is_null() || op.part_count > 0 || !op.strided.is_null();
+        // SAFETY: the caller's promise.
+        let parts = has_parts.then(|| unsafe { Self::parts(&op) }).transpose()?;
+        Ok(Self { op, key, parts })
+    }
+
+    /// # Safety
+    /// As for `new`.
+    #[cold]
+    unsafe fn parts(op: &corelane_op) -> Result<Box<Parts>, Failure> {
+        let is_single = op.parts.is_null() && op.part_count == 0;
+        if !is_single && (!op.region.is_null() || !op.key.is_null()) {
+            return Err(Failure::invalid(
+                "give op.parts, or op.region and op.key, and not both",
+            ));
+        }
+        let single = [corelane_part {
+            region: op.region,
+            key: op.key,
+            pieces: ptr::null(),
+            count: 0,
+            strided: ptr::null(),
+        }];
+        // SAFETY: the caller's promise.
+        unsafe {
+            let parts = match is_single {
+                true => &single,
+                false => slice::from_raw_parts(
+                    array(op.parts, op.part_count, "op.parts")?,
+                    op.part_count,
+                ),
+            };
+            Parts::new(parts, pages(op.pieces, op.count, op.strided)?).map(Box::new)
+        }
     }
 
     #[inline(always)]
@@ -145,16 +175,21 @@ impl Described {
         let peer = || given(handle, "op.peer").map(|it| &it.peer);
         let region = || given(region, "op.region").map(|it| &it.region);
         let key = || given(self.key.as_ref(), "op.key");
-        let pieces = || {
-            let start = array(it.pieces.cast::<Piece>(), it.count, "op.pieces")?;
-            // SAFETY: the promise made to `new`, and the two types have one layout.
-            Ok::<_, Failure>(unsafe { slice::from_raw_parts(start, it.count) })
-        };
+        // SAFETY: the promise made to `new`.
+        let pieces = || unsafe { listed(it.pieces, it.count) };
+        let parts = self.parts.as_deref().map(Parts::get);
         let op = match it.kind {
             CORELANE_OP_SEND => Op::send_buffer(peer()?, it.tag, self.buffer()?),
             CORELANE_OP_RECV => Op::recv(filter(handle, it.tag, it.ignore), self.buffer()?),
-            CORELANE_OP_WRITE => Op::write_pages(peer()?, region()?, key()?, pieces()?),
-            CORELANE_OP_READ => Op::read_pages(peer()?, region()?, key()?, pieces()?),
+            CORELANE_OP_DISCARD => Op::discard(filter(handle, it.tag, it.ignore)),
+            CORELANE_OP_WRITE => match parts {
+                Some(parts) => Op::write_many(peer()?, parts),
+                None => Op::write_pages(peer()?, region()?, key()?, pieces()?),
+            },
+            CORELANE_OP_READ => match parts {
+                Some(parts) => Op::read_many(peer()?, parts),
+                None => Op::read_pages(peer()?, region()?, key()?, pieces()?),
+            },
             CORELANE_OP_FETCH_ADD => Op::fetch_add(peer()?, key()?, it.offset, it.value),
             CORELANE_OP_COMPARE_SWAP => {
                 Op::compare_swap(peer()?, key()?, it.offset, it.expected, it.value)

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from os import PathLike
 from types import GenericAlias, TracebackType
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, final
@@ -15,6 +15,7 @@ __all__ = [
     "Operation",
     "Peer",
     "Region",
+    "Strided",
     "__version__",
     "attach",
     "main",
@@ -30,7 +31,7 @@ class _CudaArray(Protocol):
     def __cuda_array_interface__(self) -> Any: ...
 
 _Memory: TypeAlias = Buffer | _Tensor | _CudaArray
-_Pages: TypeAlias = ArrayLike | _Tensor
+_Pages: TypeAlias = ArrayLike | _Tensor | Strided
 # A stream of PyTorch's or CuPy's, anything with __cuda_stream__, a handle, or False.
 _Stream: TypeAlias = object
 _ThreadMode: TypeAlias = Literal["single", "serialized", "multi"]
@@ -73,6 +74,19 @@ class Region:
     def __enter__(self) -> Self: ...
     def __exit__(self, *_details: object) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class Strided:
+    def __new__(
+        cls,
+        local: int,
+        remote: int,
+        nbytes: int,
+        count: int,
+        *,
+        local_stride: int | None = None,
+        remote_stride: int | None = None,
+    ) -> Self: ...
 
 @final
 class Peer:
@@ -137,12 +151,20 @@ class Lane:
         timeout: float | None = None,
         stream: _Stream = None,
     ) -> Operation[Message]: ...
+    def discard(
+        self,
+        peer: Peer | None = None,
+        *,
+        tag: int | None = None,
+        mask: int | None = None,
+        timeout: float | None = None,
+    ) -> Operation[None]: ...
     def read(
         self,
         peer: Peer,
-        local: Region,
-        key: Key,
-        pages: _Pages | None = None,
+        local: Region | Sequence[Region],
+        key: Key | Sequence[Key],
+        pages: _Pages | Sequence[_Pages | None] | None = None,
         *,
         notify: tuple[int, _Memory] | None = None,
         timeout: float | None = None,
@@ -151,9 +173,9 @@ class Lane:
     def write(
         self,
         peer: Peer,
-        local: Region,
-        key: Key,
-        pages: _Pages | None = None,
+        local: Region | Sequence[Region],
+        key: Key | Sequence[Key],
+        pages: _Pages | Sequence[_Pages | None] | None = None,
         *,
         notify: tuple[int, _Memory] | None = None,
         timeout: float | None = None,

@@ -45,6 +45,22 @@ def as_table(pages: Any) -> NDArray[numpy.int64]:
     return numpy.ascontiguousarray(table.reshape(-1, 3), numpy.int64)
 
 
+def one_for_each(pages: Any) -> list[Any] | None:
+    """The page lists of several pairs of regions; None if `pages` is one list for them all."""
+    if not isinstance(pages, list | tuple):
+        return list(pages) if getattr(pages, "ndim", 0) == 3 else None
+    if not pages:
+        return None
+    # A row starts with a number, and a page list with a row or with nothing.
+    first = pages[0]
+    if isinstance(first, list | tuple):
+        is_row = bool(first) and getattr(first[0], "ndim", 0) == 0
+        is_row = is_row and not isinstance(first[0], list | tuple)
+    else:
+        is_row = getattr(first, "ndim", 0) == 1 and len(first) > 0
+    return None if is_row else list(pages)
+
+
 def page_list(
     local: ArrayLike, remote: ArrayLike, page_size: int
 ) -> NDArray[numpy.int64]:

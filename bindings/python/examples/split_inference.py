@@ -14,7 +14,6 @@ import sys
 from typing import Any
 
 import corelane
-import numpy as np
 import torch
 import transformers
 
@@ -51,30 +50,30 @@ def prefill(model: Model, prompt: str) -> None:
     tokens, cache = model.encode(prompt), transformers.DynamicCache()
     first_token = model.step(tokens, cache)
 
-    # As in a serving engine, the request's pages lie scattered over a pool for each layer's keys
-    # and each layer's values.
-    planes = torch.cat(
-        [it for layer in cache.layers for it in (layer.keys, layer.values)]
-    )
-    count, heads, length, width = planes.shape
+    # As in a serving engine, each layer has a pool for its keys and one for its values, and the
+    # request's pages lie scattered over them.
+    planes = [it[0] for layer in cache.layers for it in (layer.keys, layer.values)]
+    heads, length, width = planes[0].shape
     if length > POOL_PAGES * PAGE_TOKENS:
         sys.exit(
-            f"the prompt has {length} tokens, and the pool holds {POOL_PAGES * PAGE_TOKENS}"
+            f"the prompt has {length} tokens, and a pool holds {POOL_PAGES * PAGE_TOKENS}"
         )
     table = torch.randperm(POOL_PAGES)[: -(-length // PAGE_TOKENS)]
-    pool = torch.zeros(count, POOL_PAGES, PAGE_TOKENS, heads, width)
+    pools = [torch.zeros(POOL_PAGES, PAGE_TOKENS, heads, width) for _ in planes]
     position = torch.arange(length)
-    pool[:, table[position // PAGE_TOKENS], position % PAGE_TOKENS] = planes.transpose(
-        1, 2
-    )
+    for pool, plane in zip(pools, planes, strict=True):
+        pool[table[position // PAGE_TOKENS], position % PAGE_TOKENS] = plane.transpose(
+            0, 1
+        )
 
-    with attach() as client, client.register(pool, rights="r") as region:
+    with attach() as client:
+        regions = [client.register(pool, rights="r") for pool in pools]
         print(client.address, flush=True)
         decoder = client.recv().wait().peer
         offer = {
-            "key": bytes(region.key).hex(),
+            "keys": [bytes(region.key).hex() for region in regions],
             "table": table.tolist(),
-            "shape": planes.shape,
+            "shape": planes[0].shape,
             "first_token": first_token,
         }
         client.send(decoder, json.dumps(offer).encode()).wait()
@@ -87,22 +86,20 @@ def decode(model: Model, address: str, most: int) -> tuple[list[int], str | None
         prefiller = client.peer(address)
         client.send(prefiller, b"").wait()
         offer = json.loads(client.recv(prefiller).wait().data)
-        count, heads, length, width = offer["shape"]
-        remote = (np.arange(count)[:, None] * POOL_PAGES + offer["table"]).ravel()
-        page_size = PAGE_TOKENS * heads * width * torch.float32.itemsize
-        pages = corelane.page_list(np.arange(len(remote)), remote, page_size)
-        region = client.alloc(len(pages) * page_size)
-        key = corelane.Key(bytes.fromhex(offer["key"]))
-        client.read(prefiller, region, key, pages, notify=(PULLED, b"")).wait()
-        print(f"pulled {len(pages)} pages of {page_size} bytes", file=sys.stderr)
+        (heads, length, width), table = offer["shape"], offer["table"]
+        keys = [corelane.Key(bytes.fromhex(key)) for key in offer["keys"]]
+        pools = [torch.empty(len(table), PAGE_TOKENS, heads, width) for _ in keys]
+        regions = [client.register(pool) for pool in pools]
+        pages = corelane.page_list(range(len(table)), table, pools[0][0].nbytes)
+        client.read(prefiller, regions, keys, pages, notify=(PULLED, b"")).wait()
+        print(
+            f"pulled {len(table)} pages from each of {len(keys)} pools", file=sys.stderr
+        )
 
-    planes = torch.frombuffer(region, dtype=torch.float32).view(count, -1, heads, width)
-    planes = planes[:, :length].transpose(1, 2)
+    planes = [pool.flatten(0, 1)[:length].transpose(0, 1)[None] for pool in pools]
     cache = transformers.DynamicCache()
-    for layer, (keys, values) in enumerate(
-        zip(planes[0::2], planes[1::2], strict=True)
-    ):
-        cache.update(keys[None], values[None], layer)
+    for layer in range(len(planes) // 2):
+        cache.update(planes[2 * layer], planes[2 * layer + 1], layer)
     tokens = [offer["first_token"]]
     while len(tokens) < most and tokens[-1] != model.tokenizer.eos_token_id:
         tokens.append(model.step(torch.tensor([tokens[-1:]]), cache))

@@ -38,7 +38,7 @@ impl Backlog {
             totals.insert(address.into(), Arc::downgrade(&total));
             total
         });
-        let bytes = bytes.max(LEAST_BYTES);
+        let bytes = bytes.clamp(LEAST_BYTES, MOST_BYTES);
         (total.load(Relaxed) < MOST_BYTES).then(|| {
             total.fetch_add(bytes, Relaxed);
             Share(total, bytes)

@@ -1,17 +1,16 @@
 //! `Lane`: the operations, from Python's arguments to their posts.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use corelane::{Filter, MAX_IN_PLACE, Op, Piece, Stream};
+use corelane::{Filter, MAX_IN_PLACE, Op, Stream};
 use corelane_dynamic::{AnyLane, on_lane};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::errors::{invalid, raise};
 use crate::flights::{Flights, Post};
-use crate::memory::{Memory, copy_pages};
+use crate::memory::Memory;
 use crate::operation::Operation;
 use crate::outcome::Kind;
 use crate::package::EXIT;
@@ -19,6 +18,7 @@ use crate::peer::Peer;
 use crate::place::Place;
 use crate::region::{Key, Region};
 use crate::stream::{Named, Source, Sources};
+use crate::transfer::Transfer;
 
 /// Seconds, as Python gives them. Infinity means no deadline.
 pub fn duration(seconds: f64) -> PyResult<Duration> {
@@ -40,14 +40,9 @@ fn source_of<'a>(object: &'a Bound<'_, PyAny>) -> Option<&'a Source> {
     object.cast::<Region>().ok()?.get().source.as_ref()
 }
 
-/// The arguments that reads and writes have in common.
-struct Transfer<'a, 'py> {
-    peer: &'a Peer,
-    local: corelane::Region,
-    key: &'a Key,
-    pages: Option<&'a Bound<'py, PyAny>>,
-    notify: Option<(u64, Bound<'py, PyAny>)>,
-    timing: Timing,
+fn filter(peer: Option<&Peer>, tag: Option<u64>, mask: Option<u64>) -> Filter<'_> {
+    let filter = tag.map_or(Filter::any(), |tag| Filter::masked(tag, mask.unwrap_or(!0)));
+    peer.map_or(filter, |peer| filter.from(&peer.0))
 }
 
 /// Where operations are posted and messages arrive. A client is one, and can open more.
@@ -115,50 +110,34 @@ impl Lane {
     fn transfer(
         &self,
         py: Python<'_>,
-        kind: Kind,
-        it: Transfer<'_, '_>,
+        (kind, peer): (Kind, &Peer),
+        transfer: &Transfer<'_>,
+        notify: Option<(u64, Bound<'_, PyAny>)>,
+        timeout: Option<f64>,
+        stream: Option<Named>,
     ) -> PyResult<Py<Operation>> {
-        thread_local!(static PIECES: Cell<Vec<Piece>> = const { Cell::new(Vec::new()) });
-        let mut pieces = PIECES.take();
-        let (here, there) = (it.local.len() as u64, it.key.0.region_len());
-        match it.pages {
-            Some(pages) => copy_pages(pages, &mut pieces)?,
-            None if here == there => {
-                pieces = vec![Piece {
-                    len: here,
-                    ..Piece::default()
-                }]
-            }
-            None => {
-                return Err(invalid(format!(
-                    "the local region has {here} bytes and the peer's {there}; give pages to copy \
-                     a part"
-                )));
-            }
-        }
-        let notice = match &it.notify {
+        let source = transfer.on_gpu.as_ref().and_then(|it| source_of(it));
+        let timing = self.timing(py, source, stream, timeout)?;
+        let notice = match &notify {
             Some((tag, data)) => Some((*tag, Memory::on_host(data)?)),
             None => None,
         };
+        let (parts, (moves, lists)) = (transfer.parts(), transfer.sizes());
         let post = Post {
-            moves: pieces
-                .iter()
-                .fold(0, |sum: u64, it| sum.wrapping_add(it.len)),
-            keeps: size_of_val(&pieces[..]) + notice.as_ref().map_or(0, |it| it.1.len),
-            ..it.peer.post(kind)
+            moves,
+            keeps: lists.saturating_add(notice.as_ref().map_or(0, |it| it.1.len)),
+            ..peer.post(kind)
         };
-        let operation = self.post(py, post, it.timing, None, || {
+        self.post(py, post, timing, None, || {
             let op = match kind {
-                Kind::Read => Op::read_pages(&it.peer.0, &it.local, &it.key.0, &pieces),
-                _ => Op::write_pages(&it.peer.0, &it.local, &it.key.0, &pieces),
+                Kind::Read => Op::read_many(&peer.0, &parts),
+                _ => Op::write_many(&peer.0, &parts),
             };
             match &notice {
                 Some((tag, data)) => op.notify(*tag, data.view()),
                 None => op,
             }
-        });
-        PIECES.set(pieces);
-        operation
+        })
     }
 }
 
@@ -224,8 +203,7 @@ impl Lane {
         // No kernel can be using bytes that do not exist yet.
         let stream = stream.or(into.is_none().then_some(Named(Stream::Unordered)));
         let timing = self.timing(py, into.and_then(source_of), stream, timeout)?;
-        let filter = tag.map_or(Filter::any(), |tag| Filter::masked(tag, mask.unwrap_or(!0)));
-        let filter = peer.map_or(filter, |peer| filter.from(&peer.0));
+        let filter = filter(peer, tag, mask);
         let post = Post::new(Kind::Recv, None);
         let Some(place) = into.map(|into| Place::of(into, true)).transpose()? else {
             let growing = || Op::recv(filter, Vec::new());
@@ -237,31 +215,41 @@ impl Lane {
         })
     }
 
+    /// Throws away the message that `recv` would take, now or when it comes. It is for a reply that
+    /// nobody waits for any more, and nothing is logged if none comes.
+    #[pyo3(signature = (peer = None, *, tag = None, mask = None, timeout = None))]
+    fn discard(
+        &self,
+        py: Python<'_>,
+        peer: Option<&Peer>,
+        tag: Option<u64>,
+        mask: Option<u64>,
+        timeout: Option<f64>,
+    ) -> PyResult<Py<Operation>> {
+        let timing = self.timing(py, None, Some(Named(Stream::Unordered)), timeout)?;
+        let discard = || Op::discard(filter(peer, tag, mask));
+        self.post(py, Post::new(Kind::Discard, None), timing, None, discard)
+    }
+
     /// Copies `pages`, or else all, of the peer's region into `local`. `notify` is a tag and bytes
     /// that the peer receives after the data has moved.
+    ///
+    /// With lists of regions and keys, it is one operation over each pair. `pages` is then one page
+    /// list for them all, or a list with one for each.
     #[pyo3(signature = (peer, local, key, pages = None, *, notify = None, timeout = None, stream = None))]
     fn read<'py>(
         &self,
         py: Python<'py>,
         peer: &Peer,
-        local: &Region,
-        key: &Key,
+        local: &Bound<'py, PyAny>,
+        key: &Bound<'py, PyAny>,
         pages: Option<&Bound<'py, PyAny>>,
         notify: Option<(u64, Bound<'py, PyAny>)>,
         timeout: Option<f64>,
         stream: Option<Named>,
     ) -> PyResult<Py<Operation>> {
-        let timing = self.timing(py, local.source.as_ref(), stream, timeout)?;
-        let local = local.for_operation(true)?;
-        let transfer = Transfer {
-            peer,
-            local,
-            key,
-            pages,
-            notify,
-            timing,
-        };
-        self.transfer(py, Kind::Read, transfer)
+        let transfer = Transfer::new(local, key, pages, true)?;
+        self.transfer(py, (Kind::Read, peer), &transfer, notify, timeout, stream)
     }
 
     /// As `read`, from `local` into the peer's region.
@@ -270,24 +258,15 @@ impl Lane {
         &self,
         py: Python<'py>,
         peer: &Peer,
-        local: &Region,
-        key: &Key,
+        local: &Bound<'py, PyAny>,
+        key: &Bound<'py, PyAny>,
         pages: Option<&Bound<'py, PyAny>>,
         notify: Option<(u64, Bound<'py, PyAny>)>,
         timeout: Option<f64>,
         stream: Option<Named>,
     ) -> PyResult<Py<Operation>> {
-        let timing = self.timing(py, local.source.as_ref(), stream, timeout)?;
-        let local = local.for_operation(false)?;
-        let transfer = Transfer {
-            peer,
-            local,
-            key,
-            pages,
-            notify,
-            timing,
-        };
-        self.transfer(py, Kind::Write, transfer)
+        let transfer = Transfer::new(local, key, pages, false)?;
+        self.transfer(py, (Kind::Write, peer), &transfer, notify, timeout, stream)
     }
 
     /// Adds to the unsigned 64-bit word at `offset` in the peer's region, and gives its old value.

@@ -17,6 +17,7 @@ mod peer;
 mod place;
 mod region;
 mod stream;
+mod transfer;
 
 use std::ffi::OsString;
 
@@ -40,6 +41,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<peer::Peer>()?;
     module.add_class::<region::Key>()?;
     module.add_class::<region::Region>()?;
+    module.add_class::<transfer::Strided>()?;
     module.add_function(wrap_pyfunction!(client::attach, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

@@ -124,7 +124,7 @@ impl Memory {
     }
 }
 
-/// Copies a page list, so that no other thread can change it after it has been checked. A negative
+/// Appends a copy of a page list, so that no other thread can change it after it has been checked. A negative
 /// number becomes one that lies outside every region.
 pub fn copy_pages(pages: &Bound<'_, PyAny>, into: &mut Vec<Piece>) -> PyResult<()> {
     let is_word = |format: &[u8]| {
@@ -139,14 +139,14 @@ pub fn copy_pages(pages: &Bound<'_, PyAny>, into: &mut Vec<Piece>) -> PyResult<(
         };
         let count = count as usize;
         (is_word(table.format) && table.len == count * size_of::<Piece>()).then(|| {
-            into.clear();
             into.reserve(count);
             // SAFETY: the buffer has `count` rows of three words, which is what a piece is.
             unsafe {
-                table
-                    .start
-                    .copy_to_nonoverlapping(into.as_mut_ptr().cast(), table.len);
-                into.set_len(count);
+                table.start.copy_to_nonoverlapping(
+                    into.spare_capacity_mut().as_mut_ptr().cast(),
+                    table.len,
+                );
+                into.set_len(into.len() + count);
             }
         })
     };

@@ -14,6 +14,7 @@ use crate::errors::{in_destructor, warn};
 pub enum Kind {
     Send,
     Recv,
+    Discard,
     Read,
     Write,
     Atomic,
@@ -25,6 +26,7 @@ impl Kind {
         match self {
             Self::Send => "a send",
             Self::Recv => "a receive",
+            Self::Discard => "a discard",
             Self::Read => "a read",
             Self::Write => "a write",
             Self::Atomic => "an atomic",
@@ -56,7 +58,7 @@ impl Outcome {
         Self {
             kind,
             ended: OnceLock::new(),
-            is_logged: true.into(),
+            is_logged: (kind != Kind::Discard).into(),
         }
     }
 

@@ -78,6 +78,7 @@ macro_rules! cases {
 cases! {
     messages_match_by_tag_and_name_their_sender: "messages",
     regions_are_written_notified_and_guarded: "regions",
+    many_regions_move_as_one_operation: "parts",
     posts_complete_by_wait_cancel_deadline_and_descriptor: "asynchronous",
     bad_arguments_get_a_code_and_a_message: "bad_arguments",
     a_panic_becomes_a_status: "panic",
@@ -120,7 +121,7 @@ fn the_guides_program_runs_shared_and_static() {
     let code = guide::snippets("c.md", "c");
     let program = code[0].replace("// The later examples go here.", &code[1..].concat());
     fs::write(site.folder().join("hello.c"), program).unwrap();
-    let once = "hello, with tag 7\nsecond\noperation 42: ok\n";
+    let once = "hello, with tag 7\nsecond\nfs\noperation 42: ok\n";
     assert_eq!(shell(&site, &commands("cc ")).success(), once.repeat(2));
     assert!(!shell(&site, "ldd hello").success().contains("libcorelane"));
 }

@@ -122,6 +122,46 @@ static void regions(void) {
     OK(corelane_region_free(own));
 }
 
+static void parts(void) {
+    pair(CORELANE_THREAD_SINGLE);
+    static char theirs[3][9] = {"abcdefgh", "ijklmnop", "qrstuvwx"}, mine[3][9];
+    corelane_region *local[3], *remote[3];
+    corelane_key keys[3];
+    corelane_part parts[3];
+    for (int at = 0; at < 3; at++) {
+        OK(corelane_register(a, mine[at], 8, NULL, &local[at]));
+        OK(corelane_register(b, theirs[at], 8, NULL, &remote[at]));
+        OK(corelane_region_key(remote[at], &keys[at]));
+        parts[at] = (corelane_part){.region = local[at], .key = &keys[at]};
+    }
+    corelane_piece shared[] = {{0, 6, 2}, {2, 0, 1}}, own = {0, 3, 4};
+    corelane_strided odd = {.first = {0, 1, 1}, .count = 4, .local_stride = 1, .remote_stride = 2};
+    parts[1].pieces = &own, parts[1].count = 1, parts[2].strided = &odd;
+    corelane_op op = *OP(.kind = CORELANE_OP_READ, .peer = to_b, .parts = parts, .part_count = 3, .pieces = shared,
+                         .count = 2, .flags = CORELANE_NOTIFY, .tag = 4);
+    OK(corelane_run(at_a, &op, NULL));
+    HOLDS(!strcmp(mine[0], "gha") && !strcmp(mine[1], "lmno") && !strcmp(mine[2], "rtvx"));
+    OK(corelane_run(at_b, OP(.kind = CORELANE_OP_DISCARD, .tag = 4), NULL));
+    static char note[CORELANE_MAX_IN_PLACE];
+    FAILS(corelane_try_recv(at_b, NULL, 4, 0, note, sizeof note, NULL), WOULD_BLOCK, "");
+
+    op.kind = CORELANE_OP_WRITE;
+    for (int at = 0; at < 3; at++) memcpy(mine[at], "1234", 4);
+    OK(corelane_run(at_a, &op, NULL));
+    HOLDS(!strcmp(theirs[0], "3bcdef12") && !strcmp(theirs[1], "ijk1234p") && !strcmp(theirs[2], "q1s2u3w4"));
+    OK(corelane_run(at_a, OP(.kind = CORELANE_OP_READ, .peer = to_b, .region = local[0], .key = &keys[1], .strided = &odd), NULL));
+    HOLDS(!strcmp(mine[0], "j13p"));
+
+    odd.count = 5;
+    FAILS(corelane_run(at_a, &op, NULL), OUT_OF_BOUNDS, "fit");
+    op.strided = &odd;
+    FAILS(corelane_run(at_a, &op, NULL), INVALID_INPUT, "pieces or strided");
+    op.strided = NULL, op.pieces = NULL, op.count = 0;
+    FAILS(corelane_run(at_a, &op, NULL), INVALID_INPUT, "page list");
+    op.region = local[0];
+    FAILS(corelane_run(at_a, &op, NULL), INVALID_INPUT, "op.parts");
+}
+
 static void asynchronous(void) {
     pair(CORELANE_THREAD_SINGLE);
     corelane_lane *small;
@@ -367,6 +407,7 @@ int main(int argc, char **argv) {
     if (argc == 2 && strcmp(argv[1], #name) == 0) return name(), 0
     CASE(messages);
     CASE(regions);
+    CASE(parts);
     CASE(asynchronous);
     CASE(bad_arguments);
     CASE(panic);

@@ -1,4 +1,4 @@
-"""Two clients for each test, joined directly, through a daemon's core, or over TCP."""
+"""Two clients for each test, joined directly, through a daemon's core, over TCP, or over RDMA."""
 
 import time
 import unittest
@@ -9,11 +9,14 @@ import corelane
 
 LARGE = 1 << 20
 TCP = {"network.listen": "127.0.0.1:0", "select.transports": "tcp"}
+RDMA = TCP | {"select.transports": "rc_mlx5"}
 # The options of the two ends. Clients with equal settings would share an engine.
 PATHS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "direct": ({}, {}),
     "engine": ({"direct": False}, {"direct": False}),
     "tcp": ({"settings": TCP}, {"settings": TCP | {"engine.slice": "128KiB"}}),
+    # For a process on the NIC model.
+    "rdma": ({"settings": RDMA}, {"settings": RDMA | {"engine.slice": "128KiB"}}),
 }
 
 
