@@ -9,7 +9,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # A Python with PyTorch and transformers. By default one is made in the target folder.
 MODEL_PYTHON ?= $(MODEL_ENV)/bin/python
 
-.PHONY: c-library install-c wheel test-wheel bench-python split-example nixl nixl-wheel test-nixl bench-nixl
+.PHONY: c-library install-c wheel test-wheel bench-python split-example model-example nixl nixl-wheel test-nixl bench-nixl
 
 c-library:
 	@.ci/setup rust rdma
@@ -33,14 +33,16 @@ test-wheel: wheel
 bench-python: wheel build
 	PYTHONPATH="$(TARGET)/wheel-unpacked" "$(TOOLS)/python" bindings/python/examples/pages_speed.py "$(TARGET)/release/corelane-bench"
 
-# transformers 5.40 is to rename the argument that passes the KV cache.
 $(MODEL_ENV)/bin/python:
 	@.ci/setup python
 	python3 -m venv "$(MODEL_ENV)"
-	"$(MODEL_ENV)/bin/pip" install --quiet numpy torch 'transformers>=4.56,<5.40' || { rm -r "$(MODEL_ENV)"; false; }
+	"$(MODEL_ENV)/bin/pip" install --quiet numpy torch 'transformers>=4.56' || { rm -r "$(MODEL_ENV)"; false; }
 
 split-example: wheel $(filter $(MODEL_ENV)/%,$(MODEL_PYTHON))
 	PYTHONPATH="$(TARGET)/wheel-unpacked" "$(MODEL_PYTHON)" bindings/python/examples/split_inference.py compare --model "$(MODEL)"
+
+model-example: wheel $(filter $(MODEL_ENV)/%,$(MODEL_PYTHON))
+	PYTHONPATH="$(TARGET)/wheel-unpacked" "$(MODEL_PYTHON)" bindings/python/examples/model_update.py
 
 nixl: c-library
 	bindings/nixl/build "$(TARGET)/release/libcorelane_c.a" "$(TARGET)/nixl"

@@ -3,6 +3,9 @@
 `attach` gives a `Client`. Each of its operations returns an `Operation`, to `wait` for or `await`.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from ._errors import (
     BadKeyError,
     CancelledError,
@@ -37,10 +40,22 @@ from ._native import (
     Operation,
     Peer,
     Region,
+    Strided,
     __version__,
     attach,
 )
 from ._pages import page_list
+
+if TYPE_CHECKING:
+    from . import tensors
+else:
+
+    def __getattr__(name: str) -> object:
+        """Spares programs that do not use `tensors` its imports."""
+        if name != "tensors":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(".tensors", __name__)
+
 
 __all__ = [
     "BadKeyError",
@@ -67,6 +82,7 @@ __all__ = [
     "Region",
     "ResourceError",
     "StoreFullError",
+    "Strided",
     "ThreadModeError",
     "TimedOutError",
     "TransportError",
@@ -77,4 +93,5 @@ __all__ = [
     "__version__",
     "attach",
     "page_list",
+    "tensors",
 ]

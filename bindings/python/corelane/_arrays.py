@@ -30,7 +30,7 @@ def locate(array: Any) -> Extent | None:
     """None if DLPack is the only way, or the better one."""
     torch = sys.modules.get("torch")
     if torch and isinstance(array, torch.Tensor):
-        return _locate_tensor(torch, array)
+        return _locate_tensor(array)
     if is_immutable(array):
         # JAX waits for an array's value only in DLPack.
         return None
@@ -47,9 +47,9 @@ def is_immutable(array: Any) -> bool:
     return jax is not None and isinstance(array, jax.Array)
 
 
-def _locate_tensor(torch: Any, tensor: Any) -> Extent:
-    """PyTorch's DLPack refuses parameters, and tensors on any GPU but the current one."""
-    kind = tensor.device.type
+def check_tensor(tensor: Any) -> None:
+    """Refuses a tensor of PyTorch's whose values are not simply its bytes."""
+    torch, kind = sys.modules["torch"], tensor.device.type
     if kind not in ("cpu", "cuda") or kind == "cuda" and torch.version.hip:
         raise InvalidInputError(
             f"the tensor is on {tensor.device}, not on a CPU or a CUDA GPU"
@@ -63,12 +63,17 @@ def _locate_tensor(torch: Any, tensor: Any) -> Extent:
         raise InvalidInputError(
             "the tensor is sparse, quantized, nested or distributed; pass its plain parts"
         )
+
+
+def _locate_tensor(tensor: Any) -> Extent:
+    """PyTorch's DLPack refuses parameters, and tensors on any GPU but the current one."""
+    check_tensor(tensor)
     if not tensor.is_contiguous():
         raise InvalidInputError(NOT_CONTIGUOUS)
     nbytes = tensor.numel() * tensor.element_size()
     # The storage and not the tensor, which `tensor.data = …` can point elsewhere.
     storage = tensor.untyped_storage()
-    return Extent(tensor.data_ptr(), nbytes, True, kind == "cuda", storage)
+    return Extent(tensor.data_ptr(), nbytes, True, tensor.is_cuda, storage)
 
 
 def _read_interface(array: Any, interface: dict[str, Any], is_on_gpu: bool) -> Extent:

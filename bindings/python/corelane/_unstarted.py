@@ -8,17 +8,21 @@ unstarted. Each look is queued before those tasks' first steps.
 
 import asyncio
 import inspect
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
-
-from ._native import Operation
 
 # Each turn starts one more level of nested tasks.
 TURNS = 4
 
 
+class _Work(Protocol):
+    @property
+    def _is_awaited(self) -> bool: ...
+    def close(self) -> None: ...
+
+
 class _Post(NamedTuple):
-    operation: Operation[Any]
+    operation: _Work
     task: "asyncio.Task[Any]"
     turns_left: int
 
@@ -43,7 +47,7 @@ class _Look:
 _next_looks: WeakValueDictionary[int, _Look] = WeakValueDictionary()
 
 
-def note_post(loop: asyncio.AbstractEventLoop, operation: Operation[Any]) -> None:
+def note_post(loop: asyncio.AbstractEventLoop, operation: _Work) -> None:
     if task := asyncio.current_task(loop):
         _follow(loop, _Post(operation, task, TURNS))
 

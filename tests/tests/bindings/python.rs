@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 
 use corelane_tests::daemon::Site;
 use corelane_tests::gpus::{Gpu, StandIns};
+use corelane_tests::model::{Fabric, Nic};
 use corelane_tests::process::{Process, Signal, run};
 use corelane_tests::{artifacts, skip};
 
@@ -23,11 +24,10 @@ fn packages() -> &'static Path {
     FOLDER.get_or_init(|| {
         let package = scratch("python/corelane");
         let _ = fs::remove_dir_all(&package);
-        fs::create_dir_all(&package).unwrap();
-        let files = fs::read_dir(source("bindings/python/corelane")).unwrap();
-        for file in files.map(Result::unwrap).filter(|it| it.path().is_file()) {
-            fs::copy(file.path(), package.join(file.file_name())).unwrap();
-        }
+        fs::create_dir_all(scratch("python")).unwrap();
+        let sources = source("bindings/python/corelane");
+        run(Command::new("cp").arg("-r").args([&sources, &package])).success();
+        let _ = fs::remove_file(package.join("_native.abi3.so"));
         symlink(artifacts::python_module(), package.join("_native.abi3.so")).unwrap();
         scratch("python")
     })
@@ -75,8 +75,73 @@ cases! {
     cancelling_loses_nothing_over_tcp: "cancelling.py" "tcp",
     posts_wait_their_turn_on_a_direct_link: "crowds.py" "direct",
     posts_wait_their_turn_over_tcp: "crowds.py" "tcp",
+    many_regions_move_as_one_on_a_direct_link: "layers.py" "direct",
+    many_regions_move_as_one_over_tcp: "layers.py" "tcp",
+    weights_are_pulled_by_name_on_a_direct_link: "weights.py" "direct",
+    weights_are_pulled_by_name_over_tcp: "weights.py" "tcp",
     sends_survive_the_end_of_a_multiprocessing_child: "endings.py" "Children",
     sends_survive_a_child_that_attached_at_import: "endings.py" "Early",
+}
+
+fn on_the_nic_model(site: &Site, script: &str) {
+    let (fabric, mut python) = (Fabric::new(), command(site, "python"));
+    let host = fabric.host([Nic::default()]);
+    python.arg(source("tests/tests/bindings").join(script));
+    run(host.apply(python.arg("rdma"))).success();
+    assert!(host.nic(0).counters().bytes_sent > 1 << 20);
+    assert_eq!(fabric.violations(), [""; 0]);
+}
+
+#[test]
+fn many_regions_move_as_one_over_rdma() {
+    on_the_nic_model(&site_or_skip!(), "layers.py");
+}
+
+#[test]
+fn posts_wait_their_turn_over_rdma() {
+    on_the_nic_model(&site_or_skip!(), "crowds.py");
+}
+
+#[test]
+fn weights_are_pulled_by_name_over_rdma() {
+    on_the_nic_model(&site_or_skip!(), "weights.py");
+}
+
+#[test]
+fn weights_may_be_pytorch_tensors() {
+    let site = site_or_skip!();
+    let Ok(python) = std::env::var("MODEL_PYTHON") else {
+        skip!("MODEL_PYTHON names no Python that has PyTorch");
+    };
+    let script = source("tests/tests/bindings/torch_weights.py");
+    for path in ["direct", "tcp"] {
+        run(command(&site, &python).arg(&script).arg(path)).success();
+    }
+}
+
+fn example(site: &Site, name: &str) -> String {
+    let ended = run(command(site, "python").arg(source("bindings/python/examples").join(name)));
+    // A child's failure would not change the exit status.
+    assert_eq!(ended.log, "");
+    ended.success()
+}
+
+#[test]
+fn the_kv_pull_example_runs() {
+    let output = example(&site_or_skip!(), "kv_pull.py");
+    assert_eq!(output, "pulled 32 requests of 60 layers over shm\n");
+}
+
+#[test]
+fn the_weight_update_example_runs() {
+    let output = example(&site_or_skip!(), "weight_update.py");
+    assert!(output.ends_with("3 workers have version 4\n"), "{output}");
+}
+
+#[test]
+fn the_weights_guides_snippets_run() {
+    let script = guide::snippets("weights.md", "python").concat();
+    run(command(&site_or_skip!(), "python").args(["-c", &script])).success();
 }
 
 fn on_a_stand_in_gpu(site: &Site, script: &str, argument: &str) {

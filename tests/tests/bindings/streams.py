@@ -146,6 +146,23 @@ class Streams(Pair):
             self.assertEqual(set(memoryview(self.host)), {byte})
             sending.wait()
 
+    def test_tensors_are_offered_and_filled_after_the_current_stream(self) -> None:
+        sink = CudaTensor(bytes(SIZE))
+        theirs, mine = ({"x": Interface(it, None)} for it in (self.tensor, sink))
+        frameworks(torch=self.side)
+        # From the second round on, the memory is registered already.
+        for byte in (1, 2, 3):
+            with slow_fill(sink if byte == 3 else self.tensor, byte, self.side):
+                here, there = (None, False) if byte == 3 else (False, None)
+                corelane.tensors.publish(self.a, "w", theirs, stream=there)
+                pulling = corelane.tensors.pull(
+                    self.b, self.to_a, "w", mine, stream=here
+                )
+                self.assertRaises(corelane.TimedOutError, pulling.wait, timeout=0.05)
+            pulling.wait()
+            synchronize(self.side)
+            self.assertEqual(set(sink.contents()), {min(byte, 2)})
+
     def test_false_waits_for_no_stream(self) -> None:
         frameworks(torch=self.side)
         with slow_fill(self.tensor, 1, self.side):
