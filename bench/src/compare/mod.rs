@@ -10,6 +10,7 @@ mod plan;
 mod plot;
 mod posting;
 mod probe;
+mod python;
 mod report;
 mod ucx;
 mod verdict;

@@ -19,6 +19,7 @@ use crate::tally::passes;
 
 /// A published crate cannot hold another's manifest, so this is not read from the one that pins it.
 const ICEORYX2_VERSION: &str = "0.10.0";
+const TORCH_VERSION: &str = "2.13.0";
 /// How long a peer may stay silent before it is taken to hang.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -97,6 +98,11 @@ impl Peers {
             ("NIXL", wheel("nixl_cu12-")),
             ("Mooncake", wheel("mooncake_transfer_engine_non_cuda-")),
             ("iceoryx2", iceoryx2()),
+            (
+                "PyTorch",
+                self.installed("torch/bin/python")
+                    .map(|_| TORCH_VERSION.into()),
+            ),
         ];
         let found = |(name, version): (_, Option<_>)| Some((name, version?));
         versions.into_iter().filter_map(found).collect()

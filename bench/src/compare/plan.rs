@@ -2,6 +2,7 @@
 
 use super::peers::NixlWay;
 use super::probe::Probe;
+use super::python;
 use super::ucx::Ucx;
 use super::verdict::{Comparison, Metric, Target};
 use crate::case::Transport::{RcMlx5, Shm, Tcp};
@@ -33,6 +34,7 @@ const MODEL: &str = "**`rc_mlx5` on the timed NIC model**, at 400 Gb/s with the 
                      row names. These show a protocol's limits, not a hardware speed.";
 const COUNTED: &str = "**Instructions an operation.** Those of `rc_mlx5` are on the NIC model, \
                        less the model's own: a CPU's cost, not a hardware speed.";
+const PYTHON: &str = "**From Python**, with embedded engines and the application's own memory";
 const GROWTH: &str = "**Sharing a core, and growth**";
 
 const fn group(name: &'static str, section: &'static str, rows: fn() -> Vec<Comparison>) -> Group {
@@ -54,6 +56,7 @@ const fn once(group: Group) -> Group {
 pub const GROUPS: &[Group] = &[
     once(group("link", MODEL, link)),
     once(group("link-trips", MODEL, link_trips)),
+    once(group("chain", MODEL, python::chain)),
     once(group("instructions", COUNTED, instructions)),
     once(group("posting", COUNTED, posting)),
     group("latency", ONE_HOST, latency),
@@ -69,6 +72,8 @@ pub const GROUPS: &[Group] = &[
     group("tcp-pages", LOOPBACK, tcp_pages),
     group("encryption", LOOPBACK, encryption),
     once(group("tcp-trips", DISTANT, tcp_trips)),
+    group("layers", PYTHON, python::layers),
+    group("weights", PYTHON, python::weights),
     group("sharing", GROWTH, sharing),
     group("growth", GROWTH, growth),
 ];

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::peers::{NixlWay, Peers};
 use super::posting;
+use super::python::Job;
 use super::ucx::{self, Ucx};
 use crate::case::{Case, Setup, Test, Transport};
 use crate::cpus::Cpus;
@@ -39,6 +40,7 @@ pub enum Probe {
         endpoints: usize,
     },
     Iceoryx2,
+    Python(Job),
     /// The instructions of a post on the NIC model, by this line of the `posting` benchmark.
     Posting(&'static str),
     Nixl {
@@ -70,6 +72,7 @@ impl Probe {
             Self::CacheLine => "cache line".into(),
             Self::Memcpy(_) => "memcpy".into(),
             Self::Pipe => "pipe".into(),
+            Self::Python(job) => job.name.into(),
             Self::Posting(line) => (*line).into(),
             Self::Ucx(ucx) => format!("UCX {}", ucx.test),
             Self::UcxPages { endpoints: 1, .. } => "UCX, 1 endpoint".into(),
@@ -129,6 +132,7 @@ impl Probe {
                 endpoints,
             } => ucx::pages(peers, *link, *read, *endpoints)?,
             Self::Posting(line) => posting::count(line)?,
+            Self::Python(job) => job.run(peers, cpus, seconds)?,
             Self::Iceoryx2 => peers.iceoryx2(cpus, seconds)?,
             Self::Nixl {
                 transport,
