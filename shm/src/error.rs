@@ -23,7 +23,7 @@ pub enum ErrorKind {
     NoEngine,
     /// The engine said no: the name is taken, the versions differ, or a limit was reached.
     Refused,
-    /// This client's engine stopped or died. The client attaches again by itself.
+    /// This client's engine stopped or died. A daemon's client attaches again by itself.
     EngineLost,
     /// The address cannot be reached until some setting changes.
     Unreachable,

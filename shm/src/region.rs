@@ -1,10 +1,10 @@
 //! Regions: memory that peers can read and write.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::Poll;
+use std::{fmt, mem};
 
 use crate::abi::control::Registration;
 use crate::abi::device::{DeviceMemory, GpuWay, await_stream};
@@ -83,9 +83,17 @@ struct Registered {
     is_live: AtomicBool,
 }
 
-impl Drop for Registered {
+impl Drop for Handle {
     fn drop(&mut self) {
-        self.context.retire(self.id);
+        let context = &self.registered.context;
+        context.retire(self.registered.id);
+        // The memory's owner is the application's code, which may call a lane or wait for a thread that does.
+        if !context.birthplace.is_forked() && context.progress.is_caller_in_a_lane() {
+            let empty = Arc::new(Backing::of_vec(Vec::new()));
+            context
+                .progress
+                .discard(mem::replace(&mut self.backing, empty));
+        }
     }
 }
 

@@ -212,11 +212,14 @@ impl Job {
 
 /// Whether an access that `needs` a right and ends at `reach` may be made to a region.
 pub(super) fn check_access(has: Rights, needs: Rights, len: u64, reach: u64) -> Result<(), Fault> {
-    match (has.contains(needs), reach <= len) {
-        (false, _) => Err(Fault::Denied),
-        (_, false) => Err(Fault::OutOfBounds),
-        _ => Ok(()),
-    }
+    let terms = corelane::abi::access::Terms {
+        len,
+        rights: has,
+        has_cpu_atomics: true,
+    };
+    terms
+        .allow_up_to(needs, reach)
+        .map_err(|failure| failure.fault)
 }
 
 /// The runs of the served slice that starts at `cursor`, which they advance.

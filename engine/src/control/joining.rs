@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Control;
 use super::descriptors::explain;
+use super::lanes::too_full;
 use super::routes::Partner;
 use super::users::kept_apart;
 use crate::plane::{Far, LaneKey};
@@ -43,7 +44,6 @@ impl Card {
             id: self.id,
             addresses: addresses.collect(),
             transport: Transport::Shm.to_string(),
-            is_trusted,
             locator: self.locator.filter(|_| is_trusted),
         }
     }
@@ -159,6 +159,12 @@ impl Control {
         if !is_trusted && !self.config.engine.join_users {
             self.report_absence(lane, dialled.clone(), kept_apart(dialled), false);
             return Ok(());
+        }
+        if lane != other
+            && self.is_full(other)
+            && self.routes.between(lane, &Partner::Local(other)).is_none()
+        {
+            return Err(too_full(dialled));
         }
         let wants_direct = clients
             .iter()

@@ -2,10 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+use std::fmt::Display;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use corelane::abi::control::Reply;
 use corelane::abi::duplex::{self, Side};
+use corelane::abi::record::MOST_UNREAD;
 
 use super::Control;
 use super::descriptors::explain;
@@ -15,9 +18,22 @@ pub(super) struct Lane {
     pub id: u64,
     pub core: usize,
     pub traffic: Arc<Traffic>,
+    /// As its client last said.
+    pub is_full: bool,
+}
+
+/// Why a dial of a lane that [`Control::is_full`] has to wait.
+pub(super) fn too_full(name: &impl Display) -> String {
+    format!("{name} takes no new peers until it has received what earlier ones sent it")
 }
 
 impl Control {
+    /// Whether a lane has so many messages waiting that it is to get no new senders.
+    pub(super) fn is_full(&self, key: LaneKey) -> bool {
+        let lane = &self.clients[&key.client].lanes[&key.lane];
+        lane.is_full || lane.traffic.backlog.load(Relaxed) > MOST_UNREAD
+    }
+
     pub(super) fn open_lane(&mut self, key: LaneKey, id: u64) -> Result<(), String> {
         let client = self
             .clients
@@ -50,7 +66,13 @@ impl Control {
             traffic: Arc::clone(&traffic),
         }));
         self.loads[core] += 1;
-        client.lanes.insert(key.lane, Lane { id, core, traffic });
+        let lane = Lane {
+            id,
+            core,
+            traffic,
+            is_full: false,
+        };
+        client.lanes.insert(key.lane, lane);
         client.channel.send(
             &Reply::Lane {
                 lane: key.lane,

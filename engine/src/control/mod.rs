@@ -156,7 +156,7 @@ impl Control {
         let clients = std::mem::take(&mut self.clients);
         drop(self);
         for client in clients.values() {
-            let reason = "the engine has stopped; this client attaches again when one is running";
+            let reason = "the engine has stopped";
             client.tell(Reply::Refused {
                 reason: reason.into(),
             });

@@ -11,6 +11,7 @@ use super::Control;
 use super::gda_receivers::GdaLetter;
 use super::hosts::MOST_SPELLINGS;
 use super::joining::nobody;
+use super::lanes::too_full;
 use super::routes::{Life, Partner, Route};
 use super::users::{User, kept_apart};
 use crate::net::{self, ConnectionId};
@@ -44,6 +45,10 @@ enum RouteMessage {
     },
     Opened {
         end: End,
+        to: RouteId,
+    },
+    /// The lane is there, and takes no new peers just now.
+    Full {
         to: RouteId,
     },
     Gda(GdaLetter),
@@ -155,7 +160,7 @@ impl Control {
                         },
                     );
                 };
-                let partner = Partner::Remote(connection, from);
+                let (partner, is_full) = (Partner::Remote(connection, from), self.is_full(lane));
                 // When both dial at once, each engine's message answers the other's. An open route
                 // to an earlier lane of that name stays until its last packets have come.
                 let ours = match self.routes.between(lane, &partner) {
@@ -166,6 +171,11 @@ impl Control {
                             ..
                         },
                     )) => ours,
+                    _ if is_full => {
+                        return self
+                            .net
+                            .tell(connection, &RouteMessage::Full { to: theirs.route });
+                    }
                     _ => self.expect_route(lane, partner, Vec::new()),
                 };
                 self.connect_remote(connection, ours, theirs);
@@ -209,6 +219,19 @@ impl Control {
                     self.close_route(to, String::new());
                 }
             }
+            RouteMessage::Full { to } => {
+                if let Some(Route {
+                    lane,
+                    life: Life::Opening(dialled),
+                    ..
+                }) = self.route_on(connection, to)
+                {
+                    for address in dialled {
+                        self.report_absence(*lane, address.clone(), too_full(address), true);
+                    }
+                    self.close_route(to, String::new());
+                }
+            }
             RouteMessage::Gda(message) => self.take_gda_letter(connection, message),
             RouteMessage::Close { to } => {
                 if self.route_on(connection, to).is_some() {
@@ -222,7 +245,6 @@ impl Control {
         let (
             Some(remote),
             Some(Route {
-                lane,
                 core,
                 partner: Partner::Remote(_, name),
                 ..
@@ -243,7 +265,6 @@ impl Control {
                 .map(|host| name.at(Some(host)))
                 .collect(),
             transport: remote.transport.to_string(),
-            is_trusted: self.clients[&lane.client].user.is_same(theirs.user),
         };
         self.connect_route(
             ours,

@@ -76,6 +76,11 @@ impl Control {
             (Life::Attached(_), Request::CloseLane { lane }) => {
                 self.close_lane(LaneKey { client: id, lane }, "has detached")
             }
+            (Life::Attached(_), Request::Full { lane, is_full }) => {
+                if let Some(lane) = client.lanes.get_mut(&lane) {
+                    lane.is_full = is_full;
+                }
+            }
             (Life::Attached(_), Request::Dial { lane, address }) if address.check().is_ok() => {
                 self.dial(LaneKey { client: id, lane }, address);
             }

@@ -24,6 +24,7 @@ use super::Control;
 use super::descriptors::{Spare, explain};
 use super::folder::Folder;
 use super::joining::{Card, direct_link, nobody};
+use super::lanes::too_full;
 use crate::net::EngineId;
 use crate::plane::LaneKey;
 
@@ -321,6 +322,9 @@ impl Control {
         let name = &card.address.lane;
         if self.is_busy(lane) {
             return Err(format!("{name} does not answer; it may be paused"));
+        }
+        if dial.by != *name && self.is_full(lane) {
+            return Err(too_full(name));
         }
         let _guard = NoFork::begin();
         let [near, far] = direct_link().map_err(|cause| explain("open a link", &cause))?;

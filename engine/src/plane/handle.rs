@@ -44,6 +44,8 @@ pub(crate) struct Traffic {
     pub transfers: Count,
     /// Of the packets, reads and writes.
     pub bytes: Count,
+    /// The bytes that wait for room in a lane's ring.
+    pub backlog: std::sync::atomic::AtomicUsize,
 }
 
 /// Written by the core alone, on cache lines of their own.

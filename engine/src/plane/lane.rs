@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use corelane::View;
@@ -196,6 +197,9 @@ impl Lane {
                 }
                 _ => outlet.ring().push::<false>(Class::Control, label, payload),
             });
+        if moved || !self.backlog.is_empty() {
+            self.traffic.backlog.store(self.backlog.bytes(), Relaxed);
+        }
         if self.backlog.is_empty() {
             self.senders = self.routes.len();
             self.share.shrink_to(self.granted);

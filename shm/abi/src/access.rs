@@ -1,4 +1,5 @@
-//! Whether a region allows an access. A lane asks on a direct link, and a core for its clients.
+//! Whether a region allows an access. A lane asks on a direct link, and a core for its own clients
+//! and for other hosts.
 
 #![forbid(unsafe_code)]
 
@@ -40,14 +41,20 @@ impl Terms {
     /// Checks an atomic that a CPU would carry out on the word at `offset`.
     #[inline]
     pub fn allow_atomic(self, offset: u64) -> Result<(), Failure> {
+        self.allow_up_to(Rights::ATOMIC, offset.saturating_add(8))?;
         if !offset.is_multiple_of(8) {
             return Err(Fault::Misaligned.not_started());
         }
-        self.allow(Rights::ATOMIC, || self.len >= 8 && offset <= self.len - 8)?;
         self.has_cpu_atomics.then_some(()).ok_or(Failure {
             detail: "the region's atomics are a NIC's, and this peer is not reached through that NIC",
             ..Fault::Unsupported.not_started()
         })
+    }
+
+    /// Checks an access whose farthest byte ends at `reach`.
+    #[inline]
+    pub fn allow_up_to(self, needed: Rights, reach: u64) -> Result<(), Failure> {
+        self.allow(needed, || reach <= self.len)
     }
 
     #[inline]

@@ -31,6 +31,11 @@ pub enum Request {
     CloseLane {
         lane: u32,
     },
+    /// While a lane is full, other lanes' dials of it are answered with [`Reply::Absent`].
+    Full {
+        lane: u32,
+        is_full: bool,
+    },
     /// Asks once for a way to `address`. A client that gets [`Reply::Absent`] may ask again.
     Dial {
         lane: u32,
@@ -160,7 +165,8 @@ pub struct Cookie {
 pub struct Registration {
     /// The id in the key.
     pub id: u128,
-    /// A second id, which allows reading whatever the rights. It goes out with large messages.
+    /// A second id, which allows reading whatever the rights. Only cores see it, in the offers of
+    /// large messages.
     pub offer_id: u128,
     pub len: u64,
     pub rights: Rights,
@@ -189,8 +195,6 @@ pub struct Introduction {
     /// Every address that is known to lead to it, starting with the one to show.
     pub addresses: Vec<Address>,
     pub transport: String,
-    /// Whether it may be given a region's `offer_id`: it is this user's.
-    pub is_trusted: bool,
     /// Its client's, on this host.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub locator: Option<Locator>,

@@ -6,8 +6,10 @@ use std::mem;
 use std::task::{Poll, ready};
 
 use super::fault::Fault;
-use super::memory::{Direction, Memory, Ticket};
+use super::memory::{Direction, Memory, Ticket, copy_part};
 use super::piece::{Cursor, Piece, pack};
+use super::uncached;
+use super::view::ViewMut;
 
 /// The least slice of staged memory, which keeps the owner and the caller busy together.
 const STAGED_SLICE: u64 = 4 << 20;
@@ -28,18 +30,38 @@ pub struct Copier {
     halves: [Vec<Piece>; 2],
     bytes: u64,
     bounce: Vec<u8>,
+    is_uncached: bool,
+    /// Whether its copies together are too large for the caches.
+    is_overflowing: bool,
 }
 
 /// How far one step got.
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
-    /// The bytes of the slice that it finished, or 0 if it only got further with one.
+    /// The bytes of the slice that it finished, or 0 if it only got further with one. A copy that
+    /// involves the owner may be one slice.
     pub bytes: u64,
     /// Whether that was the last.
     pub is_done: bool,
 }
 
+impl Step {
+    /// For a copy that its memory's owner has not finished.
+    fn so_far(ticket: &mut Ticket) -> Poll<Result<Self, Fault>> {
+        let (bytes, is_done) = (0, false);
+        match ticket.take_progress() {
+            true => Poll::Ready(Ok(Self { bytes, is_done })),
+            false => Poll::Pending,
+        }
+    }
+}
+
 impl Copier {
+    /// Says that all the copies of this copier are parts of one that has so many bytes.
+    pub fn expect(&mut self, bytes: u64) {
+        self.is_overflowing = bytes >= uncached::WORTHWHILE;
+    }
+
     /// Goes on with copying each piece between `remote` and `local`, at most `slice` bytes at a time
     /// where the caller's own CPU does it. Pass the same arguments until it is done or fails. It is
     /// pending only for an owner.
@@ -50,6 +72,9 @@ impl Copier {
         pieces: &[Piece],
         slice: u64,
     ) -> Poll<Result<Step, Fault>> {
+        if let Some(buffer) = local.bytes() {
+            return self.step_with(direction, buffer, remote, pieces, slice);
+        }
         let [source, sink] = match direction {
             Direction::Read => [remote, local],
             Direction::Write => [local, remote],
@@ -64,16 +89,57 @@ impl Copier {
             if runs.is_empty() {
                 continue;
             }
-            let progress = memory.copy(&mut self.ticket, direction, buffer, runs);
-            if progress.is_pending() && self.ticket.take_progress() {
-                let (bytes, is_done) = (0, false);
-                return Poll::Ready(Ok(Step { bytes, is_done }));
+            if memory
+                .copy(&mut self.ticket, direction, buffer, runs)?
+                .is_pending()
+            {
+                return Step::so_far(&mut self.ticket);
             }
-            ready!(progress)?;
             runs.clear();
         }
         Poll::Ready(Ok(Step {
             bytes: self.bytes,
+            is_done: self.cursor.at_end(pieces),
+        }))
+    }
+
+    /// As [`Copier::step`], for a local side that this process can address.
+    pub fn step_with(
+        &mut self,
+        direction: Direction,
+        buffer: ViewMut<'_>,
+        remote: &Memory,
+        pieces: &[Piece],
+        slice: u64,
+    ) -> Poll<Result<Step, Fault>> {
+        if self.cursor.at_start() {
+            if remote.involves_owner(pieces) {
+                if remote
+                    .copy(&mut self.ticket, direction, buffer, pieces)?
+                    .is_pending()
+                {
+                    return Step::so_far(&mut self.ticket);
+                }
+                let (bytes, is_done) = (pieces.iter().map(|piece| piece.len).sum(), true);
+                return Poll::Ready(Ok(Step { bytes, is_done }));
+            }
+            self.is_uncached = self.is_overflowing || uncached::is_worthwhile(pieces);
+        }
+        let part;
+        let runs = match self.cursor.take_whole(pieces, slice, RUNS) {
+            [] => {
+                part = self.cursor.take(pieces, slice);
+                part.as_slice()
+            }
+            whole => whole,
+        };
+        match remote.bytes() {
+            Some(memory) => copy_part(direction, [memory, buffer], runs, self.is_uncached)?,
+            // What needs no owner as a whole needs none in part, and so is never pending.
+            None => ready!(remote.copy(&mut self.ticket, direction, buffer, runs))?,
+        }
+        Poll::Ready(Ok(Step {
+            bytes: runs.iter().map(|run| run.len).sum(),
             is_done: self.cursor.at_end(pieces),
         }))
     }
@@ -113,7 +179,7 @@ impl Copier {
 
     /// Whether the sink's owner holds a request that may still write it.
     pub fn may_write_sink(&self) -> bool {
-        self.halves[0].is_empty() && self.ticket.is_with_owner()
+        self.halves[0].is_empty() && !self.halves[1].is_empty() && self.ticket.is_with_owner()
     }
 
     /// The ticket for an atomic, which this otherwise has no part in.

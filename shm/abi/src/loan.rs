@@ -29,6 +29,8 @@ struct Marks {
     writing: AtomicUsize,
     /// Set by the owner when a borrowed region has gone, and cleared by the borrower.
     is_recalled: AtomicU8,
+    /// Set by the owner once it has its end of the link.
+    is_open: AtomicU8,
     /// The remote vectors of the borrower's `process_vm_writev`. They lie here so that the owner can
     /// void a call that has passed every check, and whose thread was paused before it made it.
     vectors: [[AtomicUsize; 2]; BATCH],
@@ -73,6 +75,16 @@ impl Ledger {
     fn marks(&self) -> &Marks {
         // SAFETY: the marks are atomic integers.
         unsafe { self.0.layout() }
+    }
+
+    /// For the owner: says that it has its end of the link.
+    pub fn note_open(&self) {
+        self.marks().is_open.store(1, Release);
+    }
+
+    /// For the borrower: whether the owner has said so.
+    pub fn is_open(&self) -> bool {
+        self.marks().is_open.load(Acquire) != 0
     }
 
     /// For the owner of a revoked region: says whether the borrower may have it, in which case it

@@ -9,12 +9,12 @@ use std::task::Poll;
 use super::device::DeviceMemory;
 use super::fault::Fault;
 use super::loan::Loan;
-use super::piece::Piece;
+use super::piece::{Piece, has_bytes};
 use super::process::Process;
 use super::segment::Segment;
 pub use super::stage::Ticket;
 use super::stage::{self, Port};
-use super::uncached::{Uncached, WORTHWHILE};
+use super::uncached::Uncached;
 use super::view::ViewMut;
 
 /// From this many bytes, the owner of a lent region is asked to help with a copy.
@@ -69,9 +69,18 @@ pub fn copy_pieces(
     buffer: ViewMut<'_>,
     pieces: &[Piece],
 ) -> Result<(), Fault> {
-    let uncached = (pieces.len() > 1 && has_bytes(pieces, WORTHWHILE))
-        .then(Uncached::new)
-        .flatten();
+    copy_part(direction, [memory, buffer], pieces, false)
+}
+
+/// As [`copy_pieces`], for a part of a copy that may be too large to stay in the caches.
+#[inline(always)]
+pub(super) fn copy_part(
+    direction: Direction,
+    [memory, buffer]: [ViewMut<'_>; 2],
+    pieces: &[Piece],
+    is_uncached: bool,
+) -> Result<(), Fault> {
+    let uncached = is_uncached.then(Uncached::new).flatten();
     for (index, piece) in pieces.iter().enumerate() {
         let there = memory
             .get(piece.remote as usize, piece.len as usize)
@@ -129,6 +138,10 @@ pub struct Foreign {
 }
 
 impl Foreign {
+    fn wants_help(&self, pieces: &[Piece]) -> bool {
+        self.id.is_some() && self.loan.is_some() && has_bytes(pieces, WORTH_HELP)
+    }
+
     fn copy(
         &self,
         ticket: &mut Ticket,
@@ -144,8 +157,7 @@ impl Foreign {
                 false => process.copy(direction, buffer, pieces, loan),
             }
         });
-        let is_alone = self.id.is_none() || loan.is_none() || !has_bytes(pieces, WORTH_HELP);
-        if let Some(unaided) = unaided.filter(|_| is_alone) {
+        if let Some(unaided) = unaided.filter(|_| !self.wants_help(pieces)) {
             return Poll::Ready(unaided(pieces));
         }
         let copy = stage::Copy {
@@ -157,12 +169,6 @@ impl Foreign {
         };
         self.port.copy(ticket, &copy)
     }
-}
-
-/// Whether the pieces have at least `least` bytes. It looks no further than it must.
-fn has_bytes(pieces: &[Piece], least: u64) -> bool {
-    let left = |left: u64, piece: &Piece| left.checked_sub(piece.len).filter(|&left| left > 0);
-    pieces.iter().try_fold(least, left).is_none()
 }
 
 impl Direction {
@@ -236,6 +242,11 @@ impl Memory {
     /// Whether every copy waits for the memory's owner.
     pub fn is_staged(&self) -> bool {
         matches!(&self.place, Place::Foreign(foreign) if foreign.process.is_none())
+    }
+
+    /// Whether the owner does all or some of this copy. [`Memory::copy`] then goes a few slots at a time.
+    pub(super) fn involves_owner(&self, pieces: &[Piece]) -> bool {
+        matches!(&self.place, Place::Foreign(it) if it.process.is_none() || it.wants_help(pieces))
     }
 
     /// The length in bytes.

@@ -76,6 +76,30 @@ impl Cursor {
         &mut runs[..count]
     }
 
+    /// Takes up to `most` whole pieces where they lie, with at most `limit` bytes in all. It gives none
+    /// in the middle of a piece, or before one that is too long.
+    #[inline]
+    pub fn take_whole<'a>(
+        &mut self,
+        pieces: &'a [Piece],
+        mut limit: u64,
+        most: usize,
+    ) -> &'a [Piece] {
+        let rest = pieces
+            .get(self.index..)
+            .filter(|_| self.offset == 0)
+            .unwrap_or_default();
+        let fits = |piece: &&Piece| {
+            limit
+                .checked_sub(piece.len)
+                .map(|left| limit = left)
+                .is_some()
+        };
+        let count = rest.iter().take(most).take_while(fits).count();
+        self.index += count;
+        &rest[..count]
+    }
+
     /// Whether nothing has been taken yet.
     pub fn at_start(&self) -> bool {
         self.index == 0 && self.offset == 0
@@ -101,4 +125,11 @@ pub(super) fn pack(runs: &mut [Piece], mut other_half: impl FnMut(usize, Piece))
         run.remote = offset;
         offset += run.len;
     }
+}
+
+/// Whether the pieces have at least `least` bytes. It looks no further than it must.
+#[inline]
+pub fn has_bytes(pieces: &[Piece], least: u64) -> bool {
+    let left = |left: u64, piece: &Piece| left.checked_sub(piece.len).filter(|&left| left > 0);
+    pieces.iter().try_fold(least, left).is_none()
 }

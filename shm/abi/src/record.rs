@@ -87,6 +87,9 @@ pub const MESSAGE_GROWTH: u64 = 16 * WINDOW;
 /// The most pairs of regions in one operation, and the most that a lane may have in flight besides
 /// each operation's last.
 pub const MAX_PARTS: usize = 1 << 12;
+/// New peers wait while a lane has so many bytes of messages from lost peers, or while its core holds
+/// so many for it.
+pub const MOST_UNREAD: usize = 64 << 20;
 /// The most operations that a lane may have in flight.
 pub const MAX_DEPTH: usize = 1 << 16;
 

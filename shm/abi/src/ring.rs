@@ -219,6 +219,11 @@ impl Producer {
         }
     }
 
+    /// Whether no record has ever been claimed.
+    pub fn is_unused(&self) -> bool {
+        self.tail.load(Relaxed) == 0
+    }
+
     /// Claims room for a record of `len` bytes, or `None` if the ring has none just now.
     ///
     /// With `SHARED`, any threads may call at once. Without it they must take turns, or their

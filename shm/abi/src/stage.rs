@@ -12,11 +12,12 @@ use std::task::{Poll, ready};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::fault::Fault;
-use super::memory::{Atomic, Direction, Memory, copy_pieces};
+use super::memory::{Atomic, Direction, Memory, copy_part, copy_pieces};
 use super::piece::{Cursor, Piece, pack};
 use super::rights::Rights;
 use super::segment::{Part, Segment};
 use super::socket::Socket;
+use super::uncached;
 use super::view::ViewMut;
 
 const SLOTS: usize = 8;
@@ -206,6 +207,7 @@ pub struct Ticket {
     slots: [u8; SLOTS_A_COPY],
     count: u8,
     has_moved: bool,
+    is_uncached: bool,
 }
 
 impl Ticket {
@@ -369,6 +371,9 @@ impl Port {
         ticket: &mut Ticket,
         copy: &Copy<'_>,
     ) -> Poll<Result<(), Fault>> {
+        if ticket.is_new() {
+            ticket.is_uncached = uncached::is_worthwhile(copy.pieces);
+        }
         let outcome = ready!(self.advance(ticket, copy));
         *ticket = Ticket::default();
         Poll::Ready(outcome)
@@ -401,7 +406,12 @@ impl Port {
                     let runs = runs.get_or_insert_with(new_runs);
                     let runs = self.start(index).take_many(pieces, most, runs);
                     pack(runs, |_, _| ());
-                    copy_pieces(Direction::Read, data, copy.buffer, runs)?;
+                    copy_part(
+                        Direction::Read,
+                        [data, copy.buffer],
+                        runs,
+                        ticket.is_uncached,
+                    )?;
                 }
                 ticket.release(self, 0);
                 continue;

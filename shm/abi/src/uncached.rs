@@ -1,10 +1,19 @@
-//! Copies that bypass the caches. For a page list too large to stay cached they spare reading every
-//! destination line first. `memcpy` does the same for one large copy, but cannot know of the list.
+//! Copies that bypass the caches. For a copy too large to stay cached they spare reading every
+//! destination line first. `memcpy` does the same, but sees only one page or slice at a time.
 
+use super::piece::{Piece, has_bytes};
 use super::view::{View, ViewMut};
 
 /// From this many bytes, a list is copied past the caches.
 pub(super) const WORTHWHILE: u64 = 8 << 20;
+
+/// Whether a copy is to bypass the caches. One long run keeps to them for about as long as `memcpy` does.
+pub(super) fn is_worthwhile(pieces: &[Piece]) -> bool {
+    has_bytes(pieces, WORTHWHILE * if pieces.len() == 1 { 3 } else { 1 })
+}
+
+/// From this many bytes, the partial lines at a run's ends cost next to nothing.
+const LONG: usize = 16 << 10;
 
 /// How far ahead of a copy its source is fetched.
 #[cfg(target_arch = "x86_64")]
@@ -27,6 +36,16 @@ impl Uncached {
     /// source of the next copy. The CPU's own prefetcher starts afresh on each page.
     pub fn copy(&self, to: ViewMut<'_>, from: View<'_>, next: *const u8) {
         let (start, len) = (to.as_ptr().addr(), from.len());
+        let head = start.wrapping_neg() % 64;
+        if len >= LONG && (head != 0 || len % 64 != 0) {
+            let body = (len - head) / 64 * 64;
+            for (at, len) in [(0, head), (head, body), (head + body, len - head - body)] {
+                let part = to.get(at, len).zip(from.get(at, len));
+                let (to, from) = part.expect("both views have the length");
+                self.copy(to, from, next);
+            }
+            return;
+        }
         // A line that is written in part would cost more than it saves.
         let is_whole_lines = start % 64 == 0 && len % 64 == 0 && len >= 512 && len == to.len();
         if cfg!(target_arch = "x86_64")
@@ -93,7 +112,7 @@ unsafe fn stream(to: *mut u8, from: *const u8, ahead: *const u8, len: usize) {
 
 #[cfg(test)]
 mod tests {
-    use crate::memory::{Direction, copy_pieces};
+    use crate::memory::{Direction, copy_part};
     use crate::piece::Piece;
 
     #[test]
@@ -106,14 +125,16 @@ mod tests {
             remote: aligned + page * 4160 + page % 3 / 2,
             len: 4096 - page % 2,
         };
-        let pieces: Vec<_> = (0..2400).map(piece).collect();
-        copy_pieces(
-            Direction::Write,
-            to.as_mut_slice().into(),
-            from.as_mut_slice().into(),
-            &pieces,
-        )
-        .unwrap();
+        let long = |page| Piece {
+            len: 20_000 + page % 4,
+            ..piece(page)
+        };
+        let pieces: Vec<_> = (0..2000)
+            .map(piece)
+            .chain((2000..2400).step_by(7).map(long))
+            .collect();
+        let ends = [to.as_mut_slice().into(), from.as_mut_slice().into()];
+        copy_part(Direction::Write, ends, &pieces, true).unwrap();
         let mut expected = vec![0; source.len()];
         for Piece { local, remote, len } in pieces {
             expected[remote as usize..][..len as usize]

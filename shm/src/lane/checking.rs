@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Lane;
 use super::submitting::Target;
 use super::worker::deregistered;
+use crate::abi::access::Terms;
 use crate::abi::memory::Direction;
 use crate::abi::piece::MAX_PIECES;
 use crate::abi::record::{MAX_EAGER, MAX_PARTS};
 use crate::op::What;
-use crate::{Buffer, Claim, Error, ErrorKind, Op, Part, Piece, Region, Result, Rights, ThreadMode};
+use crate::{Buffer, Claim, Error, ErrorKind, Op, Part, Piece, Region, Result, ThreadMode};
 
 #[cold]
 fn invalid(why: impl Into<String>) -> Result<()> {
@@ -71,12 +72,18 @@ impl<M: ThreadMode> Lane<M> {
             }
             What::Atomic {
                 peer, key, offset, ..
-            } => match () {
-                () if key.len < 8 || *offset > key.len - 8 => Err(ErrorKind::OutOfBounds.into()),
-                () if offset % 8 != 0 => Err(ErrorKind::Misaligned.into()),
-                () if !key.rights.contains(Rights::ATOMIC) => Err(ErrorKind::Denied.into()),
-                () => self.check_peer(peer),
-            },
+            } => {
+                // Only the owner knows whose the region's atomics are.
+                let terms = Terms {
+                    len: key.len,
+                    rights: key.rights,
+                    has_cpu_atomics: true,
+                };
+                terms
+                    .allow_atomic(*offset)
+                    .map_err(|failure| Error::from(failure.fault))?;
+                self.check_peer(peer)
+            }
             What::Nop => Ok(()),
         }
     }

@@ -3,19 +3,15 @@
 
 #![forbid(unsafe_code)]
 
-use std::task::{Poll, Waker, ready};
+use std::task::Waker;
 
 use super::pending::{Payload, Pending};
 use super::worker::Worker;
-use crate::abi::copier::Copier;
 use crate::abi::device::{DeviceCopy, GpuWay};
 use crate::abi::fault::Fault;
 use crate::abi::memory::Direction;
 use crate::session::Grant;
 use crate::{Piece, Region};
-
-/// The most that one call to CUDA copies by way of the host.
-const SLICE_BYTES: u64 = 1 << 20;
 
 impl Payload {
     /// The last copy that a GPU has been given, if nothing else is left to do.
@@ -52,7 +48,8 @@ pub(super) enum Crossing {
         copy: Box<dyn DeviceCopy>,
         _local: Region,
     },
-    ByHost(Copier),
+    /// The operation's copier does it.
+    ByHost,
 }
 
 impl Crossing {
@@ -66,7 +63,7 @@ impl Crossing {
         let device = local.device().expect("a crossing starts on a GPU");
         let Some(opening) = grant.opened_for(&**device) else {
             local.note(GpuWay::Staged);
-            return Ok(Self::ByHost(Copier::default()));
+            return Ok(Self::ByHost);
         };
         local.note(GpuWay::CudaIpc);
         Ok(Self::OnGpu {
@@ -79,24 +76,7 @@ impl Crossing {
     pub fn on_gpu(&self) -> Option<&dyn DeviceCopy> {
         match self {
             Self::OnGpu { copy, .. } => Some(&**copy),
-            Self::ByHost(_) => None,
+            Self::ByHost => None,
         }
-    }
-
-    /// Takes the arguments that [`start`](Self::start) had.
-    pub fn poll(
-        &mut self,
-        grant: &Grant,
-        direction: Direction,
-        local: &Region,
-        pieces: &[Piece],
-    ) -> Poll<Result<(), Fault>> {
-        let copier = match self {
-            Self::OnGpu { copy, .. } => return copy.poll(),
-            Self::ByHost(copier) => copier,
-        };
-        let regions = [local.memory(), &grant.memory];
-        while !ready!(copier.step(direction, regions, pieces, SLICE_BYTES))?.is_done {}
-        Poll::Ready(Ok(()))
     }
 }

@@ -1,4 +1,5 @@
-//! One-sided work on a direct link, which the lane carries out itself.
+//! One-sided work on a direct link, which the lane carries out itself. A long copy takes a slice in
+//! each turn, so that no call is long, and the service thread can take it over.
 
 #![forbid(unsafe_code)]
 
@@ -14,13 +15,21 @@ use super::submitting::Target;
 use super::transfers::Queue;
 use super::worker::Worker;
 use crate::abi::access::Terms;
+use crate::abi::copier::Copier;
 use crate::abi::device::DeviceMemory;
 use crate::abi::fault::{Failure, Fault};
-use crate::abi::memory::{Atomic, Direction, Ticket, copy_pieces};
+use crate::abi::memory::{Atomic, Direction, copy_pieces};
+use crate::abi::piece::has_bytes;
 use crate::abi::table::Tag;
 
 use crate::session::{Context, Grant, Membership, Name};
 use crate::{Buffer, Error, Key, Peer, Piece, Result, Rights};
+
+/// The longest copy that a post finishes. A pass over a queue ends once it has copied as much.
+const SLICE: u64 = 1 << 20;
+
+/// The bytes that a pass over a queue may still copy.
+struct Budget(u64);
 
 pub(super) struct Direct {
     pub membership: Membership,
@@ -86,6 +95,7 @@ impl Direct {
         direction: Direction,
         payload: &mut Payload,
         context: &Context,
+        budget: &mut Budget,
     ) -> Poll<Result<()>> {
         // A GPU keeps them in order, so only the last is asked about until that has ended.
         let last = payload.gpu_copy().filter(|_| payload.legs.len() > 1);
@@ -95,18 +105,17 @@ impl Direct {
         let mut progress = Poll::Ready(Ok(()));
         for leg in payload.legs.iter_mut().filter(|leg| !leg.is_done) {
             let grant = ready!(self.grant(leg.remote, context))?;
-            let was_on_gpu = is_on_gpu(&leg.crossing);
             let bytes = (&mut leg.local, &payload.pieces[leg.pieces.clone()]);
             leg.is_done = copy(
                 &grant,
                 direction,
                 bytes,
-                (&mut payload.ticket, &mut leg.crossing),
+                (&mut payload.copier, &mut leg.crossing),
+                budget,
             )?
             .is_ready();
             match (leg.is_done, is_on_gpu(&leg.crossing)) {
-                (true, _) if was_on_gpu => {}
-                (true, _) => payload.ticket = Ticket::default(),
+                (true, _) => {}
                 (false, true) => progress = Poll::Pending,
                 (false, false) => return Poll::Pending,
             }
@@ -124,31 +133,55 @@ fn refusal(failure: Failure) -> Error {
     }
 }
 
-/// Takes one step of a copy that is allowed.
+/// Goes on with a copy that is allowed. It is pending for an owner, for a GPU, or for the next pass.
 fn copy(
     grant: &Grant,
     direction: Direction,
     (buffer, pieces): (&mut Buffer, &[Piece]),
-    (ticket, crossing): (&mut Ticket, &mut Option<Box<Crossing>>),
+    (copier, crossing): (&mut Copier, &mut Option<Box<Crossing>>),
+    budget: &mut Budget,
 ) -> Poll<Result<(), Fault>> {
-    grant.access(direction, || {
-        if let Some(bytes) = buffer.view_mut() {
-            return grant.memory.copy(ticket, direction, bytes, pieces);
+    let gpu_region = buffer
+        .region()
+        .map(|it| it.0)
+        .filter(|it| it.device().is_some())
+        .cloned();
+    if let (Some(local), None) = (&gpu_region, &*crossing) {
+        *crossing = Some(Box::new(Crossing::start(grant, direction, local, pieces)?));
+        if is_on_gpu(crossing) {
+            return Poll::Pending;
         }
-        let (local, _) = buffer.region().expect("only a region is on a GPU");
-        let begun = match &mut *crossing {
-            Some(begun) => begun,
-            none => {
-                match none.insert(Box::new(Crossing::start(grant, direction, local, pieces)?)) {
-                    begun if begun.on_gpu().is_some() => return Poll::Pending,
-                    staged => staged,
-                }
-            }
-        };
-        let outcome = ready!(begun.poll(grant, direction, local, pieces));
+    }
+    if let Some(copy) = crossing.as_deref().and_then(Crossing::on_gpu) {
+        let outcome = ready!(grant.access(direction, || copy.poll()));
         *crossing = None;
-        Poll::Ready(outcome)
-    })
+        return Poll::Ready(outcome);
+    }
+    while budget.0 > 0 {
+        let step = ready!(grant.access(direction, || match &gpu_region {
+            Some(local) => copier.step(direction, [local.memory(), &grant.memory], pieces, SLICE),
+            None => {
+                let bytes = buffer
+                    .view_mut()
+                    .expect("the host addresses all but a GPU's memory");
+                copier.step_with(direction, bytes, &grant.memory, pieces, SLICE)
+            }
+        }))?;
+        if step.is_done {
+            budget.0 = budget.0.saturating_sub(step.bytes);
+            copier.reset();
+            *crossing = None;
+            return Poll::Ready(Ok(()));
+        }
+        // A slice of many short pieces takes time too, and an owner's work is not counted in bytes.
+        let cost = if step.bytes == 0 {
+            SLICE
+        } else {
+            step.bytes.max(SLICE / 8)
+        };
+        budget.0 = budget.0.saturating_sub(cost);
+    }
+    Poll::Pending
 }
 
 fn is_on_gpu(crossing: &Option<Box<Crossing>>) -> bool {
@@ -194,12 +227,15 @@ impl Worker {
         }
     }
 
-    /// Copies to or from a mapped region of a direct peer. `None` if it is not that, or fails with no
-    /// effect.
+    /// Copies up to a slice to or from a mapped region of a direct peer. `None` if it is not that, or
+    /// fails with no effect.
     #[inline(always)]
     pub fn copy_at_once(&self, target: Target<'_>, pieces: &[Piece]) -> Option<Result<()>> {
         let grant = self.clear_grant(target.peer, target.key)?;
         let (memory, local) = (grant.memory.bytes()?, target.local.host_bytes()?);
+        if has_bytes(pieces, SLICE + 1) {
+            return None;
+        }
         grant.terms.allow_copy(target.direction, pieces).ok()?;
         let copy = || copy_pieces(target.direction, memory, local, pieces);
         match target.direction {
@@ -230,8 +266,10 @@ impl Worker {
     /// Carries out what can be of the work in one of a direct link's queues, and says whether any
     /// moved. Work that waits holds up only what follows it on its own region, or after a flush.
     pub fn advance_direct(&mut self, index: usize, queue: Queue) -> bool {
-        let (mut moved, mut position) = (false, 0);
-        while let Some(&token) = queue(self.link(index)).get(position) {
+        let (mut moved, mut position, mut budget) = (false, 0, Budget(SLICE));
+        while budget.0 > 0
+            && let Some(&token) = queue(self.link(index)).get(position)
+        {
             let payload = self.table.get(token).payload.as_ref();
             let outcome = match payload.map(|payload| payload.remote) {
                 None if position == 0 && self.may_start(index, token) => Ok(0),
@@ -241,11 +279,7 @@ impl Worker {
                         position += 1;
                         continue;
                     }
-                    let Poll::Ready(outcome) = self.carry_out(index, token) else {
-                        let payload = self.table.get(token).payload.as_mut();
-                        if payload.is_some_and(|it| it.ticket.take_progress()) {
-                            moved = true;
-                        }
+                    let Poll::Ready(outcome) = self.carry_out(index, token, &mut budget) else {
                         let is_on_gpu = self.table.at(token).gpu_copy().is_some();
                         self.has_gpu_copies |= is_on_gpu;
                         self.direct(index).map(|it| match is_on_gpu {
@@ -260,7 +294,7 @@ impl Worker {
             };
             if let (Err(_), Some(payload)) = (&outcome, &mut self.table.get(token).payload) {
                 // A receive goes on by fragments, which nothing of this attempt may overwrite.
-                (payload.ticket, payload.crossing) = Default::default();
+                (payload.copier, payload.crossing) = Default::default();
             }
             queue(self.link(index)).remove(position);
             self.end_direct(index, token, outcome);
@@ -272,7 +306,8 @@ impl Worker {
             direct.waiting.clear();
             direct.on_gpu.clear();
         }
-        moved
+        self.is_copying |= budget.0 == 0;
+        moved || budget.0 == 0
     }
 
     /// Whether work on `region` is left alone in this pass, because of the work before it. A GPU
@@ -304,7 +339,7 @@ impl Worker {
         direct.waiting.contains(&region)
     }
 
-    fn carry_out(&mut self, index: usize, token: Token) -> Poll<Result<u64>> {
+    fn carry_out(&mut self, index: usize, token: Token, budget: &mut Budget) -> Poll<Result<u64>> {
         let pending = self.table.get(token);
         let (Some(payload), Some(Life::Direct(direct))) = (
             &mut pending.payload,
@@ -317,15 +352,23 @@ impl Worker {
             (Kind::Copy(direction), ..) => {
                 if !started {
                     ready!(direct.allow_legs(direction, payload, context))?;
+                    if let legs @ [_, _, ..] = &payload.legs[..] {
+                        let pieces = legs
+                            .iter()
+                            .flat_map(|leg| &payload.pieces[leg.pieces.clone()]);
+                        payload
+                            .copier
+                            .expect(pieces.map(|piece| piece.len).fold(0, u64::saturating_add));
+                    }
                 }
-                let progress = direct.copy_legs(direction, payload, context);
+                let progress = direct.copy_legs(direction, payload, context, budget);
                 progress.map_ok(|()| 0).map_err(|error| error.started(true))
             }
             (Kind::Atomic, Some((offset, atomic)), _) => {
                 let grant = ready!(direct.grant(payload.remote, context));
                 let grant = grant.map_err(|error| error.started(started))?;
                 grant.terms.allow_atomic(offset).map_err(refusal)?;
-                let step = || grant.memory.atomic(&mut payload.ticket, offset, atomic);
+                let step = || grant.memory.atomic(payload.copier.ticket(), offset, atomic);
                 let progress = grant.access(Direction::Write, step);
                 progress.map_err(|fault| Error::from(fault).started(fault == Fault::PeerLost))
             }
@@ -339,8 +382,14 @@ impl Worker {
                 terms
                     .allow_copy(Direction::Read, &payload.pieces)
                     .map_err(refusal)?;
-                let state = (&mut payload.ticket, &mut payload.crossing);
-                let progress = copy(&grant, Direction::Read, (buffer, &payload.pieces), state);
+                let state = (&mut payload.copier, &mut payload.crossing);
+                let progress = copy(
+                    &grant,
+                    Direction::Read,
+                    (buffer, &payload.pieces),
+                    state,
+                    budget,
+                );
                 progress.map_ok(|()| 0).map_err(Error::from)
             }
             _ => unreachable!("a receive that reads has a buffer"),

@@ -31,6 +31,8 @@ pub(crate) struct Guarded {
     /// Whether the application is writing to a ring without the state; not in `multi` mode.
     is_sending: AtomicBool,
     attention: AtomicU8,
+    /// The visitor that has the state, or 0; not in `multi` mode.
+    visitor: AtomicUsize,
     is_shared: bool,
     /// Whether a thread has had to wait for the lock in `multi` mode.
     is_contended: AtomicBool,
@@ -72,6 +74,7 @@ impl Guarded {
         Self {
             holder: 0.into(),
             is_sending: false.into(),
+            visitor: 0.into(),
             attention: if must_fence { MUST_FENCE } else { 0 }.into(),
             is_shared,
             is_contended: false.into(),
@@ -127,7 +130,9 @@ impl Guarded {
             // SAFETY: the application held neither flag after the barrier, so it sees `VISITED`
             // before it next touches the state, and waits. A closed lane's flag is held for good.
             let state = unsafe { &mut *self.state.get() };
+            self.visitor.store(this_thread(), Relaxed);
             let result = work(state);
+            self.visitor.store(0, Relaxed);
             state.rouse_watcher();
             result
         });
@@ -145,6 +150,12 @@ impl Guarded {
 
     pub(super) fn is_held_by_caller(&self) -> bool {
         self.holder.load(Relaxed) == this_thread()
+    }
+
+    /// Whether the calling thread has the state, as the application or as a visitor.
+    pub(super) fn has_caller_inside(&self) -> bool {
+        !self.is_closed()
+            && (self.is_held_by_caller() || self.visitor.load(Relaxed) == this_thread())
     }
 
     pub(super) fn is_closed(&self) -> bool {

@@ -48,6 +48,8 @@ pub(super) struct Link {
     /// The bytes that have been read of a run that is still at the head of its ring.
     pub run_taken: usize,
     pub store: Store,
+    /// What the worker counts a lost link and its store for.
+    pub left_behind: usize,
     /// Whether the worker counts the store as full.
     pub is_full: bool,
     /// When a full store that blocks a receive will be reported, if nothing is taken from it meanwhile.
@@ -105,6 +107,7 @@ impl Link {
             with_core: 0,
             run_taken: 0,
             store: Store::default(),
+            left_behind: 0,
             stalls_at: Moment::NEVER,
             is_holding: false,
             inflow: Inflow::default(),
@@ -119,6 +122,12 @@ impl Link {
 
     pub fn is_dialling(&self) -> bool {
         matches!(self.life, Life::Dialling(_))
+    }
+
+    /// Whether what has been sent is lost only if the peer is. On a direct link that holds once the
+    /// peer has its end, which until then is with an engine that may be killed.
+    pub fn is_established(&self) -> bool {
+        !matches!(&self.life, Life::Direct(direct) if !direct.membership.0.has_its_end())
     }
 
     pub fn is_live(&self) -> bool {

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -221,8 +222,11 @@ impl Worker {
         let peer = link.peer.clone();
         peer.lose(cause.clone());
         link.life = Life::Lost;
-        link.replies.clear();
-        link.queues().into_iter().for_each(|queue| queue.clear());
+        link.replies = VecDeque::new();
+        link.queues()
+            .into_iter()
+            .for_each(|queue| *queue = VecDeque::new());
+        link.store.shrink();
         if let Some(way) = peer.way().filter(|way| !way.is_direct()) {
             self.by_route.remove(&way.route());
         }
@@ -239,6 +243,7 @@ impl Worker {
         }
         self.needs_wakeup = true;
         drop(peer);
+        self.count_if_departed(index);
         let link = self.link(index);
         match link.store.is_empty() {
             true => drop(self.remove_link(index)),

@@ -13,7 +13,7 @@ use crate::abi::clock::Moment;
 use crate::{Error, ErrorKind, Filter, Peer};
 
 /// How long a full store may block a receive, with nothing taken from it, before that fails.
-const STALL: Duration = Duration::from_millis(500);
+pub(super) const STALL: Duration = Duration::from_millis(500);
 
 impl Worker {
     /// The link and the position of the first stored message for a receive with this filter and
@@ -188,6 +188,7 @@ impl Worker {
 
     /// Has the sender held back, or let go, if its store has become full or has room again.
     fn note_fullness(&mut self, index: usize) {
+        self.count_if_departed(index);
         let link = self.link(index);
         let is_full = link.store.is_full();
         if std::mem::replace(&mut link.is_full, is_full) != is_full {
@@ -247,6 +248,6 @@ impl Worker {
             );
             return Some(Error::new(ErrorKind::StoreFull, why));
         }
-        None
+        peer.is_none().then(|| self.stall_for_departed())?
     }
 }

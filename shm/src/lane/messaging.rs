@@ -39,8 +39,8 @@ impl<M: ThreadMode> Lane<M> {
         }
     }
 
-    /// As [`Lane::try_send`], but `fill` builds the message where it will travel. It must write all
-    /// `len` bytes, which hold what earlier messages left, and be quick: later messages wait for it.
+    /// As [`Lane::try_send`], but `fill` builds the message where it will travel. It must be quick,
+    /// as later messages wait for it. Bytes that it skips hold zeros, or what this peer was sent before.
     #[inline]
     pub fn try_send_with(
         &self,
@@ -65,6 +65,10 @@ impl<M: ThreadMode> Lane<M> {
         });
         // Bound again so that it is dropped first: the reader must be woken to free its room.
         let slot = { slot };
+        if !way.is_direct() {
+            // The ring to the core has held what was meant for other peers.
+            slot.payload().fill(0);
+        }
         fill(slot.payload());
         std::mem::forget(refund);
         slot.publish(Label {

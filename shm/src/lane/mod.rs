@@ -10,6 +10,7 @@ mod admission;
 mod batches;
 mod checking;
 mod crossing;
+mod departed;
 mod direct;
 mod gate;
 mod guard;
@@ -64,7 +65,7 @@ use waiting::Sleepers;
 /// Posted work goes on while the application computes: the client's service thread turns a lane that
 /// has had no call for a millisecond.
 ///
-/// Dropping a lane abandons its operations; small messages that were accepted are still delivered.
+/// Dropping a lane abandons its operations; the sends that have completed are still delivered.
 pub struct Lane<M: ThreadMode = Single> {
     /// Unique in the process, so that another lane's peers are recognised.
     id: u32,

@@ -12,7 +12,8 @@ use super::crossing::Crossing;
 use super::gate::Marks;
 use super::receiving::Fetch;
 use crate::abi::clock::Moment;
-use crate::abi::memory::{Atomic, Direction, Ticket};
+use crate::abi::copier::Copier;
+use crate::abi::memory::{Atomic, Direction};
 use crate::abi::record::MAX_DEPTH;
 use crate::{Buffer, Error, OpId, Part, Peer, Piece, Region, Result, View};
 
@@ -52,7 +53,7 @@ pub(super) enum Stage {
     Withdrawing,
     /// A receive that takes fragments.
     Filling,
-    /// Partly done on staged memory.
+    /// Partly done by the lane itself.
     Staging,
     /// Done, but for its notification.
     Notifying,
@@ -95,7 +96,7 @@ pub(super) struct Payload {
     pub has_notice: bool,
     /// Whether the notification has gone to the core, and so drawn on the route's window.
     pub notice_is_sent: bool,
-    pub ticket: Ticket,
+    pub copier: Copier,
     pub crossing: Option<Box<Crossing>>,
     pub refusal: Option<Error>,
     pub fetch: Option<Fetch>,
@@ -146,7 +147,7 @@ impl Payloads {
         payload.contexts.clear();
         payload.cancelled = 0;
         (payload.has_notice, payload.notice_is_sent) = (false, false);
-        (payload.ticket, payload.crossing, payload.fetch) = (Ticket::default(), None, None);
+        (payload.copier, payload.crossing, payload.fetch) = Default::default();
         let bytes = payload.capacity();
         if bytes <= Self::SMALL {
             return drop(self.small.push(payload));

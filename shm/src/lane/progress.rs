@@ -15,6 +15,7 @@ use super::State;
 use super::guard::Guarded;
 use crate::abi::idle::{Idle, Pacer};
 use crate::abi::poller::Poller;
+use crate::backing::Backing;
 use crate::session::{Event, EventQueue};
 use crate::{Error, ErrorKind, Result};
 
@@ -99,6 +100,8 @@ pub(crate) struct Progress {
     /// The lanes that may have work on this client's regions: its own, and other clients' that have
     /// used one as a buffer.
     users: Mutex<Vec<LaneHandle>>,
+    /// The memory of regions whose last handle was dropped inside a lane.
+    discarded: Mutex<Vec<Arc<Backing>>>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -111,6 +114,7 @@ impl Progress {
             poller,
             newcomers: Mutex::default(),
             users: Mutex::default(),
+            discarded: Mutex::default(),
         }
     }
 
@@ -136,6 +140,25 @@ impl Progress {
         let mut users = lock(&self.users);
         users.retain(|user| !user.state.is_closed() && user.id != lane.id);
         users.push(lane.clone());
+    }
+
+    /// Whether this thread has the state of a lane that may hold this client's regions.
+    pub fn is_caller_in_a_lane(&self) -> bool {
+        lock(&self.users)
+            .iter()
+            .any(|user| user.state.has_caller_inside())
+    }
+
+    /// Has the service thread drop a region's memory.
+    pub fn discard(&self, backing: Arc<Backing>) {
+        lock(&self.discarded).push(backing);
+        self.poller.wake();
+    }
+
+    /// For the service thread, while it holds no lock.
+    pub fn drop_discarded(&self) {
+        let discarded = std::mem::take(&mut *lock(&self.discarded));
+        drop(discarded);
     }
 
     /// Lets go of the lanes that have closed.

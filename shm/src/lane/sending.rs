@@ -61,6 +61,10 @@ impl Worker {
     fn send_messages(&mut self, index: usize, way: &SendPath) -> bool {
         let mut moved = false;
         while let Some(&token) = self.link(index).sends.front() {
+            if self.table.at(token).stage == Stage::Notifying && !self.link(index).is_established()
+            {
+                break;
+            }
             let pending = self.table.get(token);
             let len = pending.message_len();
             if len > MAX_EAGER {

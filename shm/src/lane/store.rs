@@ -145,6 +145,15 @@ impl Store {
         self.messages.len()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Frees the room for messages that will never come.
+    pub fn shrink(&mut self) {
+        self.messages.shrink_to_fit();
+    }
+
     pub fn is_empty(&self) -> bool {
         self.messages.is_empty()
     }

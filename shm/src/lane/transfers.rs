@@ -42,6 +42,7 @@ impl Worker {
         let link = self.link(index);
         // Tokens rise in the order of the posts.
         link.with_core == 0
+            && (link.is_established() || link.peer.way().is_some_and(|it| it.ring().is_unused()))
             && link.offered.front().is_none_or(|&send| send > token)
             && link.sends.iter().all(|&send| send > token)
     }

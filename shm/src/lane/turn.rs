@@ -185,7 +185,7 @@ impl State {
 
     fn advance_busy(&mut self) -> bool {
         let mut moved = false;
-        self.worker.has_gpu_copies = false;
+        (self.worker.has_gpu_copies, self.worker.is_copying) = (false, false);
         // Links that stay busy join the list again, behind those that have yet to be visited.
         let visits = self.worker.busy.len();
         for position in 0..visits {
@@ -294,6 +294,8 @@ impl State {
             return;
         };
         self.read_to_end(index);
+        // A flush may have waited only for what the peer did just before it left.
+        self.worker.start_transfers(index);
         let how = if neighbour.said_goodbye() {
             "has detached"
         } else {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::departed::Departed;
 use super::link::Link;
 use super::pending::{Kind, Payloads, Pending, Receipt, Stage, Token, Weight};
 use super::progress::Activity;
@@ -18,6 +19,7 @@ use crate::abi::clock::Moment;
 use crate::abi::duplex::Outlet;
 
 use crate::abi::ring::{Burst, Class, Label};
+
 use crate::session::Context;
 use crate::{Completion, Error, Peer, Result, View, ViewMut};
 
@@ -55,7 +57,8 @@ pub(super) struct Worker {
     pub table: Table,
     pub payloads: Arc<Payloads>,
     pub receives: Receives,
-    /// How many of the links' stores are full.
+    pub departed: Departed,
+    /// How many of the links' stores are full, with `departed` as one more.
     pub full_stores: usize,
     /// The operations that wait for the GPU, and those that must stay behind them, in order.
     pub gated: Vec<Token>,
@@ -73,6 +76,8 @@ pub(super) struct Worker {
     pub room_with_core: usize,
     /// Whether a GPU may be copying for a direct link.
     pub has_gpu_copies: bool,
+    /// Whether this turn has left copying for the next.
+    pub is_copying: bool,
     /// Holds a part of a message on its way from a GPU to a ring.
     pub scratch: Vec<u8>,
 
@@ -107,6 +112,7 @@ impl Worker {
             table: Table::default(),
             payloads,
             receives: Receives::default(),
+            departed: Departed::default(),
             full_stores: 0,
             gated: Vec::new(),
             with_core: 0,
@@ -118,6 +124,7 @@ impl Worker {
             weight_with_core: Weight::default(),
             room_with_core: 0,
             has_gpu_copies: false,
+            is_copying: false,
             scratch: Vec::new(),
             completions: VecDeque::new(),
             private: Vec::new(),
@@ -225,8 +232,13 @@ impl Worker {
                 self.advance(index);
             }
             (_, Some(index), _) => {
-                self.link(index).transfers.push_back(token);
-                self.advance(index);
+                let is_copying = self.is_copying;
+                let link = self.link(index);
+                link.transfers.push_back(token);
+                // Otherwise each of many posts would copy a slice for the first.
+                if !(is_copying && link.is_busy && link.peer.is_direct()) {
+                    self.advance(index);
+                }
             }
             (_, None, _) => {
                 self.nops.push_back(token);

@@ -73,6 +73,9 @@ impl Context {
         state.regions.present_all(&channel);
         for (&lane, entry) in &state.lanes {
             channel.send(&Request::OpenLane { lane, id: entry.id }, Vec::new());
+            if let is_full @ true = entry.is_full {
+                channel.send(&Request::Full { lane, is_full }, Vec::new());
+            }
         }
         for contact in state.contacts.values() {
             channel.send(&contact.announcement(), Vec::new());
@@ -147,12 +150,10 @@ impl Context {
             }
             Reply::Refused { reason } => {
                 let was_accepted = state.engine.as_ref().is_some_and(|it| it.is_accepted);
-                let kind = if was_accepted {
-                    ErrorKind::EngineLost
-                } else {
-                    ErrorKind::Refused
-                };
-                state.lose_engine(Error::new(kind, reason));
+                state.lose_engine(match was_accepted {
+                    true => state.loss(&reason),
+                    false => refused(reason),
+                });
             }
             Reply::Lane { lane, refusal } => {
                 let Some(entry) = state.lanes.get_mut(&lane) else {
@@ -214,15 +215,24 @@ impl State {
                 .closed_at
                 .is_some_and(|at| engine.has_exited() || at.elapsed() >= EXIT)
         {
-            let why = "the engine died; this client attaches again when one is running";
-            self.lose_engine(Error::new(ErrorKind::EngineLost, why));
+            self.lose_engine(self.loss("the engine died"));
         }
+    }
+
+    /// The error for an engine that had accepted this client, with what happens next.
+    fn loss(&self, why: &str) -> Error {
+        let sequel = match self.has_daemon {
+            true => "this client attaches again when one is running",
+            false => "it was embedded, so only direct links carry on",
+        };
+        Error::new(ErrorKind::EngineLost, format!("{why}; {sequel}"))
     }
 
     fn lose_engine(&mut self, cause: Error) {
         if let Some(engine) = self.engine.take() {
             engine.channel.close();
-            if engine.is_accepted {
+            // An embedded engine is stopped by the application itself.
+            if engine.is_accepted && self.has_daemon {
                 tracing::warn!("{cause}");
             }
         }

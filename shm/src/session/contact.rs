@@ -113,6 +113,8 @@ impl Context {
                 return;
             }
         };
+        ledger.note_open();
+        outlet.wake();
         // The peer may have had the link for long, and have borrowed regions that have gone since.
         ledger.recall_all();
         channel.socket().nudge();

@@ -103,6 +103,8 @@ pub(crate) struct Context {
 #[derive(Default)]
 struct State {
     engine: Option<Attachment>,
+    /// Whether the engine is one that can have a successor.
+    has_daemon: bool,
     /// Why there is no engine, when there is none.
     absence: Option<Error>,
     /// The address that the engine last published.
@@ -122,6 +124,7 @@ struct LaneEntry {
     id: u64,
     events: Arc<EventQueue>,
     verdict: Option<Result<()>>,
+    is_full: bool,
 }
 
 impl State {
@@ -151,6 +154,7 @@ impl Session {
                 )
             }
         };
+        context.lock().has_daemon = daemon.is_some();
         context.greet(&mut context.lock(), socket)?;
         let served = Arc::clone(&context);
         let service = thread::Builder::new()
@@ -339,6 +343,7 @@ impl Context {
                 id,
                 events,
                 verdict,
+                is_full: false,
             },
         );
         state.tell_engine(&Request::OpenLane { lane, id });
@@ -352,6 +357,15 @@ impl Context {
             state.lanes.remove(&lane);
             state.engine.as_mut().map(|it| it.wakers.remove(&lane));
             state.tell_engine(&Request::CloseLane { lane });
+        }
+    }
+
+    /// Has the engine keep new peers from a lane, or let them in again.
+    pub fn report_fullness(&self, lane: u32, is_full: bool) {
+        let mut state = self.lock();
+        if let Some(entry) = state.lanes.get_mut(&lane) {
+            entry.is_full = is_full;
+            state.tell_engine(&Request::Full { lane, is_full });
         }
     }
 

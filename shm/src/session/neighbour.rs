@@ -355,6 +355,11 @@ impl Neighbour {
         };
     }
 
+    /// Whether the peer has been given its end of the link. When it is, it wakes the lane.
+    pub fn has_its_end(&self) -> bool {
+        self.ledger.is_open()
+    }
+
     /// Whether the peer closed the link itself, as opposed to dying.
     pub fn said_goodbye(&self) -> bool {
         self.said_goodbye.load(Acquire)

@@ -58,6 +58,7 @@ impl Context {
             drop(state);
             // Their owners' destructors are the application's code.
             drop(released);
+            self.progress.drop_discarded();
             self.changed.notify_all();
             timeout = timeout
                 .into_iter()
@@ -70,5 +71,7 @@ impl Context {
             contact.close();
         }
         self.forget_regions(&mut state);
+        drop(state);
+        self.progress.drop_discarded();
     }
 }

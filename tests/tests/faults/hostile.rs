@@ -2,12 +2,12 @@
 
 use corelane::abi::control::{Attach, Reply};
 use corelane::abi::fault::Fault;
-use corelane::abi::record::{self, READ, WRITE};
+use corelane::abi::record::{self, Offer, READ, WRITE};
 use corelane::abi::segment::Segment;
-use corelane::{ErrorKind, Filter, Op, Piece, RegionOptions, Rights};
+use corelane::{Client, ErrorKind, Filter, Message, Op, Piece, RegionOptions, Rights, View};
 use corelane_tests::daemon::Site;
 use corelane_tests::identity::identity;
-use corelane_tests::waiting::eventually;
+use corelane_tests::waiting::{PATIENCE, eventually};
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
@@ -124,6 +124,58 @@ fn rights_and_bounds_hold_against_a_client_that_bypasses_the_library() {
 }
 
 #[test]
+fn the_receiver_of_a_large_message_can_read_that_once_and_nothing_else() {
+    const LEN: usize = 20_000;
+    let local = Site::new().start();
+    let [near, far] = two_hosts("");
+    for (home, away) in [(&local, &local), (&near, &far)] {
+        let sender = client(away, "sender");
+        let source = sender.alloc(3 * LEN).unwrap();
+        source.bytes().fill(0x5e);
+        source.bytes().write(LEN, &[7; LEN]);
+        let mut rogue = Rogue::attach(home, identity("", "rogue"));
+        let (inbox, fd) = Segment::backed("inbox", 3 * LEN).unwrap();
+        rogue.caller.ask(&shared(1, 3 * LEN as u64), vec![fd]);
+        let route = rogue.route_to(&sender.address());
+        assert!(rogue.core.push(record::MESSAGE, route, 0, &[]));
+        let peer = sender.recv(Filter::any()).unwrap().peer;
+        sender
+            .post(Op::send_buffer(&peer, 0, source.slice(LEN, LEN)))
+            .unwrap();
+
+        let (label, bytes) = rogue.core.take();
+        let offer: Offer = View::from(&bytes).load().unwrap();
+        assert_eq!(label.kind, record::OFFER);
+        assert_eq!((offer.region.get(), offer.offset.get()), (1, 0));
+        let pull = [offer.token.get(), 1, 0, 0].map(u64::to_le_bytes).concat();
+        assert_eq!(rogue.work(record::PULL, route, &pull), Ok(()));
+        sender.wait(PATIENCE).unwrap().result.unwrap();
+        source.bytes().fill(0x5e);
+        assert_eq!(rogue.work(record::PULL, route, &pull), Err(Fault::BadKey));
+        assert!(
+            inbox.bytes().view().to_vec()[..3 * LEN] == [[7; LEN], [0; LEN], [0; LEN]].concat()
+        );
+    }
+}
+
+#[test]
+fn a_message_that_is_built_in_place_shows_nothing_that_another_peer_was_sent() {
+    let daemon = Site::new().start();
+    let me: Client = daemon.options().direct(false).attach().unwrap();
+    let (friend, stranger) = (client(&daemon, "friend"), client(&daemon, "stranger"));
+    let [to_friend, to_stranger] = ["friend", "stranger"].map(|name| me.peer(name).unwrap());
+    // More than a lap of the ring, in records so short that the reader leaves their bytes.
+    for _ in 0..10_000 {
+        me.send(&to_friend, 0, &[0x5e; 16]).unwrap();
+    }
+    eventually("room", || {
+        me.try_send_with(&to_stranger, 0, 1000, |_| ()).ok()
+    });
+    assert_eq!(stranger.recv(Filter::any()).unwrap().data, [0; 1000]);
+    drop(friend);
+}
+
+#[test]
 fn garbage_in_a_submission_ring_detaches_only_its_writer() {
     let daemon = Site::new().start();
     let (_target, me) = (actor(&daemon, "target", "engine"), client(&daemon, "me"));
@@ -180,21 +232,26 @@ fn a_sender_that_ignores_its_window_is_detached() {
     let receiver = client(&daemon, "receiver");
     let mut rogue = Rogue::attach(&daemon, identity("", "rogue"));
     let route = rogue.route_to("receiver");
-    for tag in 0..20 {
-        eventually("room", || {
+    assert!(rogue.core.push(record::MESSAGE, route, 0, &[]));
+    // While the receiver is in this call, nothing gives credit.
+    let flood = |message: Message<'_>| {
+        for tag in 0..20 {
+            eventually("room", || {
+                rogue
+                    .core
+                    .push(record::MESSAGE, route, tag, &[0; 16_000])
+                    .then_some(())
+            });
+        }
+        assert!(
             rogue
-                .core
-                .push(record::MESSAGE, route, tag, &[0; 16_000])
-                .then_some(())
-        });
-    }
-    assert!(
-        rogue
-            .fate()
-            .contains("sent more than its peer has room for")
-    );
-    let peer = receiver.recv(Filter::any()).unwrap().peer;
-    let (count, error) = (1..)
+                .fate()
+                .contains("sent more than its peer has room for")
+        );
+        message.peer.clone()
+    };
+    let peer = receiver.recv_with(Filter::any(), flood).unwrap();
+    let (count, error) = (0..)
         .find_map(|count| Some((count, receiver.recv(Filter::any().from(&peer)).err()?)))
         .unwrap();
     assert_eq!((count, error.kind()), (16, ErrorKind::PeerLost));

@@ -3,9 +3,12 @@
 
 use std::fs;
 use std::process::Command;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use corelane::{Client, ErrorKind, Filter, Key, Op, Peer, Region, RegionOptions};
+use corelane::{
+    Client, ErrorKind, Filter, Key, Message, Multi, Op, Peer, Piece, Region, RegionOptions,
+};
 use corelane_tests::actor::{ECHO, READ, REGION_LEN, SCRIBBLE};
 use corelane_tests::daemon::{Daemon, Site};
 use corelane_tests::process::{Process, Signal, run};
@@ -195,18 +198,54 @@ fn a_writer_that_is_paused_in_mid_stream_never_writes_deregistered_memory() {
 #[test]
 fn foreign_memory_is_freed_after_a_detach_however_late_the_engine_lets_go() {
     let daemon = Site::new().start();
-    let (me, token) = (client(&daemon, "me"), std::sync::Arc::new(()));
+    let (me, token) = (client(&daemon, "me"), Arc::new(()));
     let mut bytes = vec![0; 8];
     let (start, owner) = (bytes.as_mut_ptr(), (bytes, token.clone()));
     // SAFETY: the vector is the owner, and is not otherwise used.
     let region = unsafe { me.register_raw(start, 8, owner, &RegionOptions::new()) }.unwrap();
     daemon.process.pause();
     drop((region, me));
-    assert_eq!(std::sync::Arc::strong_count(&token), 2);
+    assert_eq!(Arc::strong_count(&token), 2);
     daemon.process.signal(Signal::CONT);
     eventually("the memory to be freed", || {
-        (std::sync::Arc::strong_count(&token) == 1).then_some(())
+        (Arc::strong_count(&token) == 1).then_some(())
     });
+}
+
+#[test]
+fn the_owner_of_memory_that_an_operation_held_last_may_call_the_lane() {
+    struct Owner(
+        Arc<Client<Multi>>,
+        mpsc::Sender<()>,
+        #[expect(dead_code)] Vec<u8>,
+    );
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            self.0.run(Op::nop()).unwrap();
+            self.1.send(()).unwrap();
+        }
+    }
+    let daemon = Site::new().start();
+    let me = Arc::new(daemon.options().attach::<Multi>().unwrap());
+    let (myself, remote) = (me.peer(&me.address()).unwrap(), me.alloc(8).unwrap());
+    let ((dropped, drops), mut bytes) = (mpsc::channel(), vec![0; 8]);
+    let (start, owner) = (bytes.as_mut_ptr(), Owner(Arc::clone(&me), dropped, bytes));
+    // SAFETY: the vector is in the owner, and is not otherwise used.
+    let local = unsafe { me.register_raw(start, 8, owner, &RegionOptions::new()) }.unwrap();
+    me.send(&myself, 0, b"").unwrap();
+    me.run(Op::flush(&myself)).unwrap();
+    daemon.process.pause();
+    let piece = Piece { len: 8, ..WHOLE };
+    me.post(Op::write(&myself, &local, &remote.key(), piece))
+        .unwrap();
+    // The lane is in use until the region has gone, so only then does it see the write's end.
+    let deregister = |_: Message<'_>| {
+        daemon.process.signal(Signal::CONT);
+        local.deregister().unwrap();
+        drop(local);
+    };
+    me.recv_with(Filter::any(), deregister).unwrap();
+    drops.recv_timeout(PATIENCE).unwrap();
 }
 
 #[test]

@@ -7,11 +7,12 @@ use std::time::Duration;
 use corelane::{Client, Error, ErrorKind, Filter, Op, Piece, RegionOptions, Single};
 use corelane_tests::actor::REGION_LEN;
 use corelane_tests::daemon::Site;
-use corelane_tests::process::Process;
+use corelane_tests::process::{Process, Signal};
 use corelane_tests::waiting::{PATIENCE, eventually};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::cast::*;
+use crate::vouching::on_each_path;
 
 #[track_caller]
 fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Error>, fragment: &str) {
@@ -229,6 +230,69 @@ fn messages_that_nobody_asks_for_hold_their_sender_back() {
         assert_eq!(error.kind(), ErrorKind::StoreFull, "{error}");
         (0..sent).for_each(|_| drop(receiver.recv(Filter::tag(0)).unwrap()));
     }
+}
+
+/// Attaches a sender that leaves 192 kB with `receiver`, or else gives why it was kept waiting.
+fn leave_messages(attach: &dyn Fn() -> Client, receiver: &str, is_flushed: bool) -> Option<Error> {
+    let sender = attach();
+    let peer = sender.peer(receiver).unwrap();
+    loop {
+        match sender.run(Op::flush(&peer).timeout(Duration::from_millis(200))) {
+            Err(error) if error.to_string().contains("no new peers") => return Some(error),
+            // A paused receiver's core gives no receipt, but the route is there.
+            _ if peer.transport().is_some() => break,
+            _ => {}
+        }
+    }
+    (0..12).for_each(|_| sender.send(&peer, 0, &[7; 16_000]).unwrap());
+    let last = if is_flushed {
+        Op::flush(&peer)
+    } else {
+        Op::nop()
+    };
+    sender.run(last).map(|_| None).unwrap()
+}
+
+/// How many senders came and went before one was kept waiting.
+fn fill_with_departed(attach: &dyn Fn() -> Client, receiver: &str, is_flushed: bool) -> usize {
+    let count = (0..600).position(|_| leave_messages(attach, receiver, is_flushed).is_some());
+    let count = count.expect("senders are never held back");
+    assert!(count * 200_000 >= 64 << 20, "held back after {count}");
+    count
+}
+
+#[test]
+fn messages_of_departed_peers_hold_new_peers_back_and_none_is_dropped() {
+    let check = |near: &dyn Fn() -> Client, far: &dyn Fn() -> Client| {
+        let receiver = far();
+        let count = fill_with_departed(near, &receiver.address(), true);
+        let error = receiver.recv(Filter::tag(1)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::StoreFull, "{error}");
+
+        let (named, other) = (near(), near());
+        for sender in [&named, &other] {
+            let peer = sender.peer(&receiver.address()).unwrap();
+            sender.post(Op::send(&peer, 1, b"")).unwrap();
+        }
+        let peer = receiver.peer(&named.address()).unwrap();
+        receiver.recv(Filter::tag(1).from(&peer)).unwrap();
+        (0..12 * count).for_each(|_| receiver.recv_with(Filter::tag(0), |_| ()).unwrap());
+        receiver.recv(Filter::tag(1)).unwrap();
+    };
+    on_each_path(check);
+}
+
+#[test]
+fn messages_that_a_core_holds_for_a_paused_client_hold_new_peers_back() {
+    let daemon = Site::new().start();
+    let receiver = actor(&daemon, "receiver", "engine");
+    let first = client(&daemon, "first");
+    echo(&first, &first.peer("receiver").unwrap());
+    receiver.pause();
+    fill_with_departed(&|| client(&daemon, ""), "receiver", false);
+    receiver.signal(Signal::CONT);
+    let me = client(&daemon, "me");
+    echo(&me, &me.peer("receiver").unwrap());
 }
 
 #[test]

@@ -278,3 +278,14 @@ fn a_death_makes_the_descriptor_readable() {
         ErrorKind::PeerLost
     );
 }
+
+#[test]
+fn a_client_of_an_embedded_engine_is_promised_no_successor() {
+    corelane_tests::alone::alone(|| {
+        let engine = corelane_engine::Engine::embedded(&Default::default()).unwrap();
+        let me: corelane::Client = engine.attach(&corelane::Options::new()).unwrap();
+        drop(engine);
+        let error = eventually("the engine's loss", || me.run(Op::nop()).err());
+        assert!(!error.to_string().contains("attaches again"), "{error}");
+    });
+}

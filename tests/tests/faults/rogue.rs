@@ -180,7 +180,7 @@ impl Rogue {
         )
     }
 
-    fn work(&mut self, kind: u8, route: u32, payload: &[u8]) -> Result<(), Fault> {
+    pub fn work(&mut self, kind: u8, route: u32, payload: &[u8]) -> Result<(), Fault> {
         assert!(self.core.push(kind, route, 1, payload));
         match self.core.take() {
             (

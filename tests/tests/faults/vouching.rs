@@ -83,6 +83,32 @@ fn a_flush_waits_while_a_paused_receiver_has_no_room() {
     flush(1, PATIENCE).unwrap();
 }
 
+/// Until then its end is with the engine, and would die with that.
+#[test]
+fn nothing_is_vouched_for_before_the_peer_has_its_end_of_a_direct_link() {
+    let daemon = Site::new().start();
+    let (owner, scout) = (actor(&daemon, "owner", "direct"), client(&daemon, "scout"));
+    let [key, _] = keys(&scout, &scout.peer("owner").unwrap());
+    owner.pause();
+    let [sender, notifier] = [(); 2].map(|()| client(&daemon, ""));
+    let [to_send, to_notify] = [&sender, &notifier].map(|it| it.peer("owner").unwrap());
+    sender.run(Op::flush(&to_send)).unwrap();
+    sender.send(&to_send, ECHO, b"").unwrap();
+    sender.post(Op::flush(&to_send)).unwrap();
+    let local = notifier.alloc(8).unwrap();
+    let read = || Op::read(&to_notify, &local, &key, NOTHING);
+    notifier.run(read()).unwrap();
+    notifier.post(read().notify(ECHO, b"")).unwrap();
+    for client in [&sender, &notifier] {
+        assert!(client.wait(Duration::from_millis(20)).is_none());
+    }
+    owner.signal(Signal::CONT);
+    for client in [&sender, &notifier] {
+        client.wait(PATIENCE).unwrap().result.unwrap();
+        client.recv(Filter::tag(ECHO)).unwrap();
+    }
+}
+
 #[test]
 fn a_stopping_engine_lets_transfers_and_large_messages_towards_it_finish() {
     const LEN: usize = 16 << 20;
@@ -169,6 +195,59 @@ fn posted_work_goes_on_while_neither_application_calls() {
             (0..3).for_each(|_| client.wait(PATIENCE).unwrap().result.unwrap());
         }
     });
+}
+
+#[test]
+fn a_long_copy_on_a_direct_link_outlasts_its_post_and_needs_no_other_call() {
+    const LEN: usize = 32 << 20;
+    let daemon = Site::new().start();
+    let (me, owner) = (client(&daemon, "me"), client(&daemon, "owner"));
+    let (peer, local) = (me.peer("owner").unwrap(), me.alloc(LEN).unwrap());
+    let bytes = (1..=251).collect::<Vec<u8>>().repeat(LEN / 251 + 1);
+    let whole = [Piece {
+        len: LEN as u64,
+        ..NOTHING
+    }];
+    let page = |number: u64| Piece {
+        local: number << 12,
+        remote: number << 12,
+        len: 1 << 12,
+    };
+    let pages: Vec<_> = (0..LEN as u64 >> 12).map(page).collect();
+    for remote in [owner.alloc(LEN), owner.register(vec![0; LEN])].map(Result::unwrap) {
+        let key = remote.key();
+        me.run(Op::read(&peer, &local, &key, NOTHING)).unwrap();
+        for (is_read, pieces) in [
+            (true, &whole[..]),
+            (true, &pages),
+            (false, &whole),
+            (false, &pages),
+        ] {
+            let (source, sink) = if is_read {
+                (&remote, &local)
+            } else {
+                (&local, &remote)
+            };
+            source.bytes().write(0, &bytes[..LEN]);
+            let has_ended = || sink.word(LEN - 8).unwrap().load(SeqCst) != 0;
+            // The service thread finishes it first only if this one loses its CPU for long.
+            let is_outlasted = |_| {
+                sink.bytes().fill(0);
+                let copy = if is_read {
+                    Op::read_pages
+                } else {
+                    Op::write_pages
+                };
+                me.post(copy(&peer, &local, &key, pieces)).unwrap();
+                let is_outlasted = !has_ended();
+                eventually("the copy's end", || has_ended().then_some(()));
+                me.wait(PATIENCE).unwrap().result.unwrap();
+                assert!(sink.bytes().view().to_vec() == bytes[..LEN]);
+                is_outlasted
+            };
+            assert!((0..20).any(is_outlasted));
+        }
+    }
 }
 
 /// The pauses hand the lanes to and from their service threads, while sends use the same rings.
