@@ -9,7 +9,7 @@ run: build
 	"$(TARGET)/release/corelane-bench" tour
 
 # Corelane beside its peers, which it installs first. ARGS goes to `corelane-bench compare`.
-compare: build
+compare: build fabric
 	@bench/peers/install
 	"$(TARGET)/release/corelane-bench" compare $(ARGS)
 

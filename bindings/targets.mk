@@ -9,7 +9,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # A Python with PyTorch and transformers. By default one is made in the target folder.
 MODEL_PYTHON ?= $(MODEL_ENV)/bin/python
 
-.PHONY: c-library install-c wheel test-wheel bench-python split-example model-example nixl nixl-wheel test-nixl bench-nixl
+.PHONY: c-library install-c fabric test-fabric wheel test-wheel bench-python split-example model-example nixl nixl-wheel test-nixl bench-nixl
 
 c-library:
 	@.ci/setup rust rdma
@@ -17,6 +17,16 @@ c-library:
 
 install-c: c-library
 	bindings/c/install "$(PREFIX)" "$(TARGET)/release"
+
+fabric:
+	@.ci/setup rust rdma
+	cargo build --release -p corelane-fabric
+	bindings/fabric/install "$(TARGET)/fabric"
+
+# fabtests and mpi4py's tests, which it downloads. ARGS goes to bindings/fabric/suites/run.py.
+test-fabric: fabric build
+	bindings/fabric/suites/install
+	python3 bindings/fabric/suites/run.py $(ARGS)
 
 wheel:
 	@.ci/setup rust rdma

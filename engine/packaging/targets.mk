@@ -6,15 +6,15 @@ PREFIX ?= /usr/local
 .PHONY: install deb test-packages check-aarch64
 
 # Under sudo nothing is built, because root has no toolchain and would own the results.
-install: $(if $(SUDO_USER),,build c-library)
+install: $(if $(SUDO_USER),,build c-library fabric)
 	engine/packaging/install "$(PREFIX)"
 
-deb: build c-library
+deb: build c-library fabric
 	@.ci/setup debian
 	@engine/packaging/debian/build
 
-test-packages: build c-library
-	@.ci/setup debian systemd
+test-packages: build c-library fabric
+	@.ci/setup debian systemd fabric
 	engine/packaging/check
 
 # rdma-sys reads the host's verbs headers, which are the same on every architecture.

@@ -91,6 +91,12 @@ impl Engine {
         options.attach_embedded(theirs, self.inline_core.clone())
     }
 
+    /// The core of an inline engine, which any thread may turn.
+    #[doc(hidden)]
+    pub fn inline_core(&self) -> Option<Arc<dyn InlineCore>> {
+        self.inline_core.clone()
+    }
+
     /// The attach socket of a daemon.
     pub fn socket(&self) -> Option<&Path> {
         self.socket.as_deref()

@@ -38,6 +38,8 @@ pub struct Options {
     pub(crate) idle: Idle,
     pub(crate) timeout: Duration,
     pub(crate) depth: usize,
+    pub(crate) store: usize,
+    pub(crate) absence: Duration,
 }
 
 impl Default for Options {
@@ -51,6 +53,8 @@ impl Default for Options {
             idle: Idle::default(),
             timeout: Duration::from_secs(30),
             depth: 1024,
+            store: 1 << 20,
+            absence: Duration::MAX,
         }
     }
 }
@@ -111,6 +115,20 @@ impl Options {
     /// Attaching fails unless it is from 1 to 65,536.
     pub fn depth(mut self, depth: usize) -> Self {
         self.depth = depth;
+        self
+    }
+
+    /// How many bytes of one peer's unmatched messages a lane keeps before it holds that peer back;
+    /// 1 MiB by default, which is also the least.
+    pub fn store(mut self, bytes: usize) -> Self {
+        self.store = bytes.max(Self::default().store);
+        self
+    }
+
+    /// How long a peer that has not appeared is looked for. After that its work fails with
+    /// [`Unreachable`](crate::ErrorKind::Unreachable), even if it has no deadline. By default there is no limit.
+    pub fn absence(mut self, limit: Duration) -> Self {
+        self.absence = limit;
         self
     }
 

@@ -52,6 +52,12 @@ pub fn c_library() -> &'static Path {
     })
 }
 
+/// The libfabric provider.
+pub fn fabric_provider() -> &'static Path {
+    static PATH: OnceLock<PathBuf> = OnceLock::new();
+    PATH.get_or_init(|| build_library("corelane-fabric"))
+}
+
 /// The Python package's native module.
 pub fn python_module() -> &'static Path {
     static PATH: OnceLock<PathBuf> = OnceLock::new();

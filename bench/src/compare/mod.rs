@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod mpi;
 mod peers;
 mod plan;
 mod plot;

@@ -92,6 +92,13 @@ impl Peers {
                 )
             })
         };
+        let open_mpi = || {
+            let mut mpirun = Command::new(self.installed("mpi/bin/mpirun")?);
+            Child::start("mpirun", mpirun.arg("--version"))
+                .ok()?
+                .after(") ")
+                .ok()
+        };
         let iceoryx2 = || self.iceoryx2_program().map(|_| ICEORYX2_VERSION.into());
         let versions = [
             ("UCX", ucx()),
@@ -103,6 +110,7 @@ impl Peers {
                 self.installed("torch/bin/python")
                     .map(|_| TORCH_VERSION.into()),
             ),
+            ("Open MPI", open_mpi()),
         ];
         let found = |(name, version): (_, Option<_>)| Some((name, version?));
         versions.into_iter().filter_map(found).collect()

@@ -1,5 +1,6 @@
 //! The rows of the comparison: what is set against what, and the target for each ratio.
 
+use super::mpi::{Mpi, Pml};
 use super::peers::NixlWay;
 use super::probe::Probe;
 use super::python;
@@ -35,6 +36,8 @@ const MODEL: &str = "**`rc_mlx5` on the timed NIC model**, at 400 Gb/s with the 
 const COUNTED: &str = "**Instructions an operation.** Those of `rc_mlx5` are on the NIC model, \
                        less the model's own: a CPU's cost, not a hardware speed.";
 const PYTHON: &str = "**From Python**, with embedded engines and the application's own memory";
+const MPI: &str = "**One MPI program under Open MPI**, with two ranks, on the libfabric provider. `tcp` \
+                   is on loopback, in plain.";
 const GROWTH: &str = "**Sharing a core, and growth**";
 
 const fn group(name: &'static str, section: &'static str, rows: fn() -> Vec<Comparison>) -> Group {
@@ -74,6 +77,8 @@ pub const GROUPS: &[Group] = &[
     once(group("tcp-trips", DISTANT, tcp_trips)),
     group("layers", PYTHON, python::layers),
     group("weights", PYTHON, python::weights),
+    group("mpi", MPI, mpi_shm),
+    group("mpi-tcp", MPI, mpi_tcp),
     group("sharing", GROWTH, sharing),
     group("growth", GROWTH, growth),
 ];
@@ -280,6 +285,54 @@ fn staged() -> Vec<Comparison> {
             .against([Probe::Memcpy(read)])
             .target(AtLeast(0.5)),
     ]
+}
+
+fn mpi(transport: Transport, rate: f64) -> Vec<Comparison> {
+    let row = |(name, metric, work, size, target)| {
+        let probe = |pml| {
+            Probe::Mpi(Mpi {
+                pml,
+                transport,
+                work,
+                size,
+            })
+        };
+        Comparison::new(
+            format!("`{transport}`, {name}"),
+            metric,
+            probe(Pml::Corelane),
+        )
+        .against([Pml::Ucx, Pml::Ob1].map(probe))
+        .target(target)
+    };
+    let rows = [
+        ("8 B one way, p50", P50, "latency", 8, AtMost(1.0)),
+        ("8 B rate, windows of 64", Rate, "stream", 8, AtLeast(rate)),
+        (
+            "messages of 1 MiB",
+            Bandwidth,
+            "stream",
+            1 << 20,
+            AtLeast(1.0),
+        ),
+        ("all-reduce of 8 B, p50", P50, "allreduce", 8, AtMost(1.0)),
+        (
+            "all-reduce of 16 MiB, p50",
+            P50,
+            "allreduce",
+            16 << 20,
+            AtMost(1.0),
+        ),
+    ];
+    rows.map(row).into()
+}
+
+fn mpi_shm() -> Vec<Comparison> {
+    mpi(Shm, 1.5)
+}
+
+fn mpi_tcp() -> Vec<Comparison> {
+    mpi(Tcp, 10.0)
 }
 
 fn wake() -> Vec<Comparison> {

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
+use super::mpi::Mpi;
 use super::peers::{NixlWay, Peers};
 use super::posting;
 use super::python::Job;
@@ -41,6 +42,7 @@ pub enum Probe {
     },
     Iceoryx2,
     Python(Job),
+    Mpi(Mpi),
     /// The instructions of a post on the NIC model, by this line of the `posting` benchmark.
     Posting(&'static str),
     Nixl {
@@ -78,6 +80,7 @@ impl Probe {
             Self::UcxPages { endpoints: 1, .. } => "UCX, 1 endpoint".into(),
             Self::UcxPages { endpoints, .. } => format!("UCX, {endpoints} endpoints"),
             Self::Iceoryx2 => "iceoryx2".into(),
+            Self::Mpi(mpi) => mpi.name().into(),
             Self::Nixl { way, .. } => match way {
                 NixlWay::Polling => "NIXL, polling".into(),
                 NixlWay::ProgressThread => "NIXL, progress thread".into(),
@@ -134,6 +137,7 @@ impl Probe {
             Self::Posting(line) => posting::count(line)?,
             Self::Python(job) => job.run(peers, cpus, seconds)?,
             Self::Iceoryx2 => peers.iceoryx2(cpus, seconds)?,
+            Self::Mpi(mpi) => mpi.run(peers, cpus, seconds)?,
             Self::Nixl {
                 transport,
                 case,

@@ -158,6 +158,7 @@ impl corelane_options {
                 .map_while(setting)
                 .map(split)
                 .collect::<Result<_, _>>()?,
+            inline: None,
         })
     }
 }

@@ -43,6 +43,8 @@ pub struct Request {
     pub config_file: Option<PathBuf>,
     /// Keys and values that override that file and the environment.
     pub settings: Vec<(String, String)>,
+    /// Makes an embedded engine inline, with these further settings. They do not ask for one.
+    pub inline: Option<Vec<(String, String)>>,
 }
 
 impl Request {
@@ -80,7 +82,12 @@ impl Request {
                 return Ok(AnyLane::new(typed(Owner::Client(client)), None));
             }
         }
-        let engine = Embedded::share(self.config_file.as_deref(), &self.settings)?;
+        let settings = [&self.settings, self.inline.as_deref().unwrap_or_default()].concat();
+        let engine = Embedded::share(
+            self.config_file.as_deref(),
+            &settings,
+            self.inline.is_some(),
+        )?;
         let client = engine.attach(&self.options)?;
         Ok(AnyLane::new(typed(Owner::Client(client)), Some(engine)))
     }
@@ -123,7 +130,7 @@ fn find_daemon<M: ThreadMode>(options: &Options) -> corelane::Result<Option<Clie
 }
 
 /// Does what a Rust application would do in its `main`.
-fn prepare_process() {
+pub fn prepare_process() {
     static PREPARED: Once = Once::new();
     PREPARED.call_once(|| {
         corelane_gpu::enable();

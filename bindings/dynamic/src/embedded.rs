@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::{hint, process};
 
 use corelane::abi::fork::Birthplace;
+use corelane::abi::inline::InlineCore;
 use corelane::{Client, Error, ErrorKind, Options, ThreadMode};
 use corelane_engine::{Config, Engine};
 
@@ -17,6 +18,7 @@ pub(crate) struct Embedded {
     /// `None` once the process is exiting.
     engine: Mutex<Option<Engine>>,
     config: Config,
+    pub inline_core: Option<Arc<dyn InlineCore>>,
     birthplace: Birthplace,
 }
 
@@ -47,7 +49,11 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Embedded {
-    pub fn share(file: Option<&Path>, settings: &[(String, String)]) -> Result<Arc<Self>, Failure> {
+    pub fn share(
+        file: Option<&Path>,
+        settings: &[(String, String)],
+        is_inline: bool,
+    ) -> Result<Arc<Self>, Failure> {
         // A static link keeps only what is referred to.
         hint::black_box(&AT_EXIT);
         let (config, warnings) = Config::load_overridden(file, settings)
@@ -55,18 +61,28 @@ impl Embedded {
         let mut running = lock(&RUNNING);
         USER.store(process::id(), Relaxed);
         running.retain(|engine| engine.strong_count() > 0);
-        let fits = |it: &Arc<Self>| it.config == config && !it.birthplace.is_forked();
+        let fits = |it: &Arc<Self>| {
+            it.config == config
+                && it.inline_core.is_some() == is_inline
+                && !it.birthplace.is_forked()
+        };
         if let Some(engine) = running.iter().filter_map(Weak::upgrade).find(fits) {
             return Ok(engine);
         }
         for warning in warnings {
             tracing::warn!("{warning}");
         }
-        let engine = Engine::embedded(&config).map_err(|error| match error.is_bad_config() {
+        let start = if is_inline {
+            Engine::inline
+        } else {
+            Engine::embedded
+        };
+        let engine = start(&config).map_err(|error| match error.is_bad_config() {
             true => Failure::Config(error.to_string()),
             false => Error::new(ErrorKind::System, error.to_string()).into(),
         })?;
         let engine = Arc::new(Self {
+            inline_core: engine.inline_core(),
             engine: Mutex::new(Some(engine)),
             config,
             birthplace: Birthplace::here(),

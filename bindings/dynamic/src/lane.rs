@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use corelane::abi::fork::Birthplace;
+use corelane::abi::inline::InlineCore;
 use corelane::{
     Client, ErrorKind, Lane, Multi, Options, Serialized, Single, ThreadLevel, ThreadMode,
 };
@@ -125,6 +126,11 @@ impl AnyLane {
     /// Whether the engine is in this process.
     pub fn is_embedded(&self) -> bool {
         self.engine.is_some()
+    }
+
+    /// The engine's core, if that is inline.
+    pub fn inline_core(&self) -> Option<Arc<dyn InlineCore>> {
+        self.engine.as_ref()?.inline_core.clone()
     }
 
     /// Whether this process is a forked child of the lane's.

@@ -1,5 +1,5 @@
 //! Clients whose engine and thread mode are chosen at run time: what the C and Python bindings
-//! have in common.
+//! and the libfabric provider have in common.
 //!
 //! This crate is internal to Corelane, and not a stable interface. Rust programs use the `corelane`
 //! crate, whose types check the mode.
@@ -8,7 +8,7 @@ mod attach;
 mod embedded;
 mod lane;
 
-pub use attach::{EngineChoice, Request};
+pub use attach::{EngineChoice, Request, prepare_process};
 pub use lane::{AnyLane, Owner, Turn, Typed};
 
 /// Why a binding's call failed.

@@ -124,6 +124,7 @@ pub fn attach<'py>(
             .flatten()
             .map(setting)
             .collect::<PyResult<_>>()?,
+        inline: None,
     };
     let lane = py
         .detach(|| request.attach(|| thread_mode.level()))

@@ -76,6 +76,8 @@ pub(super) struct Dialling {
     pub pause: Duration,
     /// What the engine last answered.
     pub reason: String,
+    /// When a peer that is still absent is given up.
+    pub ends: Moment,
 }
 
 /// A route's incoming packets, in ring units.
@@ -87,13 +89,14 @@ pub(super) struct Inflow {
 }
 
 impl Link {
-    pub fn new(peer: Peer) -> Self {
+    pub fn new(peer: Peer, store: usize) -> Self {
         Self {
             peer,
             life: Life::Dialling(Dialling {
                 next: Moment::now(),
                 pause: Duration::ZERO,
                 reason: String::new(),
+                ends: Moment::NEVER,
             }),
             addresses: Vec::new(),
             id: 0,
@@ -106,7 +109,7 @@ impl Link {
             pulls: VecDeque::new(),
             with_core: 0,
             run_taken: 0,
-            store: Store::default(),
+            store: Store::new(store),
             left_behind: 0,
             stalls_at: Moment::NEVER,
             is_holding: false,

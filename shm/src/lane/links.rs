@@ -37,7 +37,7 @@ impl Worker {
     fn add_link(&mut self, address: &Address) -> usize {
         let index = self.vacancy();
         let peer = Peer::new(self.lane_id, index, address.to_string());
-        self.links[index] = Some(Box::new(Link::new(peer)));
+        self.links[index] = Some(Box::new(Link::new(peer, self.context.store)));
         self.bind(address, index);
         index
     }
@@ -60,7 +60,7 @@ impl Worker {
             peer.move_to(index);
             self.links[index] = Some(Box::new(Link {
                 life: Life::Lost,
-                ..Link::new(peer.clone())
+                ..Link::new(peer.clone(), self.context.store)
             }));
             index
         })
@@ -105,8 +105,11 @@ impl Worker {
         let Some(&index) = self.by_address.get(address) else {
             return;
         };
+        let ends = Moment::after(self.context.absence);
         match &mut self.link(index).life {
-            Life::Dialling(dialling) if retry => dialling.reason = reason,
+            Life::Dialling(dialling) if retry && Moment::now() < dialling.ends => {
+                (dialling.reason, dialling.ends) = (reason, dialling.ends.min(ends));
+            }
             Life::Dialling(_) => self.lose(index, Error::new(ErrorKind::Unreachable, reason)),
             _ => {}
         }

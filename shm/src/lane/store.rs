@@ -8,8 +8,8 @@ use crate::View;
 use crate::abi::record::{MESSAGE_GROWTH, Offer};
 use crate::abi::ring::UNIT;
 
-/// Above this many bytes the sender is held back, until half are gone.
-const FULL: usize = 1 << 20;
+/// How far a correct sender can go past the limit with what it already had room for.
+const OVERRUN: usize = 7 << 20;
 const SMALL: usize = 46;
 /// An emptied store keeps room for so many messages.
 const KEPT: usize = 1024;
@@ -89,13 +89,22 @@ pub(super) struct Store {
     /// In the order of their numbers.
     messages: VecDeque<Stored>,
     bytes: usize,
+    /// Above this many bytes the sender is held back, until half are gone.
+    limit: usize,
     is_full: bool,
 }
 
 impl Store {
+    pub fn new(limit: usize) -> Self {
+        Self {
+            limit,
+            ..Self::default()
+        }
+    }
+
     pub fn insert(&mut self, message: Stored) {
         self.bytes += message.cost();
-        self.is_full |= self.bytes > FULL;
+        self.is_full |= self.bytes > self.limit;
         let is_earlier = |other: &Stored| other.header.number < message.header.number;
         match self.messages.back().is_none_or(is_earlier) {
             true => self.messages.push_back(message),
@@ -134,7 +143,7 @@ impl Store {
             .remove(position)
             .expect("the position was just found");
         self.bytes -= message.cost();
-        self.is_full &= self.bytes > FULL / 2;
+        self.is_full &= self.bytes > self.limit / 2;
         if self.messages.is_empty() {
             self.messages.shrink_to(KEPT);
         }
@@ -165,6 +174,7 @@ impl Store {
     /// Whether the sender has gone on long after it was held back, as no correct one can. The
     /// shortest messages take ten times as much room here as on their way.
     pub fn is_overrun(&self, can_grow: bool) -> bool {
-        self.bytes > 8 * FULL + usize::from(can_grow) * 10 * MESSAGE_GROWTH as usize * UNIT
+        self.bytes.saturating_sub(self.limit)
+            > OVERRUN + usize::from(can_grow) * 10 * MESSAGE_GROWTH as usize * UNIT
     }
 }

@@ -95,6 +95,9 @@ pub(crate) struct Context {
     _cookie: Box<u128>,
     table: Table,
     pub patience: Duration,
+    /// As in the options.
+    pub store: usize,
+    pub absence: Duration,
     pub birthplace: Birthplace,
     pub progress: Progress,
     pub gpus: gpus::Gpus,
@@ -258,6 +261,8 @@ impl Context {
             _cookie: cookie,
             table,
             patience: options.timeout.max(PATIENCE),
+            store: options.store,
+            absence: options.absence,
             birthplace: Birthplace::here(),
         })
     }

@@ -1,6 +1,7 @@
-//! The C library, the Python package and the NIXL plugin, as their users meet them.
+//! The C library, the Python package, the NIXL plugin and the libfabric provider, as their users meet them.
 
 mod c;
+mod fabric;
 mod guide;
 mod nixl;
 mod python;

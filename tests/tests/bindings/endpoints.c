@@ -1,0 +1,273 @@
+// What the libfabric provider does that an MPI does not show. The argument names a case.
+
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <poll.h>
+#include <pthread.h>
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_errno.h>
+#include <rdma/fi_rma.h>
+#include <rdma/fi_tagged.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define HOLDS(claim) \
+    if (!(claim)) fprintf(stderr, "line %d: %s\n", __LINE__, #claim), exit(1)
+#define OK(call) HOLDS((call) == 0)
+
+enum { LONG = 100000 };
+
+static struct end {
+    struct fid_fabric *fabric;
+    struct fid_domain *domain;
+    struct fid_av *av;
+    struct fid_cq *cq;
+    struct fid_cntr *writes;
+    struct fid_ep *ep;
+    char name[FI_NAME_MAX];
+} a, b;
+static _Alignas(4096) char out[LONG], in[LONG];
+
+static void open_end(struct end *end, uint64_t caps, const char *key) {
+    struct fi_info *hints = fi_allocinfo(), *info;
+    hints->fabric_attr->prov_name = strdup("corelane");
+    hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_RMA_EVENT | caps;
+    hints->domain_attr->mr_mode = FI_MR_HMEM;
+    if (key) hints->domain_attr->auth_key = (uint8_t *)strdup(key), hints->domain_attr->auth_key_size = strlen(key);
+    size_t len = sizeof end->name;
+    OK(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
+    OK(fi_fabric(info->fabric_attr, &end->fabric, NULL));
+    OK(fi_domain(end->fabric, info, &end->domain, NULL));
+    OK(fi_av_open(end->domain, &(struct fi_av_attr){0}, &end->av, NULL));
+    OK(fi_cq_open(end->domain, &(struct fi_cq_attr){.format = FI_CQ_FORMAT_TAGGED, .wait_obj = FI_WAIT_FD}, &end->cq, NULL));
+    OK(fi_cntr_open(end->domain, &(struct fi_cntr_attr){0}, &end->writes, NULL));
+    OK(fi_endpoint(end->domain, info, &end->ep, NULL));
+    OK(fi_ep_bind(end->ep, &end->av->fid, 0));
+    OK(fi_ep_bind(end->ep, &end->cq->fid, FI_SEND | FI_RECV));
+    OK(fi_ep_bind(end->ep, &end->writes->fid, FI_REMOTE_WRITE));
+    OK(fi_enable(end->ep));
+    OK(fi_getname(&end->ep->fid, end->name, &len));
+    fi_freeinfo(hints), fi_freeinfo(info);
+}
+
+static void close_end(struct end *end) {
+    if (!end->ep) return;
+    HOLDS(fi_close(&end->cq->fid) == -FI_EBUSY);
+    struct fid *all[] = {&end->ep->fid, &end->writes->fid, &end->cq->fid, &end->av->fid, &end->domain->fid, &end->fabric->fid};
+    for (int index = 0; index < 6; index++) OK(fi_close(all[index]));
+}
+
+// Each is the other's address 0.
+static void pair(uint64_t caps, const char *key_of_a, const char *key_of_b) {
+    open_end(&a, caps, key_of_a);
+    // With other settings it gets another engine, which a network transport needs.
+    setenv("CORELANE_ENGINE_DRAIN", "4s", 1);
+    open_end(&b, caps, key_of_b);
+    HOLDS(fi_av_insert(a.av, b.name, 1, NULL, 0, NULL) == 1 && fi_av_insert(b.av, a.name, 1, NULL, 0, NULL) == 1);
+}
+
+// The next completion of `end`, good or bad, while the other end makes progress too.
+static struct fi_cq_err_entry next(struct end *end) {
+    struct fi_cq_err_entry entry = {0};
+    struct end *other = end == &a ? &b : &a;
+    ssize_t found;
+    while ((found = fi_cq_read(end->cq, &entry, 1)) == -FI_EAGAIN)
+        if (other->ep) fi_cq_read(other->cq, NULL, 0);
+    HOLDS((found == -FI_EAVAIL ? fi_cq_readerr(end->cq, &entry, 0) : found) == 1);
+    return entry;
+}
+
+static struct fid_mr *region(struct end *end, void *start, size_t len, uint64_t access, uint64_t key, enum fi_hmem_iface iface) {
+    struct fi_mr_attr attr = {&(struct iovec){start, len}, 1, access, .requested_key = key, .iface = iface};
+    struct fid_mr *mr;
+    OK(fi_mr_regattr(end->domain, &attr, 0, &mr));
+    return mr;
+}
+
+static void one_sided(void) {
+    pair(0, NULL, NULL);
+    static _Alignas(8) char target[LONG];
+    struct fid_mr *open = region(&b, target, LONG, FI_REMOTE_READ | FI_REMOTE_WRITE, 7, FI_HMEM_SYSTEM);
+    struct fid_mr *read_only = region(&b, target, LONG, FI_REMOTE_READ, 8, FI_HMEM_SYSTEM);
+    for (size_t len = 9; len < LONG; len *= 10000) {
+        memset(target, 0, LONG);
+        OK(fi_write(a.ep, out, len, NULL, 0, 0, 9, NULL));
+        HOLDS(next(&a).err == FI_EKEYREJECTED);
+        OK(fi_write(a.ep, out, len, NULL, 0, 0, 8, NULL));
+        HOLDS(next(&a).err == FI_EACCES);
+        OK(fi_write(a.ep, out, len, NULL, 0, LONG - len + 1, 7, NULL));
+        HOLDS(next(&a).err == FI_EACCES);
+        OK(fi_read(a.ep, in, len, NULL, 0, -1, 7, NULL));
+        HOLDS(next(&a).err == FI_EACCES);
+        HOLDS(!target[0] && !memcmp(target, target + 1, LONG - 1));
+
+        OK(fi_writedata(a.ep, out, len, NULL, 42, 0, 3, 7, NULL));
+        struct fi_cq_err_entry seen = next(&b);
+        HOLDS(seen.data == 42 && seen.len == len && seen.flags & FI_REMOTE_WRITE && !memcmp(target + 3, out, len));
+        OK(next(&a).err);
+        OK(fi_read(a.ep, in, len, NULL, 0, 3, 8, NULL));
+        HOLDS(!next(&a).err && !memcmp(in, out, len));
+    }
+    HOLDS(fi_cntr_read(b.writes) == 2);
+
+    memcpy(target, (int16_t[]){-5, 9}, 4), memcpy(target + 9, &(double){1.5}, 8);
+    int16_t old[2];
+    double was;
+    OK(fi_fetch_atomic(a.ep, (int16_t[]){1, 1}, 2, NULL, old, NULL, 0, 0, 7, FI_INT16, FI_MAX, NULL));
+    HOLDS(!next(&a).err && old[0] == -5 && old[1] == 9 && !memcmp(target, (int16_t[]){1, 9}, 4));
+    OK(fi_compare_atomic(a.ep, &(double){4}, 1, NULL, &(double){1}, NULL, &was, NULL, 0, 9, 7, FI_DOUBLE, FI_CSWAP_LT, NULL));
+    HOLDS(!next(&a).err && was == 1.5 && !memcmp(target + 9, &(double){4}, 8));
+    HOLDS(fi_atomic(a.ep, &was, 1, NULL, 0, 0, 7, FI_DOUBLE, FI_BOR, NULL) == -FI_EOPNOTSUPP);
+
+    OK(fi_close(&open->fid));
+    OK(fi_close(&read_only->fid));
+    OK(fi_read(a.ep, in, 1, NULL, 0, 0, 7, NULL));
+    HOLDS(next(&a).err == FI_EKEYREJECTED);
+}
+
+static void multi_receive(void) {
+    pair(0, NULL, NULL);
+    OK(fi_setopt(&b.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &(size_t){100}, sizeof(size_t)));
+    for (char *half = in; half < in + LONG; half += LONG / 2)
+        OK(fi_recvmsg(b.ep, &(struct fi_msg){&(struct iovec){half, LONG / 2}, NULL, 1, FI_ADDR_UNSPEC, half, 0}, FI_MULTI_RECV));
+    // The long one lands after the one that fills the buffer, so it is what gives the buffer back.
+    OK(fi_send(a.ep, out, LONG / 2 - 150, NULL, 0, NULL));
+    OK(fi_inject(a.ep, out + LONG / 2 - 150, 60, 0));
+    OK(fi_inject(a.ep, "second", 7, 0));
+    size_t bytes = 0;
+    for (int index = 0; index < 3; index++) {
+        struct fi_cq_err_entry entry = next(&b);
+        bytes += entry.op_context == in ? entry.len : 0;
+        HOLDS(!entry.err && !!(entry.flags & FI_MULTI_RECV) == (entry.op_context == in && bytes == LONG / 2 - 90));
+        HOLDS(entry.buf == in + (entry.len == 7 ? LONG / 2 : entry.len == 60 ? LONG / 2 - 150 : 0));
+    }
+    HOLDS(!memcmp(in, out, bytes) && !strcmp(in + LONG / 2, "second"));
+    OK(fi_cancel(&b.ep->fid, in + LONG / 2));
+    HOLDS(next(&b).err == FI_ECANCELED);
+    OK(fi_inject(a.ep, "third", 6, 0));
+    OK(fi_recv(b.ep, in, 6, NULL, 0, NULL));
+    HOLDS(!next(&b).err && !strcmp(in, "third"));
+}
+
+enum { THREADS = 3, EACH = 2000 };
+
+static void *send_numbers(void *tag) {
+    for (int number = 0; number < EACH; number++)
+        for (ssize_t error; (error = fi_tinject(a.ep, &number, sizeof number, 0, (size_t)tag));) {
+            HOLDS(error == -FI_EAGAIN);
+            fi_cq_read(a.cq, NULL, 0);
+        }
+    return NULL;
+}
+
+static void threads(void) {
+    pair(0, NULL, NULL);
+    pthread_t senders[THREADS];
+    for (size_t tag = 0; tag < THREADS; tag++) OK(pthread_create(&senders[tag], NULL, send_numbers, (void *)tag));
+    int expected[THREADS] = {0}, number, fd;
+    OK(fi_control(&b.cq->fid, FI_GETWAIT, &fd));
+    for (int count = 0; count < THREADS * EACH; count++) {
+        struct fi_cq_tagged_entry entry;
+        OK(fi_trecv(b.ep, &number, sizeof number, NULL, 0, 0, 3, NULL));
+        while (fi_cq_read(b.cq, &entry, 1) != 1)
+            if (!fi_trywait(b.fabric, (struct fid *[]){&b.cq->fid}, 1)) poll(&(struct pollfd){fd, POLLIN, 0}, 1, -1);
+        HOLDS(number == expected[entry.tag]++);
+    }
+    for (int tag = 0; tag < THREADS; tag++) pthread_join(senders[tag], NULL);
+}
+
+static void says(struct fi_cq_err_entry entry, int error, const char *words) {
+    const char *text = fi_cq_strerror(a.cq, entry.prov_errno, entry.err_data, NULL, 0);
+    fprintf(stderr, "%s\n", text);
+    HOLDS(entry.err == error && strstr(text, words));
+}
+
+static void dead_peer(void) {
+    int names[2];
+    OK(pipe(names));
+    pid_t child = fork();
+    open_end(&a, 0, NULL);
+    if (!child) {
+        HOLDS(write(names[1], a.name, FI_NAME_MAX) == FI_NAME_MAX);
+        for (;;) fi_cq_sread(a.cq, in, 1, NULL, -1);
+    }
+    HOLDS(read(names[0], b.name, FI_NAME_MAX) == FI_NAME_MAX && fi_av_insert(a.av, b.name, 1, NULL, 0, NULL) == 1);
+    OK(fi_tsend(a.ep, out, 1, NULL, 0, 0, NULL));
+    OK(next(&a).err);
+    OK(fi_trecv(a.ep, in, 1, NULL, 0, 0, 0, NULL));
+    OK(fi_tsend(a.ep, out, LONG, NULL, 0, 0, NULL));
+    OK(kill(child, SIGKILL));
+    HOLDS(waitpid(child, NULL, 0) == child);
+    for (int count = 0; count < 2; count++) says(next(&a), FI_ECONNRESET, b.name);
+}
+
+// It is how a rank of another host looks when neither has a key, and one that died before its first message.
+static void absent_peer(void) {
+    open_end(&a, 0, NULL);
+    HOLDS(fi_av_insert(a.av, (char[FI_NAME_MAX]){"elsewhere"}, 1, NULL, 0, NULL) == 1);
+    OK(fi_trecv(a.ep, in, 1, NULL, 0, 0, 0, NULL));
+    struct fi_cq_err_entry entry = {0};
+    HOLDS(fi_cq_sread(a.cq, &entry, 1, NULL, -1) == -FI_EAVAIL);
+    says(next(&a), FI_EHOSTUNREACH, "CORELANE_NETWORK_KEY_FILE");
+}
+
+static void keys(void) {
+    pair(0, "sixteen or more bytes", "sixteen or more, and others");
+    OK(fi_tsend(a.ep, out, 1, NULL, 0, 0, NULL));
+    says(next(&a), FI_EHOSTUNREACH, "key");
+}
+
+#define CUDA(name, ...) OK(((int (*)())dlsym(cuda, #name))(__VA_ARGS__))
+
+static void copy(void *cuda, void *to, void *from, size_t len) {
+    CUDA(cuMemcpyAsync, to, from, len, NULL);
+    CUDA(cuStreamSynchronize, NULL);
+}
+
+static void gpu(void) {
+    void *cuda = dlopen("libcuda.so.1", RTLD_NOW), *context;
+    char *from, *to;
+    CUDA(cuInit, 0);
+    CUDA(cuDevicePrimaryCtxRetain, &context, 0);
+    CUDA(cuCtxPushCurrent_v2, context);
+    CUDA(cuMemAlloc_v2, &from, (size_t)LONG);
+    CUDA(cuMemAlloc_v2, &to, (size_t)LONG);
+    CUDA(cuMemHostRegister_v2, out, (size_t)LONG, 0);
+    CUDA(cuMemHostRegister_v2, in, (size_t)LONG, 0);
+    copy(cuda, from, out, LONG);
+    pair(FI_HMEM, NULL, NULL);
+    struct fid_mr *source = region(&a, from, LONG, FI_SEND | FI_WRITE, 0, FI_HMEM_CUDA);
+    struct fid_mr *sink = region(&b, to, LONG, FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE, 1, FI_HMEM_CUDA);
+    for (size_t len = 9; len < LONG; len *= 10000) {
+        OK(fi_trecv(b.ep, to + 1, len, fi_mr_desc(sink), 0, 0, 0, NULL));
+        OK(fi_tsend(a.ep, from + 2, len, fi_mr_desc(source), 0, 0, NULL));
+        HOLDS(!next(&a).err && !next(&b).err);
+        copy(cuda, in, to + 1, len);
+        HOLDS(!memcmp(in, out + 2, len));
+
+        OK(fi_write(a.ep, from + 5, len, fi_mr_desc(source), 0, 0, 1, NULL));
+        OK(next(&a).err);
+        OK(fi_read(a.ep, in, len, NULL, 0, 0, 1, NULL));
+        HOLDS(!next(&a).err && !memcmp(in, out + 5, len));
+    }
+    OK(fi_atomic(a.ep, &(uint8_t){1}, 1, NULL, 0, 0, 1, FI_UINT8, FI_SUM, NULL));
+    OK(next(&a).err);
+    copy(cuda, in, to, 1);
+    HOLDS(in[0] == out[5] + 1);
+    HOLDS(fi_tsend(a.ep, from + 1, LONG, fi_mr_desc(source), 0, 0, NULL) == -FI_EINVAL);
+    OK(fi_close(&source->fid));
+    OK(fi_close(&sink->fid));
+}
+
+int main(int count, char **arguments) {
+    for (int index = 0; index < LONG; index++) out[index] = 1 + index % 113;
+#define CASE(name) if (!strcmp(arguments[count - 1], #name)) name()
+    CASE(one_sided); CASE(multi_receive); CASE(threads); CASE(dead_peer); CASE(absent_peer); CASE(keys); CASE(gpu);
+    HOLDS(a.ep);
+    close_end(&a), close_end(&b);
+}
