@@ -160,7 +160,9 @@ fn attach<M: ThreadMode>(
 /// The engines' settings, from the file and the environment.
 pub fn config(setup: &Setup) -> Result<Config> {
     let loaded = Config::load(setup.config.as_deref());
-    let (config, warnings) = loaded.map_err(|error| Usage(error.to_string()))?;
+    let (mut config, warnings) = loaded.map_err(|error| Usage(error.to_string()))?;
+    // A running engine may have that port.
+    config.metrics.listen = None;
     warnings.iter().for_each(|it| tracing::warn!("{it}"));
     Ok(config)
 }

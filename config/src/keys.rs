@@ -135,7 +135,7 @@ pub(crate) const KEYS: &[Key] = keys! {
         "Let the probe for gda retain a CUDA context when the application has none active.";
 
     metrics.listen = metrics_address,
-        "Where \"corelane run\" serves /metrics for Prometheus, to anyone who can reach it.\n\
+        "Where the engine serves /metrics for Prometheus, to anyone who can reach it.\n\
          Unset: nowhere.",
         example = r#""127.0.0.1:7472""#;
 };

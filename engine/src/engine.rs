@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::{fmt, mem};
 
@@ -15,6 +15,7 @@ use corelane_config::Config;
 
 use crate::Error;
 use crate::control::{Control, Kind, News, Postbox};
+use crate::metrics::Endpoint;
 
 /// A running engine: its polling cores and its control thread.
 ///
@@ -37,6 +38,7 @@ pub struct Engine {
     advertised: Option<String>,
     inline_core: Option<Arc<dyn InlineCore>>,
     control: Option<JoinHandle<()>>,
+    metrics: Option<Endpoint>,
     birthplace: Birthplace,
 }
 
@@ -62,8 +64,19 @@ impl Engine {
     }
 
     fn start(config: &Config, kind: Kind) -> Result<Self, Error> {
-        let control = Control::new(config, kind)?;
+        let mut control = Control::new(config, kind)?;
+        let listen = config.metrics.listen.as_ref();
+        let metrics = match listen.map(|listen| Endpoint::start(listen, &control.postbox())) {
+            // The processes of a job often share their settings.
+            Some(Err(error)) if kind != Kind::Daemon && !error.is_bad_config() => {
+                tracing::warn!("this engine serves no metrics: {error}");
+                None
+            }
+            metrics => metrics.transpose()?,
+        };
+        control.metrics = metrics.as_ref().map(|it| it.address.clone());
         let mut engine = Self {
+            metrics,
             postbox: control.postbox(),
             socket: control.socket().map(Into::into),
             advertised: control.advertised().map(Into::into),
@@ -107,23 +120,26 @@ impl Engine {
         self.advertised.as_deref()
     }
 
+    /// The `host:port` at which it serves metrics, if `metrics.listen` is set.
+    pub fn metrics_address(&self) -> Option<&str> {
+        self.metrics.as_ref().map(|it| it.address.as_str())
+    }
+
     /// The cores, clients, peers and counters, as `corelane stat --json` prints them. Fields may be
-    /// added. It is null in a forked child.
+    /// added. It waits up to a second for the clients to say what waits, and is null in a forked child.
     pub fn stat(&self) -> serde_json::Value {
         if self.birthplace.is_forked() {
             return serde_json::Value::Null;
         }
-        let (answer, answered) = mpsc::channel();
-        self.postbox.post(News::Stat(answer));
-        answered.recv().unwrap_or_default()
+        self.postbox.stat().unwrap_or_default()
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        let control = self.control.take();
+        let (control, metrics) = (self.control.take(), self.metrics.take());
         if self.birthplace.is_forked() {
-            return mem::forget(control);
+            return mem::forget((control, metrics));
         }
         self.postbox.post(News::Stop);
         drop(control.map(JoinHandle::join));

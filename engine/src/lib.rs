@@ -6,6 +6,7 @@
 mod control;
 mod engine;
 mod error;
+mod metrics;
 mod plane;
 mod stat;
 
@@ -21,4 +22,4 @@ mod placement;
 pub use corelane_config::Config;
 pub use engine::Engine;
 pub use error::Error;
-pub use stat::stat;
+pub use stat::{stat, stat_all};

@@ -30,6 +30,18 @@ impl Link {
         }
     }
 
+    /// Limits what reaches the host to a rate as `tc` writes it, such as `100mbit`.
+    pub fn set_rate(&self, rate: &str) {
+        let place = ["tc", "qdisc", "replace", "dev", &self.0, "root"];
+        iproute(
+            &[
+                &place[..],
+                &["tbf", "rate", rate, "burst", "32kb", "limit", "4mb"],
+            ]
+            .concat(),
+        );
+    }
+
     /// Loses the first ARP request of each lookup, and sends the next one only after the second
     /// for which an RDMA connection waits.
     pub fn lose_first_lookups(&self) {

@@ -492,6 +492,10 @@ size_t corelane_region_len(const struct corelane_region *region);
 // The region's key.
 corelane_status corelane_region_key(const struct corelane_region *region, struct corelane_key *key);
 
+// Gives what `corelane stat --json` prints: all of this user's engines on the host, embedded ones too,
+// with what waits on each client. The text is valid until this thread calls this again, or ends.
+corelane_status corelane_stat(const char **json);
+
 // The cause and remedy of this thread's last failed call. Valid until its next one.
 const char *corelane_last_error(void);
 

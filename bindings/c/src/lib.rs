@@ -13,4 +13,5 @@ mod op;
 mod part;
 mod peer;
 mod region;
+mod stat;
 mod status;

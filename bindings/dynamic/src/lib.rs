@@ -31,3 +31,9 @@ impl Failure {
         corelane::Error::new(corelane::ErrorKind::InvalidInput, why).into()
     }
 }
+
+/// What `corelane stat --json` prints.
+pub fn stat() -> Result<String, Failure> {
+    let absent = |error| corelane::Error::new(corelane::ErrorKind::NoEngine, format!("{error}"));
+    Ok(corelane_engine::stat_all(None).map_err(absent)?.to_string())
+}

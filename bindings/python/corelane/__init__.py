@@ -43,6 +43,7 @@ from ._native import (
     Strided,
     __version__,
     attach,
+    stat,
 )
 from ._pages import page_list
 
@@ -93,5 +94,6 @@ __all__ = [
     "__version__",
     "attach",
     "page_list",
+    "stat",
     "tensors",
 ]

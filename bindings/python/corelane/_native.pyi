@@ -19,6 +19,7 @@ __all__ = [
     "__version__",
     "attach",
     "main",
+    "stat",
 ]
 
 _Result_co = TypeVar("_Result_co", covariant=True)
@@ -53,6 +54,7 @@ def attach(
     timeout: float = 30.0,
     depth: int = 1024,
 ) -> Client: ...
+def stat() -> dict[str, Any]: ...
 def main(arguments: list[str]) -> int: ...
 
 @final

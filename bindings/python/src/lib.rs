@@ -29,6 +29,14 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
     py.detach(|| corelane_engine::cli::main(arguments))
 }
 
+/// What `corelane stat --json` prints: all of this user's engines on the host, embedded ones too, with
+/// what waits on each client.
+#[pyfunction]
+fn stat(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    let text = py.detach(corelane_dynamic::stat).map_err(errors::raise)?;
+    py.import("json")?.call_method1("loads", (text,))
+}
+
 // Entering a `serialized` lane relies on the GIL.
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -43,5 +51,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<region::Region>()?;
     module.add_class::<transfer::Strided>()?;
     module.add_function(wrap_pyfunction!(client::attach, module)?)?;
+    module.add_function(wrap_pyfunction!(stat, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

@@ -21,6 +21,12 @@ impl Count {
         self.0.store(self.get().wrapping_add(amount), Relaxed);
     }
 
+    /// For the writer of a level, which may also fall.
+    #[inline]
+    pub fn set(&self, level: u64) {
+        self.0.store(level, Relaxed);
+    }
+
     /// For any thread.
     #[inline]
     pub fn get(&self) -> u64 {
@@ -55,6 +61,8 @@ pub(super) struct RailCounters {
     pub bytes_read: Count,
     pub requests: Count,
     pub doorbells: Count,
+    pub round_trip_ns: Count,
+    pub window_bytes: Count,
 }
 
 /// A path's counters at about one moment.
@@ -107,6 +115,10 @@ pub struct RailStats {
     pub requests: u64,
     /// Doorbells.
     pub doorbells: u64,
+    /// The least time that a timed slice has taken lately, or 0.
+    pub round_trip_ns: u64,
+    /// The bytes that may be in flight, as of the last timed slice; or 0.
+    pub window_bytes: u64,
 }
 
 impl PathCounters {
@@ -138,6 +150,8 @@ impl PathCounters {
             bytes_read: rail.bytes_read.get(),
             requests: rail.requests.get(),
             doorbells: rail.doorbells.get(),
+            round_trip_ns: rail.round_trip_ns.get(),
+            window_bytes: rail.window_bytes.get(),
         };
         PathStats {
             packets_sent: self.packets_sent.get(),

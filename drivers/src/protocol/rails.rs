@@ -214,7 +214,21 @@ impl Track {
             self.pull_window.finish(part.bytes, Instant::now);
             finished.push((part.token, 0));
         }
-        Ok(progress.finished + progress.pulls > 0)
+        let has_worked = progress.finished + progress.pulls > 0;
+        if has_worked {
+            let window = if progress.pulls > 0 {
+                &self.pull_window
+            } else {
+                &self.window
+            };
+            if let Some(round_trip) = window.round_trip() {
+                self.counters
+                    .round_trip_ns
+                    .set(round_trip.as_nanos() as u64);
+                self.counters.window_bytes.set(window.size());
+            }
+        }
+        Ok(has_worked)
     }
 }
 

@@ -72,6 +72,10 @@ impl Window {
         self.least + self.growth
     }
 
+    pub fn round_trip(&self) -> Option<Duration> {
+        self.round_trip
+    }
+
     pub fn growth(&self) -> u64 {
         self.growth
     }

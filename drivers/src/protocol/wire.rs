@@ -92,6 +92,11 @@ pub trait Wire: Link + Send {
     /// Every span must be writable during the call. None is used after it.
     unsafe fn receive(&mut self, into: &[Span]) -> Result<usize, LinkError>;
 
+    /// If it is a TCP socket, the way to the kernel's account of it.
+    fn gauge(&self) -> Option<crate::tcp::Gauge> {
+        None
+    }
+
     /// Gives back the memory that only a busy wire needs.
     fn trim(&mut self) {}
 }

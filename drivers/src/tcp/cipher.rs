@@ -189,6 +189,10 @@ impl<W: Wire> Link for Encrypted<W> {
 }
 
 impl<W: Wire> Wire for Encrypted<W> {
+    fn gauge(&self) -> Option<super::Gauge> {
+        self.inner.gauge()
+    }
+
     fn polls_memory(&self) -> bool {
         self.inner.polls_memory()
     }

@@ -2,10 +2,12 @@
 //! and pages into one call, so the socket itself neither delays nor buffers.
 
 mod cipher;
+mod gauge;
 
 use std::io;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use corelane::abi::fork::CloseOnFork;
@@ -13,6 +15,7 @@ use rustix::net::sockopt;
 
 use self::cipher::Encrypted;
 pub use self::cipher::{Secret, Seed};
+pub use self::gauge::{Gauge, Reading};
 use crate::protocol::{Link, LinkError, Span, Wire, Wires};
 
 /// How many connections a path needs.
@@ -46,7 +49,7 @@ pub fn wires(
     })
 }
 
-struct Socket(CloseOnFork<TcpStream>);
+struct Socket(Arc<CloseOnFork<TcpStream>>);
 
 impl Socket {
     fn new(stream: CloseOnFork<TcpStream>, silence: Duration) -> io::Result<Socket> {
@@ -57,7 +60,7 @@ impl Socket {
         sockopt::set_tcp_keepintvl(&*stream, period)?;
         sockopt::set_tcp_user_timeout(&*stream, period.as_millis() as u32)?;
         sockopt::set_socket_keepalive(&*stream, true)?;
-        Ok(Socket(stream))
+        Ok(Socket(Arc::new(stream)))
     }
 }
 
@@ -93,6 +96,10 @@ impl Link for Socket {
 }
 
 impl Wire for Socket {
+    fn gauge(&self) -> Option<Gauge> {
+        Some(Gauge(Arc::downgrade(&self.0)))
+    }
+
     fn polls_memory(&self) -> bool {
         false
     }

@@ -5,16 +5,16 @@ mod failure;
 mod info;
 mod logging;
 mod manual;
-mod metrics;
-mod output;
+pub(crate) mod output;
 mod run;
 mod selftest;
 mod settings;
 mod signals;
-mod stat;
+pub(crate) mod stat;
 mod stream;
 mod systemd;
 mod top;
+mod waits;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -81,9 +81,9 @@ enum Command {
         #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
         timeout: Option<Duration>,
     },
-    /// Shows the running engine's cores, clients, peers, connections and counters
+    /// Shows your engines' cores, clients and connections, and what waits
     Stat(Format),
-    /// Shows the running engine's rates and latencies, live
+    /// Shows your engines' rates and latencies, live
     Top {
         /// The time between two frames
         #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = parse_seconds)]

@@ -34,7 +34,7 @@ pub(super) fn print_json(value: &Value) -> Outcome {
 }
 
 /// `text` with escapes in place of the characters that move the cursor or reorder a line.
-pub(super) fn plain(text: &str) -> String {
+pub(crate) fn plain(text: &str) -> String {
     let mut plain = String::with_capacity(text.len());
     for c in text.chars() {
         if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
@@ -47,7 +47,7 @@ pub(super) fn plain(text: &str) -> String {
 }
 
 /// A string without its quotes, any other value as JSON, and a dash for none.
-pub(super) fn word(value: &Value) -> String {
+pub(crate) fn word(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
         Value::Null => "-".into(),
@@ -56,7 +56,7 @@ pub(super) fn word(value: &Value) -> String {
 }
 
 /// The items of a JSON array; none for anything else.
-pub(super) fn items(value: &Value) -> &[Value] {
+pub(crate) fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
@@ -67,6 +67,15 @@ pub(super) fn bytes(amount: f64) -> String {
         1024.0,
         &[" B", " KiB", " MiB", " GiB", " TiB", " PiB"],
     )
+}
+
+/// A rate in bytes a second, as networks are described.
+pub(super) fn bits_per_second(bytes: f64) -> String {
+    scaled(8.0 * bytes, 1000.0, &[" b/s", " kb/s", " Mb/s", " Gb/s"])
+}
+
+pub(super) fn nanos(amount: f64) -> String {
+    scaled(amount, 1000.0, &[" ns", " us", " ms", " s"])
 }
 
 /// `amount` in the largest of `units`, each `step` times the last, that it fills.

@@ -6,7 +6,6 @@ use std::fmt::Write;
 
 use rustix::process::{Resource, getrlimit, setrlimit};
 
-use super::metrics::Endpoint;
 use super::{Outcome, output, signals, systemd};
 use crate::{Config, Engine};
 
@@ -14,16 +13,7 @@ pub(super) fn run(config: &Config) -> Outcome {
     let stop_requests = signals::stop_requests()?;
     raise_limits();
     let engine = Engine::daemon(config)?;
-    let metrics = config
-        .metrics
-        .listen
-        .as_ref()
-        .map(Endpoint::bind)
-        .transpose()?;
-    if let (Some(endpoint), Some(socket)) = (&metrics, engine.socket()) {
-        endpoint.serve(socket)?;
-    }
-    output::print(&ready_line(&engine, metrics.as_ref()))?;
+    output::print(&ready_line(&engine))?;
     systemd::notify("READY=1");
 
     if let Ok(signal) = stop_requests.recv() {
@@ -46,12 +36,12 @@ pub(super) fn raise_limits() {
     }
 }
 
-fn ready_line(engine: &Engine, metrics: Option<&Endpoint>) -> String {
+fn ready_line(engine: &Engine) -> String {
     let mut line = String::from("ready");
     if let Some(socket) = engine.socket() {
         let _ = write!(line, " socket={}", socket.display());
     }
-    if let Some(Endpoint { address, .. }) = metrics {
+    if let Some(address) = engine.metrics_address() {
         let _ = write!(line, " metrics={address}");
     }
     if let Some(address) = engine.advertised() {

@@ -1,17 +1,35 @@
-//! `corelane stat`: a running engine's state and totals.
+//! `corelane stat`: the state and totals of a user's running engines.
 
 #![forbid(unsafe_code)]
 
 use serde_json::Value;
 
-use super::Outcome;
-use super::output::{self, Table, bytes, items, plain, word};
+use super::output::{self, Table, bits_per_second, bytes, items, nanos, plain, word};
+use super::{Outcome, waits};
 
 pub(super) fn show(as_json: bool) -> Outcome {
-    let stat = crate::stat(None)?;
+    let all = crate::stat_all(None)?;
     if as_json {
-        return output::print_json(&stat);
+        return output::print_json(&all);
     }
+    let pages: Vec<_> = engines(&all).map(page).collect();
+    output::print(&(silent(&all) + &pages.join("\n")))
+}
+
+/// Each of the engines that [`crate::stat_all`] has found.
+pub(super) fn engines(all: &Value) -> impl Iterator<Item = &Value> {
+    [all].into_iter().chain(items(&all["other_engines"]))
+}
+
+/// A paragraph for each engine that did not answer.
+pub(super) fn silent(all: &Value) -> String {
+    let errors = items(&all["silent_engines"]).iter();
+    errors
+        .map(|it| plain(&word(&it["error"])) + "\n\n")
+        .collect()
+}
+
+fn page(stat: &Value) -> String {
     let counters = stat["network"]["counters"]
         .as_object()
         .into_iter()
@@ -19,17 +37,22 @@ pub(super) fn show(as_json: bool) -> Outcome {
     let counters: Vec<_> = counters
         .map(|(name, count)| format!("{} {count}", name.replace('_', " ")))
         .collect();
-    output::print(&format!(
-        "{}\n\n{}{}{}{}{}{}network: {}\n",
-        headline(&stat),
-        cores(&stat),
-        clients(&stat),
-        gpu_regions(&stat),
-        peers(&stat),
-        connections(&stat),
-        rails(&stat),
-        plain(&counters.join(", ")),
-    ))
+    let tables = [
+        cores(stat).to_string(),
+        clients(stat).to_string(),
+        gpu_regions(stat).to_string(),
+        peers(stat).to_string(),
+        waits::table(stat, 0).to_string(),
+        connections(stat).to_string(),
+        health(stat).to_string(),
+        rails(stat).to_string(),
+    ];
+    format!(
+        "{}\n\n{}network: {}\n",
+        headline(stat),
+        tables.concat(),
+        plain(&counters.join(", "))
+    )
 }
 
 pub(super) fn headline(stat: &Value) -> String {
@@ -40,13 +63,25 @@ pub(super) fn headline(stat: &Value) -> String {
     };
     let clients = items(&stat["clients"]).len();
     let plural = if clients == 1 { "" } else { "s" };
+    let kind = stat["kind"]
+        .as_str()
+        .filter(|&kind| kind != "daemon")
+        .map(|kind| format!("{kind} in "));
+    let hidden = stat["hidden_clients"]
+        .as_u64()
+        .filter(|&count| count > 0)
+        .map(|count| format!(" and {count} of other users"));
+    let metrics = stat["metrics"]
+        .as_str()
+        .map(|at| format!(", metrics at {at}"));
+    let [kind, hidden, metrics] = [kind, hidden, metrics].map(Option::unwrap_or_default);
     plain(&format!(
-        "corelane {version}, pid {pid}, {listening}, {clients} client{plural}"
+        "corelane {version}, {kind}pid {pid}, {listening}{metrics}, {clients} client{plural}{hidden}"
     ))
 }
 
 /// Each of a core's buckets of transfer times, as its limit in nanoseconds and its count.
-pub(super) fn latency_buckets(core: &Value) -> impl Iterator<Item = (u64, u64)> {
+pub(crate) fn latency_buckets(core: &Value) -> impl Iterator<Item = (u64, u64)> {
     let buckets = items(&core["latency"]["buckets"]).iter();
     buckets.filter_map(|bucket| Some((bucket[0].as_u64()?, bucket[1].as_u64()?)))
 }
@@ -168,6 +203,35 @@ fn connections(stat: &Value) -> Table<7> {
             bytes(total("wire_bytes_received")),
             total("transfers").to_string(),
             total("transfers_failed").to_string(),
+        ]);
+    }
+    table
+}
+
+/// One figure of a connection's health, or a dash.
+pub(super) fn figure(connection: &Value, key: &str, format: fn(f64) -> String) -> String {
+    connection["health"][key]
+        .as_f64()
+        .map_or("-".into(), format)
+}
+
+fn health(stat: &Value) -> Table<6> {
+    let mut table = Table::new([
+        "ENGINE",
+        "ROUND-TRIP",
+        "RESENT",
+        "WINDOW",
+        "ACHIEVED",
+        "LINK",
+    ]);
+    for connection in items(&stat["network"]["connections"]) {
+        table.row([
+            word(&connection["address"]),
+            figure(connection, "round_trip_ns", nanos),
+            word(&connection["health"]["retransmissions"]),
+            figure(connection, "window_bytes", bytes),
+            figure(connection, "achieved_bytes_per_s", bits_per_second),
+            figure(connection, "link_bytes_per_s", bits_per_second),
         ]);
     }
     table

@@ -1,4 +1,4 @@
-//! `corelane top`: what a running engine has done since a moment ago, again and again.
+//! `corelane top`: what a user's running engines have done since a moment ago, again and again.
 
 #![forbid(unsafe_code)]
 
@@ -10,27 +10,31 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::Outcome;
-use super::output::{self, Table, bytes, items, scaled, word};
-use super::stat::{headline, latency_buckets};
+use super::output::{self, Table, bytes, items, nanos, scaled, word};
+use super::stat::{engines, figure, headline, latency_buckets, silent};
+use super::{Outcome, waits};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 
+/// Shorter waits are left out.
+const SHORTEST_WAIT_MS: u64 = 100;
+
 pub(super) fn watch(interval: Duration, count: Option<u64>) -> Outcome {
-    let (mut before, mut then) = (crate::stat(None)?, Instant::now());
+    let (mut before, mut then) = (crate::stat_all(None)?, Instant::now());
     for _ in 0..count.unwrap_or(u64::MAX) {
         thread::sleep(interval.max(SHORTEST_INTERVAL));
-        let (stat, now) = (crate::stat(None)?, Instant::now());
-        let change = Change {
-            before: if before["engine"] == stat["engine"] {
-                &before
-            } else {
-                &Value::Null
-            },
-            now: &stat,
-            seconds: (now - then).as_secs_f64(),
+        let (stat, now) = (crate::stat_all(None)?, Instant::now());
+        let frame = |stat: &Value| {
+            let before = engines(&before).find(|it| it["engine"] == stat["engine"]);
+            let change = Change {
+                before: before.unwrap_or(&Value::Null),
+                now: stat,
+                seconds: (now - then).as_secs_f64(),
+            };
+            change.frame()
         };
-        if !output::offer(&for_screen(change.frame()))? {
+        let frames: String = engines(&stat).map(frame).collect();
+        if !output::offer(&for_screen(silent(&stat) + &frames))? {
             break;
         }
         (before, then) = (stat, now);
@@ -103,7 +107,8 @@ impl Change<'_> {
         now.saturating_sub(before) as f64 / self.seconds
     }
 
-    /// The time within which `share` of a core's newly timed transfers ended.
+    /// The time within which `share` of a core's newly timed transfers ended. With none, as on a slow
+    /// link, it is of all that the core has timed, and in brackets.
     fn percentile(self, share: f64) -> String {
         let before: HashMap<_, _> = latency_buckets(self.before).collect();
         let mut total = 0;
@@ -114,17 +119,26 @@ impl Change<'_> {
         let totals: Vec<_> = latency_buckets(self.now).map(running_total).collect();
         let wanted = (total as f64 * share).ceil().max(1.0) as u64;
         match totals.into_iter().find(|&(_, so_far)| so_far >= wanted) {
-            Some((limit, _)) => scaled(limit as f64, 1000.0, &[" ns", " us", " ms", " s"]),
-            None => "-".into(),
+            Some((limit, _)) => nanos(limit as f64),
+            None if before.is_empty() => "-".into(),
+            None => format!(
+                "({})",
+                Change {
+                    before: &Value::Null,
+                    ..self
+                }
+                .percentile(share)
+            ),
         }
     }
 
     fn frame(self) -> String {
         let (engines, rails) = self.network();
         format!(
-            "{}\n\n{}{engines}{rails}{}",
+            "{}\n\n{}{engines}{rails}{}{}",
             headline(self.now),
             self.cores(),
+            waits::table(self.now, SHORTEST_WAIT_MS),
             self.lanes()
         )
     }
@@ -159,8 +173,18 @@ impl Change<'_> {
         table
     }
 
-    fn network(self) -> (Table<5>, Table<6>) {
-        let mut engines = Table::new(["ENGINE", "TRANSPORT", "SENT/s", "RECEIVED/s", "FAILED/s"]);
+    fn network(self) -> (Table<9>, Table<6>) {
+        let mut engines = Table::new([
+            "ENGINE",
+            "TRANSPORT",
+            "SENT/s",
+            "RECEIVED/s",
+            "FAILED/s",
+            "OF-LINK",
+            "ROUND-TRIP",
+            "RESENT/s",
+            "WINDOW",
+        ]);
         let mut rails = Table::new([
             "ENGINE",
             "CORE",
@@ -172,12 +196,29 @@ impl Change<'_> {
         for connection in self.field("network").each("connections", &["engine"]) {
             let paths = connection.each("paths", &[]);
             let total = |key| paths.iter().fold(0.0, |sum, path| sum + path.rate(key));
+            let on_rails = |key| {
+                paths
+                    .iter()
+                    .flat_map(|path| path.each("rails", &["name", "remote"]))
+                    .fold(0.0, |sum, rail| sum + rail.rate(key))
+            };
+            let busier_way = f64::max(
+                total("wire_bytes_sent") + on_rails("bytes_written"),
+                total("wire_bytes_received") + on_rails("bytes_read"),
+            );
+            let link = connection.now["health"]["link_bytes_per_s"].as_f64();
             engines.row([
                 connection.word("address"),
                 connection.word("transport"),
                 bytes(total("wire_bytes_sent")),
                 bytes(total("wire_bytes_received")),
                 count(total("transfers_failed")),
+                link.map_or("-".into(), |link| {
+                    format!("{:.0}%", 100.0 * busier_way / link)
+                }),
+                figure(connection.now, "round_trip_ns", nanos),
+                count(connection.field("health").rate("retransmissions")),
+                figure(connection.now, "window_bytes", bytes),
             ]);
             for path in &paths {
                 for rail in path.each("rails", &["name"]) {
@@ -254,13 +295,14 @@ fn peers(peers: &[Value]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use corelane::abi::waits::Account;
     use serde_json::json;
 
     use super::*;
 
     #[test]
     fn rates_and_percentiles_cover_only_the_interval_and_follow_clients_by_name() {
-        let client = |name, bytes| json!({"name": name, "pid": 7, "lanes": [{"lane": 0, "core": 0, "bytes": bytes}]});
+        let client = |name, bytes| json!({"name": name, "pid": 7, "lanes": [{"lane": 0, "core": 0, "bytes": bytes, "waiting": Account::default()}]});
         let before = json!({
             "cores": [{"packets": 1000, "latency": {"buckets": [[64, 9000], [2048, 10]]}}],
             "clients": [client("gone", 5), client("old", 1 << 20)],
@@ -281,5 +323,12 @@ mod tests {
             .collect();
         assert_eq!(lines[3], "0 3 2 2.0 k 0 0 B 0 2.0 us 2.0 us 4.1 us");
         assert_eq!(lines[6..8], ["new 7 0 0 0 0 2.0 KiB", "old 7 0 0 0 0 10 B"]);
+        let core = &now["cores"][0];
+        let quiet = Change {
+            before: core,
+            now: core,
+            seconds: 1.0,
+        };
+        assert_eq!(quiet.percentile(0.99), "(2.0 us)");
     }
 }

@@ -42,6 +42,8 @@ pub(super) struct Client {
 pub(super) enum Life {
     Connected,
     Greeted,
+    /// It came by the socket at which it may only ask for `stat`.
+    Onlooker,
     Attached(Box<Member>),
     /// Its socket stays open until its regions have been let go of, and then says this.
     Leaving(String),

@@ -8,6 +8,7 @@ mod folder;
 mod gda_rails;
 mod gda_receivers;
 mod hosts;
+mod inquiry;
 mod joining;
 mod kernel_queues;
 mod lanes;
@@ -21,6 +22,7 @@ mod siblings;
 mod socket_file;
 mod start;
 mod stat;
+mod stat_socket;
 mod upkeep;
 mod users;
 
@@ -44,18 +46,21 @@ use crate::plane::{AbortOnPanic, ClientId, Command, Report, Runner, Shared};
 use clients::Client;
 use gda_receivers::{GdaOffers, GdaReceivers};
 use hosts::Hosts;
+use inquiry::{Asker, Inquiries};
 use kernel_queues::KernelQueues;
 use listener::Listener;
 use regions::Releasing;
 use routes::Routes;
 use siblings::Siblings;
+use stat_socket::StatSocket;
 use upkeep::Upkeep;
 
-/// The poller's tokens for the two listening sockets and a timer. Connections get the later ones.
+/// The poller's tokens for the listening sockets and a timer. Connections get the later ones.
 const ATTACH: u64 = 0;
 const SIBLINGS: u64 = 1;
 const UPKEEP: u64 = 2;
-const FIRST_TOKEN: u64 = 3;
+const STAT: u64 = 3;
+const FIRST_TOKEN: u64 = 4;
 /// How often the thread looks at what wakes nobody: regions being let go of, and a drain.
 const TICK: Duration = Duration::from_millis(1);
 /// How long the last packets get to reach other engines once the lanes are closed.
@@ -88,10 +93,18 @@ impl Postbox {
         self.news.push(news);
         self.poller.wake();
     }
+
+    /// The engine's account of itself; `None` if it has stopped.
+    pub fn stat(&self) -> Option<serde_json::Value> {
+        let (answer, answered) = mpsc::channel();
+        self.post(News::Stat(answer));
+        answered.recv_timeout(Duration::from_secs(60)).ok()
+    }
 }
 
 pub(crate) struct Control {
     id: EngineId,
+    kind: Kind,
     config: Config,
     placement: Placement,
     postbox: Arc<Postbox>,
@@ -115,6 +128,10 @@ pub(crate) struct Control {
     /// Why there are no `siblings`, although `shm` is allowed.
     isolation: Option<String>,
     upkeep: Upkeep,
+    stat_socket: StatSocket,
+    inquiries: Inquiries,
+    /// Where the engine serves metrics.
+    pub metrics: Option<String>,
     is_stopping: bool,
     shared: Arc<Shared>,
     // Dropped in this order: the cores' queues go before the connections that they belong to.
@@ -180,10 +197,9 @@ impl Control {
     /// Waits for news, and acts on it.
     fn serve(&mut self, timeout: Option<Duration>) {
         let mut ready = Vec::new();
+        let due = [timeout, self.next_release_check(), self.inquiry_time_left()];
         self.poller
-            .wait(timeout.or(self.next_release_check()), |token| {
-                ready.push(token)
-            });
+            .wait(due.into_iter().flatten().min(), |token| ready.push(token));
         while let Some(news) = self.postbox.news.pop() {
             match news {
                 News::Core(Report::RouteClosed(route)) => self.forget_route(route),
@@ -191,7 +207,7 @@ impl Control {
                 News::Core(Report::Unused(service)) => drop(service),
                 News::Net(event) => self.hear_network(event),
                 News::Embedded(socket) => self.welcome(socket, true),
-                News::Stat(answer) => drop(answer.send(self.stat())),
+                News::Stat(answer) => self.inquire(Asker::Thread(answer)),
                 News::Stop => self.is_stopping = true,
             }
         }
@@ -199,6 +215,7 @@ impl Control {
             match token {
                 ATTACH => self.accept_clients(),
                 SIBLINGS => self.accept_siblings(),
+                STAT => self.accept_onlooker(),
                 UPKEEP => self.keep_up(),
                 _ => {
                     self.hear_client(ClientId(token));
@@ -208,6 +225,7 @@ impl Control {
         }
         self.runners[0].lend_a_hand();
         self.finish_releases();
+        self.finish_inquiries();
     }
 
     fn new_token(&mut self) -> u64 {

@@ -29,6 +29,7 @@ pub(super) struct Registered {
     pub segment: Option<Kept>,
     /// The UUID of the GPU that holds it.
     gpu: Option<String>,
+    is_foreign: bool,
     /// The ways that its owner has reported.
     ways: Vec<GpuWay>,
 }
@@ -38,6 +39,12 @@ impl Registered {
         if !self.ways.contains(&way) {
             self.ways.push(way);
         }
+    }
+
+    /// Its length, if it is its owner's own memory on the host.
+    pub fn foreign_bytes(&self) -> u64 {
+        let memory = &self.region.memory;
+        if self.is_foreign { memory.size() } else { 0 }
     }
 
     /// What `stat` says of it, if it is a GPU's.
@@ -143,6 +150,7 @@ impl Control {
                 format_size(most)
             ));
         }
+        let is_foreign = matches!(registration.place, Place::Foreign { .. });
         let (key_id, offer_id) = (RegionId(registration.id), RegionId(registration.offer_id));
         let mut region = Region::new(
             key_id,
@@ -197,6 +205,7 @@ impl Control {
                 segment,
                 gpu,
                 ways: Vec::new(),
+                is_foreign,
             },
         );
         client.region_bytes += registration.len;

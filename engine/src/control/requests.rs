@@ -11,6 +11,7 @@ use corelane_drivers::transport::RouteId;
 
 use super::Control;
 use super::clients::Life;
+use super::inquiry::Asker;
 use crate::plane::{ClientId, LaneKey};
 
 /// Requests taken from one client before the others get their turn.
@@ -58,7 +59,12 @@ impl Control {
                 tracing::warn!("refused a client: {reason}");
                 self.dismiss(id, reason);
             }
-            (Life::Greeted | Life::Attached(_), Request::Stat) => self.send_stat(id),
+            (Life::Greeted | Life::Onlooker | Life::Attached(_), Request::Stat) => {
+                self.inquire(Asker::Client(id))
+            }
+            (Life::Attached(_), Request::Waits { lane, account }) => self
+                .inquiries
+                .note_answer(LaneKey { client: id, lane }, account),
             (Life::Greeted, Request::Attach(attach)) => {
                 if let Err(reason) = self.attach(id, attach, fds) {
                     tracing::info!("refused a client: {reason}");

@@ -16,6 +16,7 @@ use super::folder::Folder;
 use super::hosts::Hosts;
 use super::listener::Listener;
 use super::siblings::Siblings;
+use super::stat_socket::StatSocket;
 use super::upkeep::Upkeep;
 use super::{ATTACH, Control, FIRST_TOKEN, Kind, News, Postbox, SIBLINGS};
 use crate::Error;
@@ -108,6 +109,10 @@ impl Control {
         )?;
         Ok(Self {
             id,
+            kind,
+            stat_socket: StatSocket::new(id, &poller),
+            inquiries: Default::default(),
+            metrics: None,
             config: config.clone(),
             loads: vec![0; places.len()],
             placement,

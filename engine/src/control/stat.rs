@@ -11,11 +11,13 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Control;
 use super::clients::{Client, Reach};
 use super::descriptors::explain;
+use super::inquiry::Inquiries;
 use super::regions::Registered;
 use super::routes::{Life, Partner};
+use super::users::User;
+use super::{Control, Kind};
 use crate::plane::{ClientId, LaneKey};
 
 /// One peer of a lane.
@@ -29,11 +31,6 @@ struct Peer {
 
 impl Control {
     pub(super) fn send_stat(&self, id: ClientId) {
-        let write = || {
-            let mut file = File::from(memfd_create("corelane-stat", MemfdFlags::CLOEXEC)?);
-            file.write_all(self.stat().to_string().as_bytes())?;
-            file.rewind().map(|()| file)
-        };
         // Each unread answer would hold a descriptor.
         let Some(client) = self
             .clients
@@ -41,6 +38,11 @@ impl Control {
             .filter(|client| client.channel.backlog() == 0)
         else {
             return;
+        };
+        let write = || {
+            let mut file = File::from(memfd_create("corelane-stat", MemfdFlags::CLOEXEC)?);
+            file.write_all(self.stat(Some(client.user)).to_string().as_bytes())?;
+            file.rewind().map(|()| file)
         };
         match write() {
             Ok(file) => client.channel.send(&Reply::Stat, vec![file.into()]),
@@ -50,7 +52,8 @@ impl Control {
         }
     }
 
-    pub(super) fn stat(&self) -> Value {
+    /// With the clients that `viewer` may see, or with `None` all.
+    pub(super) fn stat(&self, viewer: Option<User>) -> Value {
         let cores = self.shared.cores.iter().enumerate().map(|(index, core)| {
             let counters = &core.counters;
             json!({
@@ -65,15 +68,33 @@ impl Control {
             })
         });
         let mut peers = self.peers();
-        let clients = self.clients.iter().filter_map(|(&id, client)| {
-            describe(id, client, &mut peers, self.describe_kernel_queues(id))
-        });
+        let visible = (self.clients.iter())
+            .filter(|(_, it)| viewer.is_none_or(|viewer| viewer.may_see(it.user)));
+        let clients: Vec<_> = visible
+            .filter_map(|(&id, client)| {
+                describe(
+                    id,
+                    client,
+                    &mut peers,
+                    self.describe_kernel_queues(id),
+                    &self.inquiries,
+                )
+            })
+            .collect();
+        let kind = match self.kind {
+            Kind::Daemon => "daemon",
+            Kind::Embedded => "embedded",
+            Kind::Inline => "inline",
+        };
         json!({
             "engine": self.id.to_string(),
             "version": env!("CARGO_PKG_VERSION"),
             "pid": std::process::id(),
+            "kind": kind,
+            "metrics": self.metrics,
             "cores": cores.collect::<Vec<_>>(),
-            "clients": clients.collect::<Vec<_>>(),
+            "hidden_clients": self.names.len().saturating_sub(clients.len()),
+            "clients": clients,
             "network": self.net.snapshot(),
         })
     }
@@ -127,6 +148,7 @@ fn describe(
     client: &Client,
     peers: &mut HashMap<LaneKey, Vec<Peer>>,
     kernel_queues: Vec<Value>,
+    inquiries: &Inquiries,
 ) -> Option<Value> {
     let member = client.member()?;
     let lanes = client.lanes.iter().map(|(&number, lane)| {
@@ -141,8 +163,10 @@ fn describe(
             "transfers": lane.traffic.transfers.get(),
             "bytes": lane.traffic.bytes.get(),
             "peers": peers.remove(&key).unwrap_or_default(),
+            "waiting": inquiries.account(key),
         })
     });
+    let is_paused = |&lane| inquiries.is_paused(LaneKey { client: id, lane });
     let gpu_regions = client.regions.values().filter_map(Registered::describe_gpu);
     Some(json!({
         "name": member.name.to_string(),
@@ -156,6 +180,8 @@ fn describe(
         },
         "regions": client.regions.len(),
         "region_bytes": client.region_bytes,
+        "foreign_bytes": client.regions.values().map(Registered::foreign_bytes).sum::<u64>(),
+        "paused": client.lanes.keys().any(is_paused),
         "gpu_regions": gpu_regions.collect::<Vec<_>>(),
         "kernel_queues": kernel_queues,
         "lanes": lanes.collect::<Vec<_>>(),

@@ -78,6 +78,7 @@ impl Control {
         }
         self.upkeep.failures = failures;
         self.upkeep.beat();
+        self.stat_socket.restore(self.id, &self.poller);
     }
 
     fn restore_listener(&mut self) -> Result<(), String> {

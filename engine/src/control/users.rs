@@ -20,6 +20,11 @@ impl User {
         }
     }
 
+    /// Whether `stat` shows this user the clients of `other`.
+    pub fn may_see(self, other: Self) -> bool {
+        self.owns_engine || self.uid == 0 || self.uid == other.uid
+    }
+
     /// Engines that share a key have one owner, whatever numbers their hosts give it.
     pub fn is_same(self, other: Self) -> bool {
         self.uid == other.uid || self.owns_engine && other.owns_engine

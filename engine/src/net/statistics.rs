@@ -5,10 +5,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use corelane_config::Transport;
 use corelane_drivers::protocol::{PathCounters, PathId, PathStats};
+use corelane_drivers::tcp::Gauge;
 use serde::Serialize;
 
 use super::ConnectionId;
 use super::address::first_endpoint;
+use super::health::{Health, Links};
 
 /// The state of an engine's network side at one moment.
 #[derive(Clone, Debug, Serialize)]
@@ -58,6 +60,13 @@ pub struct ConnectionReport {
     pub rails: Vec<String>,
     /// Whether payloads are encrypted and authenticated, as they can be only on `tcp`.
     pub encrypted: bool,
+    /// Why it is on `tcp`, if this host has an RDMA NIC.
+    pub fallback: Option<String>,
+    /// How well its links work.
+    pub health: Health,
+    /// Of its data sockets.
+    #[serde(skip)]
+    pub(super) gauges: Vec<Gauge>,
     /// The paths between the two engines' cores.
     pub paths: Vec<PathReport>,
 }
@@ -105,7 +114,7 @@ impl Statistics {
             ..report.clone()
         };
         let current = self.lock();
-        Snapshot {
+        let mut snapshot = Snapshot {
             listening: current
                 .published
                 .as_deref()
@@ -113,6 +122,17 @@ impl Statistics {
             published: current.published.clone(),
             counters: current.counters,
             connections: current.open.values().map(connection).collect(),
+        };
+        drop(current);
+        let mut links = Links::new();
+        for report in &mut snapshot.connections {
+            let sockets: Vec<_> = report.gauges.iter().filter_map(Gauge::read).collect();
+            let rails = report.paths.iter().flat_map(|path| &path.traffic.rails);
+            report.health = match report.transport {
+                Transport::Tcp => links.of_sockets(&sockets),
+                _ => links.of_rails(&rails.collect::<Vec<_>>()),
+            };
         }
+        snapshot
     }
 }

@@ -34,3 +34,22 @@ impl Moment {
         (self != Self::NEVER).then(|| Duration::from_nanos(self.0.saturating_sub(Self::now().0)))
     }
 }
+
+/// When something began, in four bytes: to 8 ms, for ages of up to 417 days.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stamp(u32);
+
+impl Stamp {
+    const SHIFT: u32 = 23;
+
+    /// The present, at the cost of [`Moment::now`].
+    #[inline]
+    pub fn now() -> Self {
+        Self((Moment::now().0 >> Self::SHIFT) as u32)
+    }
+
+    /// The milliseconds since.
+    pub fn age_ms(self) -> u64 {
+        (u64::from(Self::now().0.wrapping_sub(self.0)) << Self::SHIFT) / 1_000_000
+    }
+}

@@ -14,6 +14,7 @@ use super::duplex::Side;
 use super::level::ThreadLevel;
 use super::process::Locator;
 use super::rights::{AtomicDomain, Rights};
+use super::waits::Account;
 
 /// From a client.
 #[derive(Debug, Serialize, Deserialize)]
@@ -81,6 +82,11 @@ pub enum Request {
     CloseKernelQueue {
         queue: u64,
     },
+    /// Answers [`Reply::WhatWaits`]: at once with no account, and then with the lane's.
+    Waits {
+        lane: u32,
+        account: Option<Account>,
+    },
     /// May be sent without attaching.
     Stat,
 }
@@ -132,6 +138,10 @@ pub enum Reply {
     KernelQueue {
         queue: u64,
         answer: String,
+    },
+    /// Asks for a lane's account, for `stat`. It is not repeated until that has come.
+    WhatWaits {
+        lane: u32,
     },
     /// Comes with a file of JSON.
     Stat,

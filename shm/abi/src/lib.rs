@@ -35,8 +35,10 @@ pub mod socket;
 pub mod stage;
 mod sync;
 pub mod table;
+pub mod threads;
 mod uncached;
 pub mod view;
+pub mod waits;
 pub mod wake;
 
 /// The version of the shared layout and of the attach protocol.

@@ -115,21 +115,6 @@ impl Worker {
         }
     }
 
-    /// What is known of why work for `peer` has not finished, to follow a time-out.
-    pub fn explain_wait(&self, peer: &Peer) -> String {
-        let link = self
-            .index_of(peer)
-            .and_then(|index| self.links[index].as_ref());
-        match (link.map(|link| &link.life), &self.core) {
-            (Some(Life::Dialling(_)), Err(absence)) => absence.to_string(),
-            (Some(Life::Dialling(dialling)), _) if !dialling.reason.is_empty() => {
-                dialling.reason.clone()
-            }
-            (Some(Life::Dialling(_)), _) => format!("{} has not been reached yet", peer.address()),
-            _ => format!("waiting for {}", peer.address()),
-        }
-    }
-
     /// Opens a direct link, and gives its index; `None` if the two lanes have one already.
     pub fn join(
         &mut self,

@@ -107,6 +107,7 @@ impl Worker {
             tag,
             number: link.arrivals,
             has_truncated: false,
+            stored: Default::default(),
             is_claimed: false,
         };
         if !self.deliver(index, &mut header, arrival) {

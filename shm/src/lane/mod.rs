@@ -12,6 +12,7 @@ mod checking;
 mod crossing;
 mod departed;
 mod direct;
+mod explaining;
 mod gate;
 mod guard;
 mod link;

@@ -11,7 +11,7 @@ use crossbeam_queue::ArrayQueue;
 use super::crossing::Crossing;
 use super::gate::Marks;
 use super::receiving::Fetch;
-use crate::abi::clock::Moment;
+use crate::abi::clock::{Moment, Stamp};
 use crate::abi::copier::Copier;
 use crate::abi::memory::{Atomic, Direction};
 use crate::abi::record::MAX_DEPTH;
@@ -214,6 +214,7 @@ pub(super) struct Pending {
     pub is_claimed: bool,
     pub weight: Weight,
 
+    pub posted: Stamp,
     pub deadline: Moment,
     pub peer: Option<Peer>,
     pub tag: u64,
@@ -223,7 +224,8 @@ pub(super) struct Pending {
     pub arrival: u64,
     /// A received message's length.
     pub len: usize,
-    /// The bytes streamed, or the pieces of the leg in hand that the core has been given.
+    /// The bytes streamed, or the pieces of the leg in hand that the core has been given. For a copy
+    /// that went to the core at once, and so has no legs, its bytes.
     pub done: usize,
     /// A receive that has none discards its message.
     pub buffer: Option<Buffer>,
@@ -242,6 +244,7 @@ impl Pending {
             is_matched: false,
             is_claimed: false,
             weight: Weight::default(),
+            posted: Stamp::now(),
             deadline,
             peer: peer.cloned(),
             tag: 0,

@@ -1,5 +1,6 @@
 //! Receiving without completions: messages read in place, or by calls that block.
 
+use super::explaining::Caller;
 use super::store::{Arrival, Body, Header, Stored};
 use super::worker::CORE;
 use super::{Lane, State};
@@ -95,12 +96,19 @@ impl<M: ThreadMode> Lane<M> {
         filter: Filter<'_>,
         mut read: Option<impl FnOnce(Message<'_>) -> R>,
     ) -> Result<R> {
+        let mut caller = Caller::new(self);
         let outcome = self.wait_for(self.timeout(), |state| {
-            self.read_one(state, &filter, usize::MAX, &mut read)
-                .transpose()
+            let outcome = self
+                .read_one(state, &filter, usize::MAX, &mut read)
+                .transpose();
+            if outcome.is_none() {
+                caller.note_miss(&mut state.worker, &filter);
+            }
+            outcome
         });
         match (outcome, read) {
             (Some(Err(error)), Some(read)) if error.kind() == ErrorKind::Truncated => {
+                drop(caller);
                 let Received { peer, tag, data } = self.recv(filter)?;
                 Ok(read(Message {
                     peer: &peer,
@@ -109,12 +117,7 @@ impl<M: ThreadMode> Lane<M> {
                 }))
             }
             (Some(outcome), _) => outcome,
-            (None, _) => Err(match filter.peer {
-                Some(peer) => {
-                    Error::from(ErrorKind::TimedOut).because(self.lock().worker.explain_wait(peer))
-                }
-                None => ErrorKind::TimedOut.into(),
-            }),
+            (None, _) => Err(caller.time_out(&filter)),
         }
     }
 
@@ -156,6 +159,7 @@ impl<M: ThreadMode> Lane<M> {
             tag,
             number: arrival,
             has_truncated: false,
+            stored: Default::default(),
             is_claimed: false,
         };
         state.worker.put_back(

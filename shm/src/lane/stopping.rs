@@ -82,7 +82,7 @@ impl Worker {
         late.iter().for_each(|&token| self.receives.remove(token));
         for token in late {
             if self.table.find(token).is_some() {
-                let error = self.time_out(token);
+                let error = self.time_out(self.table.at(token));
                 self.stop(token, error);
             }
         }
@@ -103,39 +103,5 @@ impl Worker {
             self.dial(index);
         }
         self.narrow_idle_windows();
-    }
-
-    fn time_out(&self, token: Token) -> Error {
-        let (pending, error) = (self.table.at(token), Error::from(ErrorKind::TimedOut));
-        if !pending.marks.is_empty() {
-            return error.because(
-                "its CUDA stream had not finished; if a running kernel waits for this operation, \
-                 post it with Stream::Unordered",
-            );
-        }
-        let stores = self
-            .stocked
-            .iter()
-            .filter_map(|&index| self.links[index].as_ref());
-        let too_long = stores
-            .filter(|link| {
-                pending.kind == Kind::Recv
-                    && pending.peer.as_ref().is_none_or(|it| *it == link.peer)
-            })
-            .find_map(|link| {
-                let passes =
-                    |tag: u64| !pending.is_matched && (tag ^ pending.tag) & pending.mask == 0;
-                let position = link
-                    .store
-                    .position(|it| it.header.has_truncated && passes(it.header.tag))?;
-                Some(link.store.get(position).arrival().len())
-            });
-        match (too_long, &pending.peer) {
-            (Some(len), _) => error.because(format!(
-                "a message of {len} bytes waits for a larger buffer"
-            )),
-            (_, Some(peer)) => error.because(self.explain_wait(peer)),
-            (_, None) => error,
-        }
     }
 }

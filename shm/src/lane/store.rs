@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 
 use crate::View;
+use crate::abi::clock::Stamp;
 use crate::abi::record::{MESSAGE_GROWTH, Offer};
 use crate::abi::ring::UNIT;
 
@@ -37,6 +38,8 @@ pub(super) struct Header {
     pub number: u64,
     /// Whether it has failed a receive that was too small. It passes over any others.
     pub has_truncated: bool,
+    /// When it was put into the store.
+    pub stored: Stamp,
     /// Whether it is set aside for one receive.
     pub is_claimed: bool,
 }
@@ -102,7 +105,8 @@ impl Store {
         }
     }
 
-    pub fn insert(&mut self, message: Stored) {
+    pub fn insert(&mut self, mut message: Stored) {
+        message.header.stored = Stamp::now();
         self.bytes += message.cost();
         self.is_full |= self.bytes > self.limit;
         let is_earlier = |other: &Stored| other.header.number < message.header.number;
@@ -127,6 +131,10 @@ impl Store {
 
     pub fn note_claim(&mut self, position: usize) {
         self.messages[position].header.is_claimed = true;
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Stored> {
+        self.messages.iter()
     }
 
     pub fn get(&self, position: usize) -> &Stored {

@@ -76,6 +76,7 @@ impl Worker {
         self.table.insert(Pending {
             stage: Stage::WithCore,
             weight,
+            done: pieces.iter().map(|piece| piece.len as usize).sum(),
             buffer: Some(target.local.into()),
             ..Pending::new(
                 receipt,

@@ -274,6 +274,9 @@ impl State {
                 reason,
                 retry,
             } => self.worker.note_absence(&address, reason, retry),
+            Event::WhatWaits => {
+                (self.worker.context).report_waits(self.worker.number, self.worker.account())
+            }
             Event::Parted(neighbour) => self.part(&neighbour),
             Event::Unclaimed(peer, arrival) => self.worker.unclaim(&peer, arrival),
             Event::Deregistered(region, is_done) => {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::departed::Departed;
+use super::explaining::Wish;
 use super::link::Link;
 use super::pending::{Kind, Payloads, Pending, Receipt, Stage, Token, Weight};
 use super::progress::Activity;
@@ -57,6 +58,8 @@ pub(super) struct Worker {
     pub table: Table,
     pub payloads: Arc<Payloads>,
     pub receives: Receives,
+    /// The blocking calls that wait for a message with no receive posted, by their ids.
+    pub callers: Vec<(usize, Wish)>,
     pub departed: Departed,
     /// How many of the links' stores are full, with `departed` as one more.
     pub full_stores: usize,
@@ -113,6 +116,7 @@ impl Worker {
             payloads,
             receives: Receives::default(),
             departed: Departed::default(),
+            callers: Vec::new(),
             full_stores: 0,
             gated: Vec::new(),
             with_core: 0,

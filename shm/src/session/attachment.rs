@@ -202,6 +202,15 @@ impl Context {
             }
             Reply::Released { id } => state.regions.release_by_engine(id),
             Reply::KernelQueue { queue, answer } => state.answer_kernel_line(queue, answer),
+            Reply::WhatWaits { lane } => {
+                state.tell_engine(&Request::Waits {
+                    lane,
+                    account: None,
+                });
+                if let Some(entry) = state.lanes.get(&lane) {
+                    entry.events.post(Event::WhatWaits);
+                }
+            }
             Reply::Stat => {}
         }
     }

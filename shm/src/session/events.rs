@@ -22,6 +22,8 @@ pub(crate) enum Event {
     },
     /// The engine is gone, and so are its NIC queues.
     EngineLost(Error),
+    /// The engine wants the lane's account.
+    WhatWaits,
     /// A direct link.
     Joined(Introduction, Outlet, Inlet, Membership),
     /// The answer to a dial that found nobody.

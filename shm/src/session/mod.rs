@@ -37,6 +37,7 @@ use crate::abi::poller::Poller;
 use crate::abi::process::{Descriptor, Locator};
 use crate::abi::record::MAX_DEPTH;
 use crate::abi::table::{Table, Tag};
+use crate::abi::waits::Account;
 use crate::lane::Progress;
 use crate::{Error, ErrorKind, Options, Result, ThreadLevel};
 use attachment::Attachment;
@@ -372,6 +373,11 @@ impl Context {
             entry.is_full = is_full;
             state.tell_engine(&Request::Full { lane, is_full });
         }
+    }
+
+    pub fn report_waits(&self, lane: u32, account: Account) {
+        let account = Some(account);
+        self.lock().tell_engine(&Request::Waits { lane, account });
     }
 
     pub fn dial(&self, lane: u32, address: &Address) {

@@ -26,6 +26,7 @@ use crate::abi::process::{Locator, Process};
 use crate::abi::segment::Segment;
 use crate::abi::stage::Port;
 use crate::abi::table::{Site, TableView, Tag};
+use crate::abi::threads;
 use crate::{Error, ErrorKind, Result};
 
 /// The most refusals, or questions to the engine, that are remembered. Work that still waits for a
@@ -123,6 +124,7 @@ pub(crate) struct Neighbour {
     port: Arc<Port>,
     loans: Mutex<Loans>,
     said_goodbye: AtomicBool,
+    is_staged: AtomicBool,
 }
 
 impl Neighbour {
@@ -146,6 +148,7 @@ impl Neighbour {
             port,
             loans: Mutex::default(),
             said_goodbye: false.into(),
+            is_staged: false.into(),
         }
     }
 
@@ -286,6 +289,7 @@ impl Neighbour {
         static DENIED: Once = Once::new();
         let pid = self.cookie().and(self.locator).map(|it| it.pid);
         if pid.is_none() {
+            self.is_staged.store(true, Release);
             DENIED.call_once(|| {
                 let name = &self.name;
                 tracing::info!(
@@ -358,6 +362,22 @@ impl Neighbour {
     /// Whether the peer has been given its end of the link. When it is, it wakes the lane.
     pub fn has_its_end(&self) -> bool {
         self.ledger.is_open()
+    }
+
+    /// Whether the peer has yet to answer a request for a region.
+    pub fn is_asked(&self) -> bool {
+        !self.loans().wanted.is_empty()
+    }
+
+    /// Whether its process can be seen from here, and is stopped.
+    pub fn is_stopped(&self) -> bool {
+        let locator = self.locator.filter(|_| self.cookie().is_some());
+        locator.is_some_and(|it| threads::is_stopped(it.pid))
+    }
+
+    /// Whether foreign memory has been borrowed that only the peer can copy.
+    pub fn is_staged(&self) -> bool {
+        self.is_staged.load(Acquire)
     }
 
     /// Whether the peer closed the link itself, as opposed to dying.

@@ -10,7 +10,8 @@ use corelane_tests::actor::{ECHO, FORK, KEYS, READ, REGION_LEN, SCRIBBLE};
 fn main() -> corelane::Result<()> {
     let args: Vec<_> = std::env::args().collect();
     let options = Options::new().name(&args[1]).direct(args[2] != "engine");
-    let engine = (args[2] == "embedded").then(|| Engine::embedded(&Config::default()).unwrap());
+    let embed = || Engine::embedded(&Config::load(None).unwrap().0).unwrap();
+    let engine = (args[2] == "embedded").then(embed);
     let client: Client = match &engine {
         Some(engine) => engine.attach(&options)?,
         None => options.attach()?,

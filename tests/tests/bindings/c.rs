@@ -82,6 +82,7 @@ cases! {
     posts_complete_by_wait_cancel_deadline_and_descriptor: "asynchronous",
     bad_arguments_get_a_code_and_a_message: "bad_arguments",
     a_panic_becomes_a_status: "panic",
+    the_statistics_show_what_waits_on_an_embedded_engine: "statistics",
     structs_of_older_and_newer_releases_are_understood: "other_releases",
     single_mode_refuses_another_thread: "single",
     single_mode_refuses_a_thread_with_an_ended_threads_id: "single_after_its_thread",

@@ -400,6 +400,17 @@ static void exits(void) {
     }
 }
 
+static void statistics(void) {
+    const char *json;
+    FAILS(corelane_stat(&json), NO_ENGINE, "no engine is running");
+    HOLDS(json == NULL);
+    pair(CORELANE_THREAD_SINGLE);
+    OK(corelane_send(at_a, to_b, 43, "", 0));
+    do OK(corelane_stat(&json));
+    while (!strstr(json, "\"tag\":43"));
+    HOLDS(strstr(json, "\"kind\":\"embedded\""));
+}
+
 #include "streams.c"
 
 int main(int argc, char **argv) {
@@ -419,6 +430,7 @@ int main(int argc, char **argv) {
     CASE(forked);
     CASE(freed_region);
     CASE(exits);
+    CASE(statistics);
     CASE(streams);
     return 2;
 }

@@ -250,3 +250,26 @@ fn the_guides_snippets_run() {
     let output = run(command(&site, "bash").args(["-ec", &format!("{pair}wait $!")])).success();
     assert_eq!(output, "read 499999500000.0 over shm\n");
 }
+
+#[test]
+fn the_stuck_transfer_prints_what_its_page_says() {
+    let site = site_or_skip!();
+    let [program, expected] =
+        ["python", "text"].map(|it| guide::snippets("stuck.md", it).remove(0));
+    let printed = run(command(&site, "python").args(["-c", &program])).success();
+    let without_times = |text: &str| {
+        let words: Vec<_> = text.split_whitespace().collect();
+        let is_time = |at: usize| {
+            words[at..]
+                .iter()
+                .take(2)
+                .any(|it| ["s", "s;", "ms", "ms;"].contains(it))
+        };
+        (0..words.len())
+            .filter(|&at| !is_time(at))
+            .map(|at| words[at])
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    assert_eq!(without_times(&printed), without_times(&expected));
+}

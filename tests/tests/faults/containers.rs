@@ -91,6 +91,27 @@ fn other_users_attach_by_group_and_are_kept_apart_by_default() {
 }
 
 #[test]
+fn stat_shows_another_user_s_clients_only_to_the_engine_s_user() {
+    needs_root!();
+    let commons = Commons::new();
+    let daemon = commons.site("").start();
+    let (_member, me) = (commons.stranger(NOBODY, "member"), commons.client(&daemon));
+    let stat = |user| {
+        let mut command = Command::new(commons.program(artifacts::corelane()));
+        daemon
+            .apply(&mut command)
+            .current_dir("/")
+            .args(["stat", "--json"]);
+        run(command.uid(user).gid(NOBODY)).json()
+    };
+    eventually("both clients", || stat(0)["clients"].get(1).cloned());
+    let seen = stat(NOBODY);
+    assert_eq!(seen["clients"][0]["name"], "member");
+    assert_eq!(seen["hidden_clients"], 1);
+    assert!(!seen.to_string().contains(me.name()), "{seen}");
+}
+
+#[test]
 fn other_users_are_kept_apart_across_hosts() {
     needs_root!();
     let (commons, network) = (Commons::new(), "[network]\nlisten = '127.0.0.1:0'");

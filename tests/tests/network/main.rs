@@ -6,6 +6,7 @@ mod cables;
 mod encryption;
 mod failover;
 mod forwarder;
+mod health;
 mod hosts;
 mod late_dma;
 mod load;

@@ -11,10 +11,10 @@ use serde_json::Value;
 use crate::LISTEN;
 
 /// The findings as `status check: detail -> remedy`, once they are seen to fit the exit status.
-struct Findings(Vec<String>);
+pub struct Findings(Vec<String>);
 
 impl Findings {
-    fn of(command: &mut Command) -> Self {
+    pub fn of(command: &mut Command) -> Self {
         let ended = run(command.arg("--json"));
         let report: Value = serde_json::from_str(&ended.output).expect(&ended.log);
         let line = |finding: &Value| {
@@ -35,7 +35,7 @@ impl Findings {
     }
 
     #[track_caller]
-    fn has(&self, start: &str, fragment: &str) -> &Self {
+    pub fn has(&self, start: &str, fragment: &str) -> &Self {
         let fits = |line: &String| line.starts_with(start) && line.contains(fragment);
         assert!(self.0.iter().any(fits), "{:#?}", self.0);
         self

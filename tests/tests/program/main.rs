@@ -9,6 +9,7 @@ mod placement;
 mod readme;
 mod runtime_folder;
 mod streams;
+mod waiting;
 mod wire_up;
 
 const LISTEN: &str = "network.listen = '127.0.0.1:0'\n";

@@ -1,18 +1,19 @@
-//! Checks of the running engine, and of what the kernel allows this process.
+//! Checks of the running engines, and of what the kernel allows this process.
 
 use std::fs;
 use std::path::Path;
 
 use corelane::abi::segment::Segment;
+use corelane::abi::threads::is_stopped;
 use corelane_drivers::topology::sysfs_root;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{Check, Finding, Status};
-use crate::Config;
 use crate::cli::output::{bytes, word};
 use crate::cli::stat::headline;
 use crate::placement::{self, Placement, allowed_cpus_of};
+use crate::stat::Census;
 
 fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap_or_default()
@@ -22,19 +23,30 @@ fn number(path: impl AsRef<Path>) -> Option<u64> {
     read(path).trim().parse().ok()
 }
 
-pub(super) fn engine(config: &Config) -> Finding {
+pub(super) fn engines(census: &Census) -> Vec<Finding> {
     let (check, ours) = (Check("engine"), env!("CARGO_PKG_VERSION"));
-    match crate::stat(config.engine.socket.as_deref()) {
-        Ok(stat) if stat["version"] == ours => check.ok(headline(&stat)),
-        Ok(stat) => check.note(
-            format!(
-                "the engine is {}, and this program {ours}",
-                word(&stat["version"])
+    let answering = census
+        .engines
+        .iter()
+        .map(|stat| match word(&stat["version"]) {
+            version if version == ours => check.ok(headline(stat)),
+            version => check.note(
+                format!("the engine is {version}, and this program {ours}"),
+                "restart the engine after an upgrade",
             ),
-            "restart the engine after an upgrade",
-        ),
-        Err(error) => check.failed(Status::Note, error, "see the engine's log"),
-    }
+        });
+    let otherwise = "see the engine's log";
+    let silent = census
+        .silent
+        .iter()
+        .map(|(pid, error)| match pid.is_some_and(is_stopped) {
+            true => Check("paused peer").failed(Status::Stuck, error, otherwise),
+            false => check.failed(Status::Note, error, otherwise),
+        });
+    let mut findings: Vec<_> = answering.chain(silent).collect();
+    let absence = census.absence.as_ref().filter(|_| findings.is_empty());
+    findings.extend(absence.map(|error| check.failed(Status::Note, error, otherwise)));
+    findings
 }
 
 pub(super) fn cpus(placement: &Result<Placement, placement::Error>) -> Vec<Finding> {

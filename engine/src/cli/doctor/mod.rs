@@ -2,6 +2,9 @@
 
 #![forbid(unsafe_code)]
 
+mod clients;
+mod connections;
+mod crowding;
 mod host;
 mod network;
 mod rdma;
@@ -17,6 +20,7 @@ use super::output::{self, plain};
 use super::{Failure, Outcome};
 use crate::Config;
 use crate::placement::Placement;
+use crate::stat::Census;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -24,6 +28,8 @@ enum Status {
     Ok,
     /// Corelane works, and could work better.
     Note,
+    /// An application waits for something that may never come. The host is not at fault.
+    Stuck,
     /// Something that the settings or the hardware call for will fail.
     Problem,
 }
@@ -81,7 +87,7 @@ pub(super) fn examine(config: &Config, peers: &[String], as_json: bool) -> Outco
     let placement = Placement::new(&config.cores, &[]);
     let has_rdma = rdma::is_in_use(config, &ports);
 
-    let mut findings = vec![host::engine(config)];
+    let mut findings = running(config);
     findings.extend(host::cpus(&placement));
     findings.extend(host::limits(has_rdma));
     findings.extend(rdma::examine(config, &ports));
@@ -102,12 +108,33 @@ pub(super) fn examine(config: &Config, peers: &[String], as_json: bool) -> Outco
     }
 }
 
+/// Looks into the user's running engines, their clients and their connections.
+fn running(config: &Config) -> Vec<Finding> {
+    let socket = config.engine.socket.as_deref();
+    let first = Census::take(socket);
+    let mut findings = host::engines(&first);
+    if first.engines.is_empty() {
+        return findings;
+    }
+    findings.extend(crowding::examine(&first.engines));
+    for stat in &Census::take(socket).engines {
+        let before = first
+            .engines
+            .iter()
+            .find(|it| it["engine"] == stat["engine"]);
+        findings.extend(clients::examine(stat));
+        findings.extend(connections::examine(before.unwrap_or(stat), stat));
+    }
+    findings
+}
+
 fn as_text(findings: &[Finding]) -> String {
     let mut text = String::new();
     for finding in findings {
         let status = match finding.status {
             Status::Ok => "ok",
             Status::Note => "note",
+            Status::Stuck => "STUCK",
             Status::Problem => "PROBLEM",
         };
         let _ = writeln!(

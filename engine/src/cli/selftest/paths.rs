@@ -153,6 +153,7 @@ impl Plan {
         (config.engine.socket, config.engine.group) = (Some(socket.clone()), None);
         (config.network.listen, config.network.advertise) = (None, None);
         config.select.require_rdma = false;
+        config.metrics.listen = None;
         let gda = config
             .select
             .transports

@@ -444,7 +444,9 @@ impl Connection {
 
     fn install(&mut self, built: Built, context: &mut Context) -> Outcome {
         let (connection, number, transport) = (self.id, self.round, built.transport);
+        let mut gauges = Vec::new();
         for (index, (core, (wires, rails))) in built.paths.into_iter().enumerate() {
+            gauges.extend(wires.small.gauge().into_iter().chain(wires.bulk.gauge()));
             let (commands, round) = (context.commands.clone(), Round { connection, number });
             let on_end = move |why| commands.post(Command::Unlinked(round, why));
             let path = match self.paths.get(index) {
@@ -472,6 +474,9 @@ impl Connection {
             transport,
             rails: built.rails,
             encrypted: built.encrypted,
+            fallback: built.fallback,
+            health: Default::default(),
+            gauges,
             paths: Vec::new(),
         };
         let mut statistics = context.statistics.lock();

@@ -123,6 +123,8 @@ pub(super) struct Built {
     pub encrypted: bool,
     /// Whether an RDMA port at either end could have been used, and is not.
     pub lacks_a_rail: bool,
+    /// Why it is `tcp`, if this host has an RDMA NIC.
+    pub fallback: Option<String>,
     /// Each path's core and links. The first paths are those of cores 0, 1, 2 and so on.
     pub paths: Vec<(usize, (Wires, Vec<RailPlan>))>,
 }
@@ -233,9 +235,8 @@ impl SetUp<'_> {
                     if let Some(ports) = &links.left_out {
                         tracing::warn!("towards {}, there is no rail on {ports}", self.plan.name);
                     }
-                    if !choice.is_rc() {
-                        self.note_fallback(&selection, &theirs.offer, setback);
-                    }
+                    let fallback = (!choice.is_rc())
+                        .then(|| self.note_fallback(&selection, &theirs.offer, setback));
                     let ours = cores.iter().map(|pair| pair[self.plan.end()]);
                     return Ok(Some(Built {
                         transport: choice.local,
@@ -243,6 +244,7 @@ impl SetUp<'_> {
                         rails: links.rails,
                         encrypted: links.encrypted,
                         lacks_a_rail,
+                        fallback: fallback.flatten(),
                         paths: ours.zip(links.paths).collect(),
                     }));
                 }
@@ -265,10 +267,15 @@ impl SetUp<'_> {
         Err(failure)
     }
 
-    fn note_fallback(self, selection: &Selection, theirs: &Offer, setback: Option<String>) {
-        if let Some(notice) = selection.tcp_fallback_notice(theirs) {
-            let detail = setback.map(|why| format!(" ({why})")).unwrap_or_default();
-            tracing::warn!("towards {}, {notice}{detail}", self.plan.name);
-        }
+    fn note_fallback(
+        self,
+        selection: &Selection,
+        theirs: &Offer,
+        setback: Option<String>,
+    ) -> Option<String> {
+        let detail = setback.map(|why| format!(" ({why})")).unwrap_or_default();
+        let notice = selection.tcp_fallback_notice(theirs)? + &detail;
+        tracing::warn!("towards {}, {notice}", self.plan.name);
+        Some(notice)
     }
 }

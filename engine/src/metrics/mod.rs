@@ -6,15 +6,18 @@ mod page;
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use corelane::abi::fork::CloseOnFork;
 use corelane_config::Listen;
+use rustix::net::Shutdown;
 
-use super::{Failure, Outcome};
+use crate::Error;
+use crate::control::Postbox;
 
 /// Requests served at once, so that a stalled one keeps no other waiting.
 const SERVERS: usize = 4;
@@ -22,41 +25,56 @@ const LONGEST_REQUEST: usize = 16 << 10;
 /// For reading a request, and again for writing its answer.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-pub(super) struct Endpoint {
-    listener: Arc<CloseOnFork<TcpListener>>,
+/// Dropping it frees the port. Its threads end after the requests that they are answering.
+pub(crate) struct Endpoint {
+    listener: Arc<Listener>,
     pub address: String,
 }
 
-impl Endpoint {
-    pub fn bind(listen: &Listen) -> Outcome<Self> {
-        let (listener, address) = crate::net::listen_openly(listen).map_err(|error| {
-            Failure::of_kind(format!("metrics.listen: {error}"), error.is_bad_config())
-        })?;
-        Ok(Self {
-            listener: Arc::new(listener),
-            address,
-        })
-    }
+struct Listener {
+    socket: CloseOnFork<TcpListener>,
+    is_closed: AtomicBool,
+}
 
-    /// Serves the statistics of the engine at `socket` until the process ends.
-    pub fn serve(&self, socket: &Path) -> Outcome {
+impl Endpoint {
+    /// Serves the statistics of the engine that has this postbox.
+    pub fn start(listen: &Listen, engine: &Arc<Postbox>) -> Result<Self, Error> {
+        let (socket, address) = crate::net::listen_openly(listen).map_err(|error| {
+            let text = format!("metrics.listen: {error}");
+            match error.is_bad_config() {
+                true => Error::bad_config(text),
+                false => Error::failure(text),
+            }
+        })?;
+        let listener = Arc::new(Listener {
+            socket,
+            is_closed: false.into(),
+        });
+        let endpoint = Self { listener, address };
         let start = |_| {
-            let (listener, socket) = (Arc::clone(&self.listener), socket.to_owned());
-            listener.set_nonblocking(false)?;
+            let (listener, engine) = (Arc::clone(&endpoint.listener), Arc::clone(engine));
+            listener.socket.set_nonblocking(false)?;
             let thread = thread::Builder::new().name("corelane-metrics".into());
-            thread.spawn(move || accept(&listener, socket)).map(drop)
+            thread.spawn(move || accept(&listener, &engine)).map(drop)
         };
-        let started = (0..SERVERS).try_for_each(start);
-        started.map_err(|cause| Failure::new(format!("cannot serve metrics: {cause}")))
+        (0..SERVERS).try_for_each(start).map_err(Error::starting)?;
+        Ok(endpoint)
     }
 }
 
-fn accept(listener: &TcpListener, socket: PathBuf) {
-    loop {
-        match listener.accept() {
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.listener.is_closed.store(true, Release);
+        // This ends each `accept`. It fails only for a socket that does not listen.
+        let _ = rustix::net::shutdown(&*self.listener.socket, Shutdown::Both);
+    }
+}
+
+fn accept(listener: &Listener, engine: &Postbox) {
+    while !listener.is_closed.load(Acquire) {
+        match listener.socket.accept() {
             Ok((stream, _)) => {
-                let mut stream = CloseOnFork::from(stream);
-                if let Err(error) = answer(&mut stream, &socket) {
+                if let Err(error) = answer(&mut CloseOnFork::from(stream), engine) {
                     tracing::debug!("a request for metrics failed: {error}");
                 }
             }
@@ -66,7 +84,7 @@ fn accept(listener: &TcpListener, socket: PathBuf) {
     }
 }
 
-fn answer(stream: &mut TcpStream, socket: &Path) -> io::Result<()> {
+fn answer(stream: &mut TcpStream, engine: &Postbox) -> io::Result<()> {
     let request = read_head(stream)?;
     let mut words = request.split_whitespace();
     let (method, path) = (
@@ -74,9 +92,9 @@ fn answer(stream: &mut TcpStream, socket: &Path) -> io::Result<()> {
         words.next().and_then(|target| target.split('?').next()),
     );
     let (status, body) = match (method, path) {
-        (Some("GET" | "HEAD"), Some("/metrics")) => match crate::stat(Some(socket)) {
-            Ok(stat) => ("200 OK", page::render(&stat)),
-            Err(error) => ("503 Service Unavailable", format!("{error}\n")),
+        (Some("GET" | "HEAD"), Some("/metrics")) => match engine.stat() {
+            Some(stat) => ("200 OK", page::render(&stat)),
+            None => ("503 Service Unavailable", "the engine has stopped\n".into()),
         },
         (Some("GET" | "HEAD"), _) => ("404 Not Found", "the only page is /metrics\n".into()),
         _ => ("405 Method Not Allowed", "use GET\n".into()),

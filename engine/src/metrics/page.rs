@@ -50,6 +50,20 @@ const OF_RAIL: &[Metric] = &[
     ("requests", "requests_total", "Work requests posted on a local port."),
 ];
 
+#[rustfmt::skip]
+const OF_WAITING: &[Metric] = &[
+    ("operations", "operations", "Operations in flight, but for receives that have met no message."),
+    ("receives", "posted_receives", "Receives that have met no message."),
+    ("unmatched", "unmatched_messages", "Messages that have met no receive."),
+];
+#[rustfmt::skip]
+const OF_HEALTH: &[Metric] = &[
+    ("retransmissions", "retransmissions_total", "Segments sent again, or on RDMA the local ports' retries."),
+    ("window_bytes", "window_bytes", "Bytes that may be in flight to another engine."),
+    ("achieved_bytes_per_s", "achieved_bytes_per_second", "The rate of TCP while it had bulk data to send."),
+    ("link_bytes_per_s", "link_bytes_per_second", "The rate of the local interface or ports."),
+];
+
 pub(super) fn render(stat: &Value) -> String {
     let mut page = Page::default();
     let version = label("version", &stat["version"]);
@@ -67,9 +81,30 @@ pub(super) fn render(stat: &Value) -> String {
     for client in clients {
         let name = label("client", &client["name"]);
         page.add_all("client", OF_CLIENT, &name, client);
+        page.add(
+            "client_paused",
+            "Whether the client does not answer.",
+            &name,
+            (client["paused"] == true).into(),
+        );
         for lane in items(&client["lanes"]) {
             let labels = format!("{name},{}", label("lane", &lane["lane"]));
             page.add_all("lane", OF_TRAFFIC, &labels, lane);
+            page.add_all("lane", OF_WAITING, &labels, &lane["waiting"]);
+            let operations = items(&lane["waiting"]["waits"])
+                .iter()
+                .filter(|it| it["work"] != "message" && it["cause"] != "message");
+            let oldest = operations
+                .filter_map(|it| it["age_ms"].as_u64())
+                .max()
+                .unwrap_or(0);
+            let help = "The age of the oldest operation in flight.";
+            page.add(
+                "lane_oldest_operation_seconds",
+                help,
+                &labels,
+                oldest.saturating_mul(1_000_000),
+            );
         }
     }
     page.add_all("network", OF_NETWORK, "", &stat["network"]["counters"]);
@@ -77,6 +112,16 @@ pub(super) fn render(stat: &Value) -> String {
         let remote = label("remote", &connection["address"]);
         let labels = format!("{remote},{}", label("transport", &connection["transport"]));
         page.add("connections", "Connections to other engines.", &labels, 1);
+        let health = &connection["health"];
+        page.add_all("remote", OF_HEALTH, &remote, health);
+        if let Some(nanos) = health["round_trip_ns"].as_u64() {
+            page.add(
+                "remote_round_trip_seconds",
+                "The round trip to another engine.",
+                &remote,
+                nanos,
+            );
+        }
         for path in items(&connection["paths"]) {
             page.add_all("remote", OF_PATH, &remote, path);
             for rail in items(&path["rails"]) {
@@ -95,7 +140,7 @@ fn label(name: &str, value: &Value) -> String {
     format!("{name}=\"{escaped}\"")
 }
 
-/// For each metric, its help and its samples by their labels.
+/// For each metric, its help and its samples by their labels. Times are kept in nanoseconds.
 #[derive(Default)]
 struct Page(BTreeMap<String, (&'static str, BTreeMap<String, u64>)>);
 
@@ -124,7 +169,11 @@ impl Page {
                 "gauge"
             };
             text += &heading(name, kind, help);
-            for (labels, amount) in samples {
+            for (labels, &amount) in samples {
+                let amount = match name.ends_with("_seconds") {
+                    true => (amount as f64 / 1e9).to_string(),
+                    false => amount.to_string(),
+                };
                 let _ = match labels.is_empty() {
                     true => writeln!(text, "corelane_{name} {amount}"),
                     false => writeln!(text, "corelane_{name}{{{labels}}} {amount}"),
