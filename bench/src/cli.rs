@@ -77,6 +77,12 @@ pub enum Command {
     },
     /// The round trips that each kind of work takes over tcp, through a relay with a delay
     Trips(crate::trips::Flags),
+    /// What connections to many engines cost one, on the NIC model
+    Hosts {
+        /// How many there are in the end; a tenth of them come first
+        #[arg(long, default_value_t = crate::hosts::PEERS[1] as u16, value_parser = clap::value_parser!(u16).range(10..=1000))]
+        peers: u16,
+    },
     /// Instruction counts of the hot paths, by valgrind
     Instructions {
         /// shm, or an RDMA transport on the NIC model

@@ -12,6 +12,7 @@ mod clock;
 mod compare;
 mod cpus;
 mod floor;
+mod hosts;
 mod instructions;
 mod kernel;
 mod launcher;
@@ -96,6 +97,10 @@ fn run(cli: &Cli) -> Result<()> {
             let printer = Printer::new(cli.json, 1 + flags.works().len());
             trips::run(flags, |row| printer.print(&row))
         }
+        Command::Hosts { peers } => Printer::new(cli.json, 1).print(&hosts::run([
+            usize::from(*peers) / 10,
+            usize::from(*peers),
+        ])?),
         Command::Chaos(flags) => chaos::run(flags, cli.json),
         Command::Instructions { transport } => count_instructions(*transport, cli.json),
         Command::Server { listen, attach } => {

@@ -134,7 +134,7 @@ impl Fabric {
 
     /// Fails unless host 1's NIC moved at least this much payload, and nobody broke its rules.
     pub fn check(&self, bytes: u64) -> Result<()> {
-        let [sent, received, _] = counters(self.site.folder())?;
+        let [sent, received, ..] = counters(self.site.folder())?;
         let moved = sent + received;
         ensure!(
             moved >= bytes,
@@ -146,19 +146,30 @@ impl Fabric {
     }
 }
 
-/// The bytes that host 1's NIC has sent and received, and its idle turns.
-fn counters(fabric: &Path) -> Result<[u64; 3]> {
-    let mut words = [[0; 8]; 3];
+/// The bytes that host 1's NIC has sent and received, its idle turns, and its locked bytes.
+fn counters(fabric: &Path) -> Result<[u64; 4]> {
+    let mut words = [[0; 8]; 4];
     File::open(fabric.join("panel-1-0"))
         .and_then(|panel| panel.read_exact_at(words.as_flattened_mut(), 0))
         .context("cannot read the NIC model's counters")?;
     Ok(words.map(u64::from_ne_bytes))
 }
 
+fn this_fabric() -> Result<PathBuf> {
+    Ok(env::var_os(FABRIC)
+        .context("the NIC model is not loaded")?
+        .into())
+}
+
+/// In the only process of host 1: what counts against its limit on locked memory.
+pub fn locked_bytes() -> Result<u64> {
+    Ok(counters(&this_fabric()?)?[3])
+}
+
 /// In the only process of an untimed fabric, waits until the NIC has done all that it was given.
 pub fn settle() -> Result<()> {
-    let fabric = PathBuf::from(env::var_os(FABRIC).context("the NIC model is not loaded")?);
-    let idle_turns = || counters(&fabric).map(|[.., turns]| turns);
+    let fabric = this_fabric()?;
+    let idle_turns = || counters(&fabric).map(|[_, _, turns, _]| turns);
     // The first may have begun before the last doorbell.
     let (enough, began) = (idle_turns()? + 2, Instant::now());
     while idle_turns()? < enough {

@@ -42,6 +42,13 @@ pub enum Role {
     },
     /// The server or the client of `service`.
     Service(crate::service::End),
+    /// Some of the other engines of `hosts`.
+    Hosts,
+    /// The engine that it measures. Prints its row.
+    AmongHosts {
+        targets: Vec<String>,
+        peers: [usize; 2],
+    },
     /// A worker of `chaos`.
     Chaos(crate::chaos::worker::Part),
     /// Both ends of the kernel test. Prints a row for each size.
@@ -70,6 +77,8 @@ impl Role {
             Self::End { .. } | Self::Sharer { .. } | Self::Trips { .. } => "the client",
             Self::Rank { .. } => "a rank",
             Self::Service(_) => "an end of the service",
+            Self::Hosts => "a group of engines",
+            Self::AmongHosts { .. } => "the measured engine",
             Self::Chaos(_) => "a worker",
             Self::Kernel { .. } => "the kernel test",
             Self::Counted(_) => "valgrind",
@@ -106,6 +115,8 @@ impl Role {
                 seconds,
             } => print(trial.carry_out(*cpu, *seconds)?),
             Self::Service(end) => end.play(),
+            Self::Hosts => crate::hosts::serve(),
+            Self::AmongHosts { targets, peers } => print(crate::hosts::measure(targets, *peers)?),
             Self::Chaos(part) => part.play(),
             Self::Kernel { flags, seconds } => kernel::measure(flags, *seconds, print),
             Self::Trips { flags, far } => trips::measure(flags, far, print),

@@ -197,7 +197,11 @@ impl Host {
     }
 
     fn of_this_test() -> Option<Self> {
-        INSIDE.is_set().then_some(())?;
+        Self::of_this_process().filter(|_| INSIDE.is_set())
+    }
+
+    /// The host that this process runs on, if it is a modelled one.
+    pub fn of_this_process() -> Option<Self> {
         let variable = |name| env::var(name).ok();
         Some(Self {
             fabric: variable("NIC_MODEL_FABRIC")?.into(),
@@ -243,6 +247,21 @@ impl Controls {
     pub fn set_port_up(&self, up: bool) {
         let change = |changes: u64| (changes.is_multiple_of(2) != up).then_some(changes + 1);
         let _ = self.0.port_changes.fetch_update(SeqCst, SeqCst, change);
+    }
+
+    /// While set, connecting a queue pair waits, as it does for ARP.
+    pub fn hold_lookups(&self, hold: bool) {
+        self.0.held_lookups.store(hold.into(), SeqCst);
+    }
+
+    /// Whether a thread waits because of that.
+    pub fn holds_a_lookup(&self) -> bool {
+        self.0.held_lookups.load(SeqCst) > 1
+    }
+
+    /// Resets the firmware. Every open context gets a fatal event, and no more completions.
+    pub fn reset(&self) {
+        self.0.resets.fetch_add(1, SeqCst);
     }
 
     /// While set, this NIC's requests are carried out but it never hears so.

@@ -33,6 +33,7 @@ const DISTANT: &str = "**Round trips over `tcp`**, between daemons 100 ms apart.
                        includes a one-byte answer.";
 const MODEL: &str = "**`rc_mlx5` on the timed NIC model**, at 400 Gb/s with the round trip that a \
                      row names. These show a protocol's limits, not a hardware speed.";
+const MANY: &str = "**From 16 to 160 other engines**, for one core and one NIC of the model";
 const COUNTED: &str = "**Instructions an operation.** Those of `rc_mlx5` are on the NIC model, \
                        less the model's own: a CPU's cost, not a hardware speed.";
 const PYTHON: &str = "**From Python**, with embedded engines and the application's own memory";
@@ -60,6 +61,7 @@ pub const GROUPS: &[Group] = &[
     once(group("link", MODEL, link)),
     once(group("link-trips", MODEL, link_trips)),
     once(group("chain", MODEL, python::chain)),
+    once(group("hosts", MANY, hosts)),
     once(group("instructions", COUNTED, instructions)),
     once(group("posting", COUNTED, posting)),
     group("latency", ONE_HOST, latency),
@@ -549,6 +551,20 @@ fn link_trips() -> Vec<Comparison> {
         row("256 pages written", page_list(256, false), None),
         row("256 pages read", page_list(256, true), None),
     ]
+}
+
+/// With these bounds, 1,000 hosts of 8 cores and 8 NICs take under 512 MiB and 3,000 descriptors.
+fn hosts() -> Vec<Comparison> {
+    let row =
+        |(work, field, most)| Comparison::new(work, Field(field), Probe::Hosts).bound(AtMost(most));
+    [
+        ("KiB locked for each path", "path_kib", 24.0),
+        ("KiB locked for each open rail", "rail_kib", 48.0),
+        ("descriptors for each peer", "descriptors", 2.5),
+        ("growth of an idle turn's time", "turn_growth", 1.1),
+    ]
+    .map(row)
+    .into()
 }
 
 fn trial(work: &str, trial: Trial, field: &'static str, bound: Target) -> Comparison {

@@ -29,6 +29,8 @@ pub enum Probe {
     Socket(Case),
     /// The round trips of each work over a distant `tcp`, as fields of one row.
     Trips,
+    /// What many peers cost an engine on the NIC model, as fields of one row.
+    Hosts,
     /// The instructions of each path, as fields of one row.
     Instructions(Transport),
     /// The same, of UCX on the NIC model.
@@ -69,6 +71,7 @@ impl Probe {
                 Carrier::Connections => "tokio TCP".into(),
                 Carrier::Pipeline => "tokio TCP, one pipeline".into(),
             },
+            Self::Hosts => "Corelane".into(),
             Self::Socket(_) => "one socket".into(),
             Self::UcxInstructions => "UCX".into(),
             Self::CacheLine => "cache line".into(),
@@ -118,6 +121,8 @@ impl Probe {
             }
             Self::Sharing(trial) => Some(trial.run(cpus, seconds)?),
             Self::Service(load) => Some(load.measure(cpus, seconds)?),
+            Self::Hosts if model::library().is_err() => None,
+            Self::Hosts => Some(crate::hosts::run(crate::hosts::PEERS)?),
             Self::CacheLine => Some(floor::cache_line(cpus, seconds)?),
             Self::Memcpy(case) => {
                 let pages = (case.test == Test::Pages).then(|| case.pieces());

@@ -121,6 +121,13 @@ pub struct RailStats {
     pub window_bytes: u64,
 }
 
+impl RailCounters {
+    /// The local port's and the remote one's.
+    pub fn names(&self) -> [String; 2] {
+        [self.name.clone(), self.pairing.remote.clone()]
+    }
+}
+
 impl PathCounters {
     /// The counters of a rail from the local port `name`.
     pub(super) fn rail(&self, name: &str, pairing: &Pairing) -> Arc<RailCounters> {

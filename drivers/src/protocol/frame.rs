@@ -7,6 +7,7 @@ use zerocopy::little_endian::{U16, U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::LinkError;
+use crate::rdma::PairEndpoint;
 use crate::transport::{MAX_PAYLOAD, Piece};
 
 /// The most rails that a path has.
@@ -63,6 +64,7 @@ pub(super) enum Kind {
     Fetched = 14,
     Resume = 15,
     Pull = 16,
+    Rail = 17,
 }
 
 /// Declares structures that cross the wire as they lie in memory.
@@ -159,6 +161,15 @@ layouts! {
         pub count: U32,
     }
 
+    /// A `Rail`'s body. Only `Open` names a queue pair.
+    pub(super) struct RailStep {
+        pub rail: u8,
+        step: u8,
+        number: U32,
+        first_packet: U32,
+        reads_in: u8,
+    }
+
     /// The start of a `Pull`'s body; its runs follow, as the asker sees them.
     pub(super) struct Pull {
         pub lease: U32,
@@ -166,6 +177,53 @@ layouts! {
         /// The asker's region on that rail.
         pub address: U64,
         pub rkey: U32,
+    }
+}
+
+/// What one end says about its end of a rail.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Step {
+    /// It has a queue pair.
+    Open = 1,
+    /// That is connected; or after an `Idle`, still needed.
+    Ready,
+    /// It posts nothing more, unless it hears `Ready`.
+    Idle,
+    /// Its queue pair is gone.
+    Close,
+    /// The same, because it failed.
+    Failed,
+    /// It cannot make one.
+    Refused,
+}
+
+impl RailStep {
+    pub fn new(rail: usize, step: Step, pair: Option<PairEndpoint>) -> Self {
+        let mut said = Self {
+            rail: rail as u8,
+            step: step as u8,
+            ..Self::default()
+        };
+        if let Some(pair) = pair {
+            (said.number, said.first_packet) = (pair.number.into(), pair.first_packet.into());
+            said.reads_in = pair.reads_in;
+        }
+        said
+    }
+
+    pub fn step(&self) -> Result<Step, LinkError> {
+        use Step::*;
+        let mut steps = [Open, Ready, Idle, Close, Failed, Refused].into_iter();
+        (steps.find(|&step| step as u8 == self.step))
+            .ok_or_else(|| violation("unknown step of a rail"))
+    }
+
+    pub fn pair(&self) -> PairEndpoint {
+        PairEndpoint {
+            number: self.number.get(),
+            first_packet: self.first_packet.get(),
+            reads_in: self.reads_in,
+        }
     }
 }
 
@@ -212,9 +270,9 @@ impl Header {
     #[inline]
     pub fn kind(&self) -> Result<Kind, LinkError> {
         use Kind::*;
-        const KINDS: [Kind; 16] = [
+        const KINDS: [Kind; 17] = [
             Packet, Fence, Ack, Write, Read, Atomic, Data, Answer, Abandon, Ask, Grant, Recall,
-            Return, Fetched, Resume, Pull,
+            Return, Fetched, Resume, Pull, Rail,
         ];
         let found = KINDS.get(usize::from(self.kind).wrapping_sub(1));
         let kind = *found.ok_or_else(|| violation("unknown kind of frame"))?;

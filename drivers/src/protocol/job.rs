@@ -79,6 +79,8 @@ pub(super) struct Job {
     pub value: u64,
     /// How often in a row links failed with its requests posted, and none finished.
     pub setbacks: u8,
+    /// What a closed rail held. The job is placed again once nothing else of it is in flight.
+    pub lost: Option<Vec<Piece>>,
     /// The caller's pieces, while the transfer holds what is left of them.
     original_pieces: Option<Vec<Piece>>,
 }
@@ -111,6 +113,7 @@ impl Job {
             failure: None,
             value: 0,
             setbacks: 0,
+            lost: None,
             original_pieces: None,
         }
     }

@@ -18,6 +18,7 @@ mod registration;
 mod schedule;
 mod session;
 mod setup;
+mod shared_queues;
 mod span;
 mod staging;
 mod window;
@@ -27,11 +28,11 @@ mod worker;
 pub use counters::{Count, PathCounters, PathStats, RailStats};
 pub use frame::{MAX_PORTS, MAX_RAILS};
 pub use network::{Network, Rest};
-pub use setup::{NewPath, Pairing, PathEnd, PathId, RailPlan};
+pub use setup::{NewPath, Pairing, PathEnd, PathId, RailFailure, RailPlan};
 pub use span::Span;
 pub(crate) use span::Spans;
 pub use wire::{
-    Ends, Link, LinkError, MAX_MARKS, MAX_PULLS, MAX_REQUEST, Mark, Nic, NicAddress, Progress,
-    Rail, Registration, Wire, Wires, Work,
+    Ends, LinkError, MAX_MARKS, MAX_PULLS, MAX_REQUEST, Mark, Nic, NicAddress, Progress, Rail,
+    RailSource, Registration, SharedQueue, Source, Wire, Wires, Work,
 };
 pub use worker::Chores;

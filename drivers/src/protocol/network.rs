@@ -1,5 +1,5 @@
 //! One core's paths, and the calls that its poll loop makes on them. A turn visits only the paths
-//! that are in use; the others wait in an epoll set.
+//! that are in use; the others wait in an epoll set, or for news from a shared queue.
 
 #![forbid(unsafe_code)]
 
@@ -17,7 +17,8 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use super::inbox::SCRATCH_BYTES;
 use super::path::{EndingPath, Path, Turn};
 use super::setup::{NewPath, PathEnd, PathId};
-use super::{Chores, LinkError};
+use super::shared_queues::SharedQueues;
+use super::{Chores, LinkError, Source};
 use crate::transport::{
     Failure, Fault, Host, Packet, RegionId, RouteId, ShortCopy, Token, Transfer,
 };
@@ -32,8 +33,6 @@ const TURN_BYTES: usize = 4 << 10;
 const NAP: Duration = Duration::from_millis(1);
 /// How often links are checked for stalls. A path that is idle for this long gives back its buffers.
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
-/// An epoll event holds a slot's index above this many bits of descriptor index.
-const DESCRIPTOR_BITS: u32 = 8;
 
 /// Whether a core may sleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,8 +58,7 @@ struct Slot {
     path: Box<Path>,
     /// Whether it is in `Network::active`.
     is_active: bool,
-    /// Whether it is in `Network::unarmed`.
-    is_unarmed: bool,
+
     /// Whether its small wire is in the epoll set.
     is_watched: bool,
     age: Age,
@@ -71,9 +69,9 @@ impl Slot {
     #[cold]
     fn toggle_watching(&mut self, epoll: &OwnedFd, index: usize) -> Result<(), LinkError> {
         self.is_watched ^= true;
-        let small = self.path.descriptors().next().expect("the path has links");
+        let small = self.path.sockets().next().expect("the path has sockets");
         if self.is_watched {
-            return watch(epoll, small, index, 0);
+            return watch(epoll, small, tag(index, 0)).map_err(unwatchable);
         }
         // Fails only for one that could not be added.
         let _ = epoll::delete(epoll, small);
@@ -81,19 +79,19 @@ impl Slot {
     }
 }
 
-/// Adds the descriptor with this `number` of the path at `index`.
-fn watch(
-    epoll: &OwnedFd,
-    descriptor: BorrowedFd<'_>,
-    index: usize,
-    number: u64,
-) -> Result<(), LinkError> {
-    let data = EventData::new_u64((index as u64) << DESCRIPTOR_BITS | number);
+/// Names a wire of the path at `index`, to epoll or a shared queue.
+fn tag(index: usize, wire: usize) -> u64 {
+    (2 * index + wire) as u64
+}
+
+fn watch(epoll: &OwnedFd, socket: BorrowedFd<'_>, tag: u64) -> rustix::io::Result<()> {
     let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
-    epoll::add(epoll, descriptor, data, flags).map_err(|error| {
-        LinkError::from(format!("cannot watch a connection: {error}"))
-            .fatal("the engine cannot watch the connection")
-    })
+    epoll::add(epoll, socket, EventData::new_u64(tag), flags)
+}
+
+fn unwatchable(error: rustix::io::Errno) -> LinkError {
+    LinkError::from(format!("cannot watch a connection: {error}"))
+        .fatal("the engine cannot watch the connection")
 }
 
 /// Everything that one polling core does with remote engines.
@@ -106,12 +104,11 @@ pub struct Network {
     active: Vec<usize>,
     /// The last path that was handed work, while it is known to be active.
     touched: Option<(PathId, usize)>,
-    /// The paths that may have used up their request for a wake-up.
-    unarmed: Vec<usize>,
-    /// The paths that poll memory. One of them gets a glance in each turn, so that a core that
-    /// stays awake needs no system call for them.
-    glanced: Vec<usize>,
-    next_glance: usize,
+    queues: SharedQueues,
+    /// The tags of wires with news; empty between calls.
+    news: Vec<u64>,
+    /// How many sockets the paths have.
+    sockets: usize,
     /// The paths whose old links are being destroyed.
     mending: Vec<usize>,
     ending: Vec<EndingPath>,
@@ -135,9 +132,9 @@ impl Network {
             index_of: FxHashMap::default(),
             active: Vec::new(),
             touched: None,
-            unarmed: Vec::new(),
-            glanced: Vec::new(),
-            next_glance: 0,
+            queues: SharedQueues::default(),
+            news: Vec::new(),
+            sockets: 0,
             mending: Vec::new(),
             ending: Vec::new(),
             refused: Vec::new(),
@@ -172,7 +169,7 @@ impl Network {
             id,
             path,
             is_active: false,
-            is_unarmed: false,
+
             is_watched: true,
             age: Age::Trimmed,
         });
@@ -263,7 +260,7 @@ impl Network {
     /// Takes what has arrived and what has finished. Returns whether there was anything.
     #[inline]
     pub fn poll(&mut self, host: &mut dyn Host) -> bool {
-        if self.index_of.is_empty() {
+        if self.index_of.is_empty() && self.queues.is_empty() {
             return false;
         }
         self.find_news();
@@ -301,21 +298,10 @@ impl Network {
     /// Prepares for the core to sleep until this network's descriptor is readable.
     pub fn rest(&mut self, host: &mut dyn Host) -> Rest {
         // Wake-ups are consumed before they are asked for again, never after.
-        if !self.index_of.is_empty() {
-            self.take_wake_ups();
-        }
-        let mut unarmed = mem::take(&mut self.unarmed);
-        for index in unarmed.drain(..) {
-            self.activate(index);
-            let Some(slot) = &mut self.slots[index] else {
-                continue;
-            };
-            slot.is_unarmed = false;
-            if let Err(error) = slot.path.arm() {
-                self.break_path(index, error);
-            }
-        }
-        self.unarmed = unarmed;
+        self.take_wake_ups();
+        self.sweep_if_due();
+        self.queues.arm(&mut self.news);
+        self.take_news();
         for &index in &self.active {
             (self.slots[index].iter_mut()).for_each(|slot| slot.path.end_streak());
         }
@@ -323,7 +309,6 @@ impl Network {
             return Rest::Busy;
         }
         self.has_rested = true;
-        self.sweep_if_due();
         let naps = |&index: &usize| {
             self.slots[index]
                 .as_ref()
@@ -347,20 +332,32 @@ impl Network {
         } else {
             1
         };
-        let has_sockets = self.glanced.len() < self.index_of.len();
-        if self.has_rested || has_sockets && self.turns_since_epoll >= EPOLL_PERIOD {
+        if self.has_rested || self.sockets > 0 && self.turns_since_epoll >= EPOLL_PERIOD {
             self.take_wake_ups();
         }
-        if !self.glanced.is_empty() {
-            self.next_glance = (self.next_glance + 1) % self.glanced.len();
-            if let Some(slot) = self.activate(self.glanced[self.next_glance]) {
-                slot.path.glance();
-            }
+        self.queues.poll(self.turns, &mut self.news);
+        self.take_news();
+    }
+
+    #[inline]
+    fn take_news(&mut self) {
+        while let Some(tag) = self.news.pop() {
+            self.wake(tag, false);
+        }
+    }
+
+    #[inline]
+    fn wake(&mut self, tag: u64, hung_up: bool) {
+        if let Some(path) = self.touch(tag as usize / 2) {
+            path.wake(tag as usize % 2, hung_up);
         }
     }
 
     fn take_wake_ups(&mut self) {
         (self.turns_since_epoll, self.has_rested) = (0, false);
+        if self.index_of.is_empty() && self.queues.is_empty() {
+            return;
+        }
         let mut events = [MaybeUninit::uninit(); 64];
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
         else {
@@ -369,8 +366,8 @@ impl Network {
         for event in events {
             let (data, flags) = ({ event.data }.u64(), event.flags);
             let hung_up = flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
-            if let Some(path) = self.touch((data >> DESCRIPTOR_BITS) as usize) {
-                path.wake(data as usize % (1 << DESCRIPTOR_BITS), hung_up);
+            if !self.queues.take_wake_up(data) {
+                self.wake(data, hung_up);
             }
         }
     }
@@ -455,10 +452,7 @@ impl Network {
     fn touch(&mut self, index: usize) -> Option<&mut Path> {
         self.activate(index)?;
         let slot = self.slots[index].as_mut()?;
-        if !slot.is_unarmed && slot.path.needs_arming() {
-            slot.is_unarmed = true;
-            self.unarmed.push(index);
-        }
+
         if mem::replace(&mut slot.age, Age::Fresh) == Age::Trimmed && self.sweep_at == Moment::NEVER
         {
             self.sweep_at = Moment::after(SWEEP_PERIOD);
@@ -466,12 +460,17 @@ impl Network {
         Some(&mut slot.path)
     }
 
-    /// Checks the links of the paths that were in use, and trims those that no longer are.
     fn sweep_if_due(&mut self) {
-        if Moment::now() < self.sweep_at {
-            return;
+        if Moment::now() >= self.sweep_at {
+            self.sweep();
         }
+    }
+
+    /// Checks the links of the paths that were in use, and trims those that no longer are. Turns do
+    /// this once a second.
+    pub fn sweep(&mut self) {
         self.sweep_at = Moment::NEVER;
+        self.queues.prune(&self.epoll, self.worker.queue());
         for index in 0..self.slots.len() {
             let Some(slot) = (self.slots[index].as_mut()).filter(|slot| slot.age != Age::Trimmed)
             else {
@@ -484,7 +483,11 @@ impl Network {
                     slot.age = Age::Trimmed;
                     continue;
                 }
-                Ok(_) => slot.age = Age::Stale,
+                Ok(_) => {
+                    slot.age = Age::Stale;
+                    // It may have closed a rail, or have something to say.
+                    self.activate(index);
+                }
             }
             self.sweep_at = Moment::after(SWEEP_PERIOD);
         }
@@ -492,17 +495,25 @@ impl Network {
 
     /// Starts listening to a path's links.
     fn watch(&mut self, index: usize) {
-        let Some(Slot { path, .. }) = &self.slots[index] else {
+        let Some(Slot { path, .. }) = &mut self.slots[index] else {
             return;
         };
-        let watched = (path.descriptors().zip(0..))
-            .try_for_each(|(descriptor, number)| watch(&self.epoll, descriptor, index, number));
-        if path.polls_memory() {
-            self.glanced.push(index);
-        }
+        let (epoll, queues) = (&self.epoll, &mut self.queues);
+        self.sockets += path.sockets().count();
+        let watched = path.wires().enumerate().try_for_each(|(number, wire)| {
+            wire.tag(tag(index, number));
+            match wire.source() {
+                Source::Socket(socket) => watch(epoll, socket, tag(index, number)),
+                Source::Queue(queue) => queues.add(epoll, queue, true),
+            }
+        });
+        let mut of_rails = path.session.rails.queues();
+        let watched =
+            watched.and_then(|()| of_rails.try_for_each(|it| queues.add(epoll, it, false)));
+        drop(of_rails);
         self.touch(index);
         if let Err(error) = watched {
-            self.break_path(index, error);
+            self.break_path(index, unwatchable(error));
         }
     }
 
@@ -510,18 +521,15 @@ impl Network {
     fn unlink(&mut self, index: usize, why: PathEnd) -> Option<&mut Path> {
         self.touched = None;
         let slot = self.slots[index].as_mut()?;
-        (slot.is_active, slot.is_unarmed, slot.is_watched) = (false, false, true);
-        let lists = [
-            &mut self.active,
-            &mut self.unarmed,
-            &mut self.glanced,
-            &mut self.mending,
-        ];
-        for list in lists {
+        (slot.is_active, slot.is_watched) = (false, true);
+        // Its shared queues may be left unused.
+        self.sweep_at = self.sweep_at.min(Moment::after(SWEEP_PERIOD));
+        for list in [&mut self.active, &mut self.mending] {
             list.retain(|&other| other != index);
         }
         self.mending.push(index);
-        for descriptor in slot.path.descriptors() {
+        for descriptor in slot.path.sockets() {
+            self.sockets -= 1;
             // Fails only for one that is not in the set.
             let _ = epoll::delete(&self.epoll, descriptor);
         }

@@ -1,7 +1,7 @@
 //! Joins a session to its present wires, and decides which are worth reading in a turn.
 //!
-//! A wire is *hot* for some turns after it was last used, and is then read directly, which saves a
-//! ping-pong the call to epoll. A cold wire waits for a wake-up. A small wire that stays hot is
+//! A socket is *hot* for some turns after it was last used, and is then read directly, which saves a
+//! ping-pong the call to epoll. Any other wire waits for news. A small wire that stays hot is
 //! even taken out of the epoll set, since each arrival would wake that set and those it is part of.
 
 #![forbid(unsafe_code)]
@@ -19,7 +19,7 @@ use super::registration::RailEnd;
 use super::session::{Landing, Reception, Session, Wreckage};
 use super::setup::{NewPath, OnEnd, PathEnd, RailPlan};
 use super::worker::{Chores, WorkerQueue};
-use super::{LinkError, Wire};
+use super::{LinkError, Source, Wire};
 use crate::transport::{Failure, Host};
 
 const SMALL: usize = 0;
@@ -43,7 +43,7 @@ pub(super) struct Turn<'a> {
 
 struct Stream {
     wire: Box<dyn Wire>,
-    polls_memory: bool,
+    is_socket: bool,
     inbox: Inbox<Landing>,
     /// For how many more turns the wire is read.
     heat: u32,
@@ -56,7 +56,7 @@ struct Stream {
 impl Stream {
     fn new(wire: Box<dyn Wire>) -> Self {
         Self {
-            polls_memory: wire.polls_memory(),
+            is_socket: matches!(wire.source(), Source::Socket(_)),
             wire,
             inbox: Inbox::new(),
             heat: 1,
@@ -66,7 +66,7 @@ impl Stream {
     }
 
     fn warm(&mut self, turns: u32, turn: &Turn<'_>) {
-        if self.polls_memory || !turn.is_crowded {
+        if self.is_socket && !turn.is_crowded {
             self.heat = self.heat.max(turns);
         }
     }
@@ -104,19 +104,14 @@ impl Path {
     }
 
     fn link(&mut self, links: NewPath) {
-        let split = |(plan, counters): (RailPlan, _)| {
-            let (nic, location, numbers) = (plan.nic, plan.location, plan.pairing.ports);
-            (
-                (plan.rail, counters),
-                RailEnd {
-                    nic,
-                    location,
-                    numbers,
-                },
-            )
+        let rails = Rails::new(&links.rails, links.on_rail_failure, &self.session.worker);
+        let end = |(plan, _): (RailPlan, _)| RailEnd {
+            nic: plan.nic,
+            location: plan.location,
+            numbers: plan.pairing.ports,
         };
-        let (rails, ports): (Vec<_>, Vec<_>) = links.rails.into_iter().map(split).unzip();
-        (self.session).link(Rails::new(rails), ports.into(), links.resumes_in);
+        let ports = links.rails.into_iter().map(end).collect();
+        self.session.link(rails, ports, links.resumes_in);
         self.streams = [links.wires.small, links.wires.bulk]
             .map(Stream::new)
             .into();
@@ -173,23 +168,26 @@ impl Path {
         true
     }
 
-    /// The descriptors of the two wires, then those of the rails.
-    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let rails = &self.session.rails;
-        let wires = self.streams.iter().map(|stream| stream.wire.descriptor());
-        wires.chain(rails.all().iter().map(|rail| rails.rail(rail).descriptor()))
+    /// The small wire and the bulk wire.
+    pub fn wires(&mut self) -> impl Iterator<Item = &mut Box<dyn Wire>> {
+        self.streams.iter_mut().map(|stream| &mut stream.wire)
     }
 
-    pub fn polls_memory(&self) -> bool {
-        self.streams.iter().any(|stream| stream.polls_memory)
+    /// The descriptors of those, if they are sockets.
+    pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.streams
+            .iter()
+            .filter_map(|stream| match stream.wire.source() {
+                Source::Socket(socket) => Some(socket),
+                Source::Queue(_) => None,
+            })
     }
 
-    /// Whether the small wire, whose descriptor is the first, has to be in the epoll set.
+    /// Whether the small wire has to be in the epoll set.
     #[inline]
     pub fn needs_watching(&self) -> bool {
-        (self.streams.first()).is_none_or(|small| {
-            small.streak < LONG_STREAK || small.is_blocked || small.polls_memory
-        })
+        (self.streams.first())
+            .is_none_or(|small| small.streak < LONG_STREAK || small.is_blocked || !small.is_socket)
     }
 
     /// Notes that the core wants to sleep.
@@ -197,12 +195,7 @@ impl Path {
         (self.streams.iter_mut()).for_each(|stream| stream.streak = 0);
     }
 
-    /// Whether a wake-up has to be asked for, as from a completion queue.
-    pub fn needs_arming(&self) -> bool {
-        self.polls_memory() || !self.session.rails.is_empty()
-    }
-
-    /// Notes a wake-up from the descriptor at `index`. A socket that has `hung_up` gives no other,
+    /// Notes news of the wire at `index`. A socket that has `hung_up` gives no other,
     /// so it is read until it fails.
     pub fn wake(&mut self, index: usize, hung_up: bool) {
         if let Some(stream) = self.streams.get_mut(index) {
@@ -211,26 +204,10 @@ impl Path {
         }
     }
 
-    /// Has the next turn read each wire that costs no system call to read.
-    pub fn glance(&mut self) {
-        for stream in self.streams.iter_mut().filter(|stream| stream.polls_memory) {
-            stream.heat = stream.heat.max(1);
-        }
-    }
-
-    /// Asks for wake-ups. A turn has to follow before the core sleeps.
-    pub fn arm(&mut self) -> Result<(), LinkError> {
-        self.glance();
-        self.streams
-            .iter_mut()
-            .try_for_each(|stream| stream.wire.arm())?;
-        self.session.rails.arm()
-    }
-
-    /// As [`Link::check`](super::Link::check), for every wire and rail.
+    /// As [`Wire::check`], for every wire and rail.
     pub fn check(&mut self, period: Duration) -> Result<bool, LinkError> {
         let check = |waits, stream: &mut Stream| Ok(stream.wire.check(period)? | waits);
-        (self.streams.iter_mut()).try_fold(self.session.rails.check(period)?, check)
+        (self.streams.iter_mut()).try_fold(self.session.check_rails(period)?, check)
     }
 
     /// Whether the next turn may have something to do without a wake-up.
@@ -247,6 +224,7 @@ impl Path {
 
     pub fn receive(&mut self, turn: &mut Turn<'_>) -> Result<(), LinkError> {
         let session = &mut self.session;
+        session.post_burst();
         for (index, stream) in self
             .streams
             .iter_mut()
@@ -266,7 +244,7 @@ impl Path {
                 .inbox
                 .receive(&mut *stream.wire, turn.scratch, &mut reader)?;
             stream.heat = (stream.heat - 1).max(received.unfinished.into());
-            stream.is_blocked &= !stream.polls_memory;
+
             if received.bytes > 0 {
                 stream.warm(HOT_TURNS[index], turn);
                 session
@@ -319,10 +297,6 @@ impl Path {
     fn note(&mut self, index: usize, sent: Sent, turn: &mut Turn<'_>) {
         let stream = &mut self.streams[index];
         stream.is_blocked = sent.blocked;
-        // A wire that polls memory learns of room, and frees what it sent, only when it is read.
-        if stream.polls_memory && sent.bytes > 0 {
-            stream.warm(HOT_TURNS[index], turn);
-        }
         if sent.bytes > 0 {
             // Whatever was sent, its answer comes on the small wire.
             self.streams[SMALL].warm(HOT_TURNS[SMALL], turn);

@@ -1,13 +1,14 @@
-//! Registers a region with the NICs nearest to it, on first use and off the polling cores. Paths
-//! and cores share one registration for each region and NIC.
+//! Registers a region with the NICs nearest to it, on first use, off the polling cores and with all
+//! of them at once. Paths and cores share one registration for each region and NIC.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
 use rustc_hash::FxHashMap;
 
 use super::frame::MAX_PORTS;
 use super::rails::RailSet;
-use super::worker::WorkerQueue;
+use super::worker::{Pool, WorkerQueue};
 use super::{LinkError, Nic, Registration, Span};
 use crate::topology::{Location, sysfs_root};
 use crate::transport::{GpuDirect, GpuWay, Region};
@@ -23,8 +24,15 @@ pub(super) struct RailEnd {
 /// One region's registration with one NIC, if that could be made.
 struct OnNic {
     // Declared first, so that the NIC lets go before the memory does.
-    registration: Option<Box<dyn Registration>>,
-    _region: Arc<Region>,
+    registration: OnceLock<Option<Box<dyn Registration>>>,
+    region: Arc<Region>,
+    nic: Arc<dyn Nic>,
+}
+
+/// The registrations behind each of a region's rails.
+struct Plan {
+    ports: Arc<[RailEnd]>,
+    on_nics: Vec<(usize, Arc<OnNic>)>,
 }
 
 /// A region's keys on a path's rails.
@@ -37,12 +45,12 @@ pub(super) struct Keys {
     /// By the number of the local port.
     pub lkeys: [u32; MAX_PORTS],
     pub rkeys: [u32; MAX_PORTS],
-    on_nics: Vec<Arc<OnNic>>,
 }
 
 /// Keeps a region registered for one path.
 pub(super) struct Registered {
     pub region: Arc<Region>,
+    plan: OnceLock<Plan>,
     keys: OnceLock<Keys>,
     worker: WorkerQueue,
 }
@@ -57,94 +65,105 @@ impl Registered {
     ) -> Arc<Self> {
         let registered = Arc::new(Self {
             region: region.clone(),
+            plan: OnceLock::new(),
             keys: OnceLock::new(),
             worker: worker.clone(),
         });
         let (result, ports) = (registered.clone(), ports.clone());
-        worker.push(move |registry| {
-            result
-                .keys
-                .get_or_init(|| registry.register(&result.region, &ports, allowed));
+        worker.push(move |worker| {
+            let region = &result.region;
+            let on_nic = |rail: usize| {
+                (
+                    rail,
+                    (worker.registry).on_nic(region, &ports[rail].nic, &mut worker.pinning),
+                )
+            };
+            let on_nics = nearest(&location_of(region), &ports, allowed)
+                .iter()
+                .map(on_nic)
+                .collect();
+            result.plan.get_or_init(|| Plan { ports, on_nics });
         });
         registered
     }
 
-    /// The keys, once the registration has been tried and the region is ready.
+    /// The keys, once every registration has been tried and the region is ready.
+    #[inline]
     pub fn keys(&self) -> Option<&Keys> {
-        self.keys.get().filter(|_| self.region.is_ready())
+        let keys = self.keys.get().or_else(|| self.gather());
+        keys.filter(|_| self.region.is_ready())
+    }
+
+    #[cold]
+    fn gather(&self) -> Option<&Keys> {
+        let (Plan { ports, on_nics }, mut keys) = (self.plan.get()?, Keys::default());
+        for (rail, on_nic) in on_nics {
+            if let Some(registration) = on_nic.registration.get()? {
+                keys.rails.insert(*rail);
+                let [port, _] = ports[*rail].numbers;
+                keys.lkeys[port] = registration.lkey();
+                keys.rkeys[port] = registration.rkey();
+            }
+        }
+        keys.spread = spread(keys.rails, ports);
+        Some(self.keys.get_or_init(|| keys))
     }
 }
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        let on_nics = self.keys.take().map(|keys| keys.on_nics);
-        let address = Arc::as_ptr(&self.region).addr();
-        self.worker.push(move |registry| {
-            drop(on_nics);
-            registry.forget(address);
-        });
+        let plan = self.plan.take();
+        (self.worker).push(move |worker| worker.pinning.push(move || drop(plan)));
     }
 }
 
-/// The registrations that exist, by the region's address and the NIC's name.
+/// The registrations that exist, by the addresses of the region and the NIC.
 #[derive(Default)]
 pub(super) struct Registry {
-    on_nics: FxHashMap<usize, FxHashMap<String, Weak<OnNic>>>,
-    has_warned: bool,
+    on_nics: FxHashMap<[usize; 2], Weak<OnNic>>,
+    /// With so many entries, those whose registrations are gone are removed.
+    purge_at: usize,
+    has_warned: Arc<AtomicBool>,
 }
 
 impl Registry {
-    fn register(&mut self, region: &Arc<Region>, ports: &[RailEnd], allowed: RailSet) -> Keys {
-        let mut keys = Keys::default();
-        for rail in nearest(&location_of(region), ports, allowed).iter() {
-            let on_nic = self.on_nic(region, &*ports[rail].nic);
-            if let Some(registration) = &on_nic.registration {
-                keys.rails.insert(rail);
-                let [port, _] = ports[rail].numbers;
-                keys.lkeys[port] = registration.lkey();
-                keys.rkeys[port] = registration.rkey();
-            }
-            keys.on_nics.push(on_nic);
-        }
-        keys.spread = spread(keys.rails, ports);
-        keys
-    }
-
-    fn on_nic(&mut self, region: &Arc<Region>, nic: &dyn Nic) -> Arc<OnNic> {
-        let on_nics = self.on_nics.entry(Arc::as_ptr(region).addr()).or_default();
-        if let Some(on_nic) = on_nics.get(nic.name()).and_then(Weak::upgrade) {
+    fn on_nic(&mut self, region: &Arc<Region>, nic: &Arc<dyn Nic>, pool: &mut Pool) -> Arc<OnNic> {
+        let key = [Arc::as_ptr(region).addr(), Arc::as_ptr(nic).addr()];
+        if let Some(on_nic) = self.on_nics.get(&key).and_then(Weak::upgrade) {
             return on_nic;
         }
-        let register = |span| match &region.gpu_direct {
-            // SAFETY: `OnNic` holds the region until it has dropped the registration.
-            Some(gpu) => unsafe { register_gpu(nic, gpu, span) },
-            // SAFETY: as above.
-            None => unsafe { nic.register(span) },
-        };
-        let registration = match region.nic_span().filter(|span| span.len > 0).map(register) {
-            Some(Err(error)) => {
-                if !std::mem::replace(&mut self.has_warned, true) {
-                    tracing::warn!("{error}; the polling cores copy such regions, which is slower");
-                }
-                None
-            }
-            made => made.and_then(Result::ok),
-        };
+        if self.on_nics.len() >= self.purge_at {
+            self.on_nics.retain(|_, on_nic| on_nic.strong_count() > 0);
+            self.purge_at = 2 * self.on_nics.len() + 64;
+        }
         let on_nic = Arc::new(OnNic {
-            registration,
-            _region: region.clone(),
+            registration: OnceLock::new(),
+            region: region.clone(),
+            nic: nic.clone(),
         });
-        on_nics.insert(nic.name().to_owned(), Arc::downgrade(&on_nic));
+        self.on_nics.insert(key, Arc::downgrade(&on_nic));
+        let (new, has_warned) = (on_nic.clone(), self.has_warned.clone());
+        pool.push(move || new.register(&has_warned));
         on_nic
     }
+}
 
-    fn forget(&mut self, address: usize) {
-        let is_dead = |on_nics: &FxHashMap<_, Weak<OnNic>>| {
-            on_nics.values().all(|on_nic| on_nic.strong_count() == 0)
+impl OnNic {
+    fn register(&self, has_warned: &AtomicBool) {
+        let register = |span| match &self.region.gpu_direct {
+            // SAFETY: `self` holds the region until it has dropped the registration.
+            Some(gpu) => unsafe { register_gpu(&*self.nic, gpu, span) },
+            // SAFETY: as above.
+            None => unsafe { self.nic.register(span) },
         };
-        if self.on_nics.get(&address).is_some_and(is_dead) {
-            self.on_nics.remove(&address);
-        }
+        let warn = |error: &LinkError| {
+            if !has_warned.swap(true, Relaxed) {
+                tracing::warn!("{error}; the polling cores copy such regions, which is slower");
+            }
+        };
+        let span = self.region.nic_span().filter(|span| span.len > 0);
+        let made = span.and_then(|span| register(span).inspect_err(warn).ok());
+        self.registration.get_or_init(|| made);
     }
 }
 

@@ -7,17 +7,17 @@ use std::sync::Arc;
 
 use super::counters::{PathCounters, RailCounters};
 use super::frame::{FIRST_EPOCH, MAX_PORTS, MAX_RAILS};
-use super::{LinkError, Nic, Rail, Wires};
+use super::{LinkError, Nic, RailSource, Wires};
 use crate::topology::Location;
 
 /// Names a path within its engine, and is never used for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PathId(pub u64);
 
-/// A connected rail, and its local end.
+/// A rail that a path may open, and its local end.
 pub struct RailPlan {
-    /// The queue.
-    pub rail: Box<dyn Rail>,
+    /// Makes its queue pairs.
+    pub source: Arc<dyn RailSource>,
     /// The NIC that memory has to be registered with.
     pub nic: Arc<dyn Nic>,
     /// The port's name, for counters.
@@ -56,7 +56,7 @@ pub enum PathEnd {
     Closed,
     /// The path has ended, because the other end broke the protocol or no links carry anything.
     Broke(LinkError),
-    /// A wire or a rail failed. The path keeps its work until it gets new links or is closed.
+    /// A wire or the last rail failed. The path keeps its work until it gets new links or is closed.
     Interrupted(LinkError),
     /// The path got new links.
     Replaced,
@@ -72,6 +72,18 @@ impl fmt::Display for PathEnd {
     }
 }
 
+/// A rail that has failed while the path carries on over others.
+#[derive(Debug)]
+pub struct RailFailure {
+    /// The local and the remote port. No rail that has either gets more work.
+    pub names: [String; 2],
+    /// How many ports the others use, at both ends together.
+    pub ports_left: usize,
+    /// What went wrong.
+    pub cause: LinkError,
+}
+
+pub(super) type OnRailFailure = Arc<dyn Fn(RailFailure) + Send + Sync>;
 pub(super) type OnEnd = Box<dyn FnOnce(PathEnd) + Send>;
 
 /// A path, or new links for one, ready for [`Network::install`](super::Network::install).
@@ -83,6 +95,7 @@ pub struct NewPath {
     pub(super) rails: Vec<(RailPlan, Arc<RailCounters>)>,
     pub(super) counters: Arc<PathCounters>,
     pub(super) on_end: OnEnd,
+    pub(super) on_rail_failure: Option<OnRailFailure>,
 }
 
 impl NewPath {
@@ -126,6 +139,15 @@ impl NewPath {
             rails: rails.into_iter().map(counted).collect(),
             counters,
             on_end: Box::new(on_end),
+            on_rail_failure: None,
+        }
+    }
+
+    /// Has `report` called, off the core, for each rail that fails alone.
+    pub fn on_rail_failure(self, report: impl Fn(RailFailure) + Send + Sync + 'static) -> Self {
+        Self {
+            on_rail_failure: Some(Arc::new(report)),
+            ..self
         }
     }
 

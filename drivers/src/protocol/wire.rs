@@ -2,14 +2,16 @@
 //! rails, which read and write a remote host's registered memory.
 //!
 //! Wires and rails are built and dropped off the polling cores, so both may be slow. Every other
-//! method is called by one core, must not block or lock, and allocates nothing in steady state.
+//! method is called by one core, must not block, and allocates nothing in steady state.
 
 use std::error::Error;
 use std::fmt;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Span;
+use crate::rdma::PairEndpoint;
 use crate::transport::{Atomic, Direction, DmaBuf, Piece};
 
 /// Why a wire or rail stopped working. It is not used again afterwards.
@@ -53,28 +55,40 @@ pub struct Wires {
     pub bulk: Box<dyn Wire>,
 }
 
-/// What wires and rails have in common: they wake a sleeping core, and they can stall.
-pub trait Link {
-    /// The descriptor that becomes readable (or writable again) when there is news. It is watched
-    /// edge-triggered, and no two wires or rails may share one.
+/// A completion queue that wires or rails of one core share.
+pub trait SharedQueue: Send + Sync {
+    /// Becomes readable at the first completion after [`arm`](Self::arm).
     fn descriptor(&self) -> BorrowedFd<'_>;
 
-    /// Consumes past wake-ups and asks for one at the next news. The caller polls once more
-    /// afterwards, which finds whatever came before the request.
-    fn arm(&mut self) -> Result<(), LinkError>;
+    /// Consumes past wake-ups and asks for one more. The caller polls afterwards, which finds
+    /// whatever came before the request.
+    fn arm(&self);
 
-    /// Fails if the link has held work for too long. It is called at least `period` apart, after
-    /// each use and then until it returns `false`. A link that the kernel times needs none.
-    fn check(&mut self, _period: Duration) -> Result<bool, LinkError> {
-        Ok(false)
-    }
+    /// Takes the completions, and adds the [tags](Wire::tag) of the wires that have news.
+    fn poll(&self, tags: &mut Vec<u64>);
+}
+
+/// Where a wire's news shows.
+pub enum Source<'a> {
+    /// In a socket of its own, which becomes readable or writable again.
+    Socket(BorrowedFd<'a>),
+    /// In a queue that it shares.
+    Queue(Arc<dyn SharedQueue>),
 }
 
 /// A reliable, ordered stream of bytes in each direction, with flow control of its own.
-pub trait Wire: Link + Send {
-    /// Whether [`receive`](Wire::receive) reads only memory when nothing has arrived, as opposed
-    /// to making a system call.
-    fn polls_memory(&self) -> bool;
+pub trait Wire: Send {
+    /// Always the same.
+    fn source(&self) -> Source<'_>;
+
+    /// Has a shared queue report this wire's news as `tag`.
+    fn tag(&mut self, _tag: u64) {}
+
+    /// Fails if the wire has held work for too long. It is called at least `period` apart, after
+    /// each use and then until it returns `false`. A wire that the kernel times needs none.
+    fn check(&mut self, _period: Duration) -> Result<bool, LinkError> {
+        Ok(false)
+    }
 
     /// Copies as much of `from` as there is room for, starts sending it, and returns how many
     /// bytes that was. When it took less than all, a wake-up follows once there is room, and
@@ -102,7 +116,7 @@ pub trait Wire: Link + Send {
 }
 
 /// The most marks of each kind that a peer posts before this end has seen them in [`Rail::poll`].
-/// A rail keeps a receive posted for each.
+
 pub const MAX_MARKS: u32 = 64;
 /// As [`MAX_MARKS`].
 pub const MAX_PULLS: u32 = 64;
@@ -157,17 +171,34 @@ pub struct Progress {
     pub pulls: u32,
 }
 
+/// A local and a remote port that reach each other, which cost no queue pair until one is needed.
+pub trait RailSource: Send + Sync {
+    /// Where its rails report.
+    fn queue(&self) -> Arc<dyn SharedQueue>;
+
+    /// Whether both NICs carry out atomics.
+    fn has_atomics(&self) -> bool;
+
+    /// Creates this end of a rail, and what the other end connects to. Slow.
+    fn create(&self) -> Result<(Box<dyn Rail>, PairEndpoint), LinkError>;
+}
+
 /// One-sided work through one NIC port towards one remote port. Dropping a rail returns only once
 /// neither NIC can touch local memory through it, and every write that it acknowledged has landed.
-pub trait Rail: Link + Send {
+pub trait Rail: Send {
+    /// Called once, before anything else. Slow.
+    fn connect(&mut self, remote: PairEndpoint) -> Result<(), LinkError>;
+
+    /// As [`Wire::check`].
+    fn check(&mut self, _period: Duration) -> Result<bool, LinkError> {
+        Ok(false)
+    }
+
     /// How many more work requests can be posted now; at least 8 when none is unfinished.
     fn room(&self) -> usize;
 
     /// The most bytes that it is ever worth having in flight in one direction.
     fn largest_window(&self) -> u64;
-
-    /// Whether both NICs carry out atomics.
-    fn has_atomics(&self) -> bool;
 
     /// Queues work requests. The caller has checked [`room`](Rail::room).
     ///
@@ -180,7 +211,7 @@ pub trait Rail: Link + Send {
     /// signalled, so that all of them are reported finished.
     fn ring(&mut self) -> Result<(), LinkError>;
 
-    /// Takes all completions, and replaces the receives that marks used.
+    /// Takes all completions.
     fn poll(&mut self) -> Result<Progress, LinkError>;
 
     /// The value, in host order, fetched by the oldest finished atomic not yet asked about. Called
@@ -190,7 +221,7 @@ pub trait Rail: Link + Send {
 
 /// A NIC's protection domain, shared by all of an engine's rails on that NIC.
 pub trait Nic: Send + Sync {
-    /// The device's name, such as `mlx5_0`, which identifies it within the engine.
+    /// The device's name, such as `mlx5_0`.
     fn name(&self) -> &str;
 
     /// Registers memory for local writes, for remote reads and writes, and for remote atomics if

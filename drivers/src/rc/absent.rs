@@ -17,6 +17,10 @@ impl Nics {
         Self(())
     }
 
+    pub fn on_port_up(&self, _: impl Fn() + Send + Sync + 'static) {}
+
+    pub fn watch(&self, _: &PortFacts) {}
+
     pub fn prepare(
         &self,
         _: usize,

@@ -11,6 +11,8 @@ use crate::rdma::{PairEndpoint, PortAddress};
 pub struct PathEndpoint {
     pub(super) small: Place,
     pub(super) bulk: Place,
+    /// How many unread sends each wire accepts.
+    pub(super) credits: u32,
     pub(super) rails: Vec<RailEndpoint>,
 }
 
@@ -27,6 +29,6 @@ pub(super) struct Place {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct RailEndpoint {
-    pub place: Place,
+    pub port: PortAddress,
     pub atomics: bool,
 }

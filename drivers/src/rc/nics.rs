@@ -1,7 +1,9 @@
 //! An engine's open RDMA devices, and the source of its paths and probes.
 
+use std::any::{Any, TypeId};
+use std::collections::hash_map::Entry;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
 use corelane_config::{Config, Transport};
@@ -9,24 +11,25 @@ use rustc_hash::FxHashMap;
 
 use super::endpoint::{PathEndpoint, ProbeEndpoint};
 use super::half::Half;
-use super::pool::Pool;
 use super::probe::Probe;
 use super::queues::Port;
+use super::shared::{Shared, Sizes};
 use crate::protocol::{self, LinkError, Span};
 use crate::rdma::{
-    AddressOptions, Backend, Device, Mlx5, PortFacts, Registration, RemoteAccess, SetupError,
-    Verbs, choose_address,
+    AddressOptions, Backend, Device, Mlx5, PortFacts, PortState, Registration, RemoteAccess,
+    SetupError, Verbs, Watcher, choose_address,
 };
 use crate::transport::DmaBuf;
 
-/// The RDMA devices of one engine. Each is opened when it is first needed.
+type Callback = Box<dyn Fn() + Send + Sync>;
+
+/// The RDMA devices of one engine. Each is opened when it is first needed, and again after a reset.
 pub struct Nics {
     options: AddressOptions,
     patience: Duration,
     stall_limit: Duration,
     open: Mutex<FxHashMap<String, Arc<OpenNic>>>,
-    /// By device and core, so that a core has one doorbell register however many paths it has.
-    direct: Mutex<FxHashMap<(String, usize), Arc<Mlx5>>>,
+    on_port_up: Arc<OnceLock<Callback>>,
 }
 
 impl Nics {
@@ -37,7 +40,28 @@ impl Nics {
             patience: config.network.link_timeout,
             stall_limit: config.network.peer_timeout.max(config.network.link_timeout),
             open: Mutex::default(),
-            direct: Mutex::default(),
+            on_port_up: Arc::default(),
+        }
+    }
+
+    /// Has `report` called when a port of an open device comes up. Only the first call counts.
+    pub fn on_port_up(&self, report: impl Fn() + Send + Sync + 'static) {
+        let _ = self.on_port_up.set(Box::new(report));
+    }
+
+    /// If a port is of no use yet, opens its device in order to hear when it comes up.
+    pub fn watch(&self, port: &PortFacts) {
+        let is_up = |port: &PortFacts| {
+            port.state == PortState::Active && choose_address(port, &self.options).is_ok()
+        };
+        if is_up(port) {
+            return;
+        }
+        match self.open(port).and_then(|nic| nic.device.port(port.port)) {
+            // Its event came before there was anyone to hear it.
+            Ok(now) if is_up(&now) => self.on_port_up.get().map_or((), |report| report()),
+            Ok(_) => {}
+            Err(error) => tracing::debug!("cannot watch {}: {error}", port.name()),
         }
     }
 
@@ -52,78 +76,103 @@ impl Nics {
         transport: Transport,
         ports: &[&PortFacts],
     ) -> Result<(Half, PathEndpoint), SetupError> {
-        let ports = ports
-            .iter()
-            .map(|port| self.port(port))
-            .collect::<Result<Vec<_>, _>>()?;
+        let mut ready: Vec<Arc<Port>> = Vec::with_capacity(ports.len());
+        for (at, port) in ports.iter().enumerate() {
+            let is_it =
+                |earlier: &&PortFacts| (&earlier.device, earlier.port) == (&port.device, port.port);
+            ready.push(match ports[..at].iter().position(is_it) {
+                Some(earlier) => ready[earlier].clone(),
+                None => Arc::new(self.port(port)?),
+            });
+        }
         match transport {
-            Transport::RcMlx5 => Half::new(&ports, self.patience, |device| self.mlx5(device, core)),
-            _ => Half::new(&ports, self.patience, |device| {
-                Verbs::new(device).map(Arc::new)
-            }),
+            Transport::RcMlx5 => Half::new::<Mlx5>(core, &ready),
+            _ => Half::new::<Verbs>(core, &ready),
         }
     }
 
     /// Creates this end of a test of whether `port` reaches one remote port.
     pub fn probe(&self, port: &PortFacts) -> Result<(Probe, ProbeEndpoint), SetupError> {
-        Probe::new(&self.port(port)?, self.patience / 2)
+        Probe::new(self.port(port)?)
+    }
+
+    fn open(&self, listed: &PortFacts) -> Result<Arc<OpenNic>, SetupError> {
+        let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        open.retain(|_, nic| !nic.device.is_lost());
+        if let Some(nic) = open.get(&listed.device) {
+            return Ok(nic.clone());
+        }
+        let (device, report) = (Device::open(&listed.device)?, self.on_port_up.clone());
+        let nic = Arc::new(OpenNic {
+            _watcher: Watcher::start(&device, move || report.get().map_or((), |report| report()))?,
+            atomics: device.port(listed.port)?.limits.atomics,
+            device,
+            cores: Mutex::default(),
+        });
+        open.insert(listed.device.clone(), nic.clone());
+        Ok(nic)
     }
 
     /// Reads a port's facts afresh, since its addresses may have changed since it was listed.
     fn port(&self, listed: &PortFacts) -> Result<Port, SetupError> {
-        let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
-        let nic = match open.get(&listed.device) {
-            Some(nic) => nic.clone(),
-            None => {
-                let device = Device::open(&listed.device)?;
-                let atomics = device.port(listed.port)?.limits.atomics;
-                open.entry(listed.device.clone())
-                    .or_insert(Arc::new(OpenNic {
-                        device,
-                        atomics,
-                        pool: OnceLock::new(),
-                    }))
-                    .clone()
-            }
-        };
-        drop(open);
+        let nic = self.open(listed)?;
         let facts = nic.device.port(listed.port)?;
         Ok(Port {
             address: choose_address(&facts, &self.options)?,
             options: self.options,
+            patience: self.patience,
             stall_limit: self.stall_limit,
             facts,
             nic,
         })
     }
+}
 
-    fn mlx5(&self, device: &Arc<Device>, core: usize) -> Result<Arc<Mlx5>, SetupError> {
-        let mut direct = self.direct.lock().unwrap_or_else(PoisonError::into_inner);
-        let key = (device.name().to_owned(), core);
-        match direct.get(&key) {
-            Some(backend) => Ok(backend.clone()),
-            None => Ok(direct
-                .entry(key)
-                .or_insert(Arc::new(Mlx5::new(device)?))
-                .clone()),
-        }
-    }
+/// What one core has on a NIC, for one back end.
+struct OfCore {
+    /// Kept, so that a core has one doorbell register however many paths come and go.
+    backend: Arc<dyn Any + Send + Sync>,
+    /// For wires and for rails.
+    shared: [Option<Weak<dyn Any + Send + Sync>>; 2],
 }
 
 pub(super) struct OpenNic {
     pub device: Arc<Device>,
     atomics: bool,
-    pool: OnceLock<Option<Arc<Pool>>>,
+    cores: Mutex<FxHashMap<(usize, TypeId), OfCore>>,
+    _watcher: Watcher,
 }
 
 impl OpenNic {
-    /// The long slots, unless there was no room to register them when they were first asked for.
-    pub fn pool(&self) -> Option<Arc<Pool>> {
-        let note = |error: &SetupError| {
-            tracing::info!("large messages will be slower, for want of buffers: {error}");
+    /// A core's shared queues of one `kind`. New ones get the first of `sizes` that can be had.
+    pub fn shared<B: Backend>(
+        self: &Arc<Self>,
+        core: usize,
+        kind: usize,
+        sizes: &[Sizes],
+    ) -> Result<Arc<Shared<B>>, SetupError> {
+        let mut cores = self.cores.lock().unwrap_or_else(PoisonError::into_inner);
+        let of_core = match cores.entry((core, TypeId::of::<B>())) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(OfCore {
+                backend: Arc::new(B::new(&self.device)?),
+                shared: [None, None],
+            }),
         };
-        let new = || Pool::new(&self.device).inspect_err(note).ok();
-        self.pool.get_or_init(new).clone()
+        let known = of_core.shared[kind].as_ref().and_then(Weak::upgrade);
+        if let Some(shared) = known.and_then(|shared| shared.downcast().ok()) {
+            return Ok(shared);
+        }
+        let backend: Arc<B> = (of_core.backend.clone().downcast()).expect("its type is in its key");
+        let new = |sizes| Shared::new(backend.clone(), self, sizes);
+        let shared = Arc::new(sizes[1..].iter().fold(new(sizes[0]), |made, &smaller| {
+            made.or_else(|error| {
+                tracing::info!("making do with short queues, which is slower: {error}");
+                new(smaller)
+            })
+        })?);
+        of_core.shared[kind] = Some(Arc::<Shared<B>>::downgrade(&shared));
+        Ok(shared)
     }
 
     fn access(&self) -> RemoteAccess {

@@ -1,11 +1,11 @@
 //! Finds out whether one port reaches another, by an empty write that needs no key.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::endpoint::ProbeEndpoint;
-use super::queues::{Port, Queues};
+use super::queues::Port;
 use crate::rdma::{
     Backend, CompletionQueue, Depths, Event, Fault, Lookups, QueuePair, Request, SetupError,
     Signal, Verbs,
@@ -14,10 +14,10 @@ use crate::rdma::{
 /// One end of a test of one pair of ports. It answers the other end for as long as it lives.
 pub struct Probe {
     // Plain verbs, because a probe is not driven by the core that owns a doorbell register.
-    queues: Queues<Verbs>,
+    pair: <Verbs as Backend>::Pair,
+    completions: <Verbs as Backend>::Completions,
+    port: Port,
     state: State,
-    /// NICs that have a least time-out of their own take longer.
-    patience: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -28,24 +28,23 @@ enum State {
 }
 
 impl Probe {
-    pub(super) fn new(
-        port: &Port,
-        patience: Duration,
-    ) -> Result<(Self, ProbeEndpoint), SetupError> {
-        let queues = Queues::new(
-            &Verbs::new(&port.nic.device)?,
-            port,
+    pub(super) fn new(port: Port) -> Result<(Self, ProbeEndpoint), SetupError> {
+        let (verbs, depths) = (
+            Verbs::new(&port.nic.device)?,
             Depths {
                 send: 16,
                 receive: 1,
             },
-        )?;
-        let endpoint = ProbeEndpoint(queues.place());
+        );
+        let completions = verbs.completion_queue(depths.completions())?;
+        let pair = verbs.queue_pair(&port.facts, &completions, depths)?;
+        let (endpoint, state) = (ProbeEndpoint(port.place(pair.handle())), State::Unstarted);
         Ok((
             Self {
-                queues,
-                state: State::Unstarted,
-                patience,
+                pair,
+                completions,
+                port,
+                state,
             },
             endpoint,
         ))
@@ -53,15 +52,20 @@ impl Probe {
 
     /// Aims the probe. An error means that the remote port cannot be reached.
     pub fn connect(&mut self, remote: &ProbeEndpoint, lookups: Lookups) -> Result<(), SetupError> {
-        self.queues.connect(lookups, &remote.0, self.patience)
+        (self.port).connect(
+            self.pair.handle(),
+            lookups,
+            &remote.0,
+            self.port.patience / 2,
+        )
     }
 
     /// Sends the write, once both ends have connected. Later calls do nothing.
     pub fn start(&mut self) {
         if let State::Unstarted = self.state {
             // SAFETY: the queue is empty, and the request names no memory.
-            unsafe { self.queues.pair.post(Request::EMPTY_WRITE) };
-            self.state = match self.queues.pair.ring(Signal::Now) {
+            unsafe { self.pair.post(Request::EMPTY_WRITE) };
+            self.state = match self.pair.ring(Signal::Now) {
                 Ok(()) => State::Waiting,
                 failed => State::Decided(failed),
             };
@@ -71,7 +75,7 @@ impl Probe {
     /// The verdict, if there is one yet.
     pub fn poll(&mut self) -> Option<Result<(), Fault>> {
         if matches!(self.state, State::Waiting)
-            && let Some(completion) = self.queues.completions.poll()
+            && let Some(completion) = self.completions.poll()
         {
             self.state = State::Decided(match completion.event {
                 Event::Failed(_, fault) => Err(fault),
@@ -87,7 +91,8 @@ impl Probe {
     /// Sleeps until there is a verdict. Having none by `deadline` counts as unreachable.
     pub fn wait(&mut self, deadline: Instant) -> Result<(), Fault> {
         loop {
-            self.queues.arm();
+            self.completions.acknowledge();
+            self.completions.arm();
             if let Some(verdict) = self.poll() {
                 return verdict;
             }
@@ -95,7 +100,7 @@ impl Probe {
                 .checked_duration_since(Instant::now())
                 .ok_or(Fault::Unreachable)?;
             let mut watched = [PollFd::from_borrowed_fd(
-                self.queues.completions.descriptor(),
+                self.completions.descriptor(),
                 PollFlags::IN,
             )];
             // An interruption only sends us round again.

@@ -1,23 +1,26 @@
-//! A queue pair with a completion queue of its own: the ground of each wire, rail and probe.
+//! A queue pair on its core's shared queues: the ground of each wire and rail.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::endpoint::Place;
 use super::nics::OpenNic;
+use super::shared::{Mailbox, Shared};
 use crate::protocol::LinkError;
 use crate::rdma::{
-    AddressOptions, Backend, CompletionQueue, Depths, Fault, Lookups, PortAddress, PortFacts,
-    QueuePair, Request, SetupError, Ticket, choose_path,
+    AddressOptions, Backend, Fault, Lookups, PairHandle, PortAddress, PortFacts, QueuePair,
+    Request, SetupError, Signal, Ticket, choose_path,
 };
 
 /// A local port, ready for use.
-#[derive(Clone)]
 pub(super) struct Port {
     pub nic: Arc<OpenNic>,
     pub facts: PortFacts,
     pub address: PortAddress,
     pub options: AddressOptions,
+    /// How long the NIC tries a request.
+    pub patience: Duration,
     /// How long the NIC may hold a request and report nothing.
     pub stall_limit: Duration,
 }
@@ -30,6 +33,24 @@ impl Port {
             lack,
         })
     }
+
+    pub fn place(&self, pair: &PairHandle) -> Place {
+        Place {
+            port: self.address,
+            pair: pair.endpoint(),
+        }
+    }
+
+    pub fn connect(
+        &self,
+        pair: &PairHandle,
+        lookups: Lookups,
+        remote: &Place,
+        patience: Duration,
+    ) -> Result<(), SetupError> {
+        let path = choose_path(&self.address, &remote.port, &self.options)?;
+        pair.connect_with(lookups, &remote.pair, &path, patience)
+    }
 }
 
 /// A failure on the data path, with the port that it happened on.
@@ -41,11 +62,11 @@ struct PortFault {
 }
 
 pub(super) struct Queues<B: Backend> {
-    pub pair: B::Pair,
-    pub completions: B::Completions,
-    pub port: Box<Port>,
-    /// The first failure. Those after it only report the flush.
-    pub fault: Option<Fault>,
+    pub pair: ManuallyDrop<B::Pair>,
+    shared: Arc<Shared<B>>,
+    port: Arc<Port>,
+    /// The first failure.
+    fault: Option<Fault>,
     /// The newest request, until a completion names it.
     unanswered: Option<Ticket>,
     /// How long the checks have found requests waiting, since one last completed.
@@ -53,41 +74,28 @@ pub(super) struct Queues<B: Backend> {
 }
 
 impl<B: Backend> Queues<B> {
-    pub fn new(backend: &B, port: &Port, depths: Depths) -> Result<Self, SetupError> {
-        let completions = backend.completion_queue(depths.completions())?;
-        let pair = backend.queue_pair(&port.facts, &completions, depths)?;
+    pub fn new(shared: &Arc<Shared<B>>, port: &Arc<Port>, depth: u16) -> Result<Self, SetupError> {
         Ok(Self {
-            pair,
-            completions,
-            port: Box::new(port.clone()),
+            pair: ManuallyDrop::new(shared.join(&port.facts, depth)?),
+            shared: shared.clone(),
+            port: port.clone(),
             fault: None,
             unanswered: None,
             silence: Duration::ZERO,
         })
     }
 
+    #[inline]
+    pub fn number(&self) -> u32 {
+        self.pair.handle().number()
+    }
+
     pub fn place(&self) -> Place {
-        Place {
-            port: self.port.address,
-            pair: self.pair.handle().endpoint(),
-        }
+        self.port.place(self.pair.handle())
     }
 
-    pub fn connect(
-        &self,
-        lookups: Lookups,
-        remote: &Place,
-        patience: Duration,
-    ) -> Result<(), SetupError> {
-        let path = choose_path(&self.port.address, &remote.port, &self.port.options)?;
-        self.pair
-            .handle()
-            .connect_with(lookups, &remote.pair, &path, patience)
-    }
-
-    pub fn arm(&mut self) {
-        self.completions.acknowledge();
-        self.completions.arm();
+    pub fn connect(&self, remote: &Place) -> Result<(), SetupError> {
+        (self.port).connect(self.pair.handle(), Lookups::Two, remote, self.port.patience)
     }
 
     /// # Safety
@@ -99,10 +107,20 @@ impl<B: Backend> Queues<B> {
     }
 
     #[inline]
-    pub fn retire(&mut self, ticket: Ticket) {
-        self.pair.retire(ticket);
-        self.unanswered.take_if(|newest| *newest == ticket);
-        self.silence = Duration::ZERO;
+    pub fn ring(&mut self, signal: Signal) {
+        let outcome = self.pair.ring(signal);
+        self.note(outcome);
+    }
+
+    /// Takes a mailbox's news of requests.
+    #[inline]
+    pub fn retire(&mut self, mailbox: &mut Mailbox) {
+        if let Some(ticket) = mailbox.done.take() {
+            self.pair.retire(ticket);
+            self.unanswered.take_if(|newest| *newest == ticket);
+            self.silence = Duration::ZERO;
+        }
+        self.note(mailbox.fault.map_or(Ok(()), Err));
     }
 
     /// Whether the next [`check`](Self::check) starts to time requests that wait.
@@ -115,6 +133,9 @@ impl<B: Backend> Queues<B> {
     pub fn check(&mut self, period: Duration) -> Result<bool, LinkError> {
         if self.unanswered.is_none() {
             return Ok(false);
+        }
+        if self.port.nic.device.is_lost() {
+            return Err(self.describe(Fault::DeviceLost));
         }
         if self.silence >= self.port.stall_limit {
             return Err(self.describe(self.fault.unwrap_or(Fault::Stalled)));
@@ -141,5 +162,12 @@ impl<B: Backend> Queues<B> {
             port: self.port.facts.name(),
             fault,
         })
+    }
+}
+
+impl<B: Backend> Drop for Queues<B> {
+    fn drop(&mut self) {
+        // SAFETY: the pair is not used again.
+        (self.shared).leave(unsafe { ManuallyDrop::take(&mut self.pair) });
     }
 }

@@ -1,37 +1,34 @@
 //! A rail: the protocol's one-sided work on one queue pair.
 
-use std::os::fd::BorrowedFd;
+use std::mem;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::endpoint::RailEndpoint;
+use super::endpoint::{Place, RailEndpoint};
 use super::queues::{Port, Queues};
+use super::shared::Shared;
 use crate::protocol::{
-    Ends, Link, LinkError, MAX_MARKS, MAX_PULLS, MAX_REQUEST, Mark, NicAddress, Progress, Rail,
-    Work,
+    Ends, LinkError, MAX_PULLS, MAX_REQUEST, Mark, NicAddress, Progress, Rail, RailSource,
+    SharedQueue, Work,
 };
 use crate::rdma::{
-    Backend, Buffer, CompletionQueue, Depths, Event, Fault, Local, Lookups, Payload, QueuePair,
-    Remote, RemoteAccess, Request, SetupError, Signal,
+    Backend, Buffer, Local, PairEndpoint, Payload, PortAddress, QueuePair, Remote, RemoteAccess,
+    Request, SetupError, Signal, choose_path,
 };
 use crate::transport::{Atomic, Direction, Piece};
 
 /// With 4 KiB pages this is 2 MiB in flight: four round trips of 10 µs at 400 Gbit/s.
 const DEPTH: u16 = 512;
-const RECEIVES: u32 = MAX_MARKS + MAX_PULLS;
 const WORD: usize = size_of::<u64>();
 
-pub(super) struct RcRail<B: Backend> {
-    // Declared first, so that the NIC has stopped before `results` goes.
-    queues: Queues<B>,
-    /// A ring of `DEPTH` words for what atomics fetch.
-    results: Buffer,
-    atomics_posted: u16,
-    atomics_fetched: u16,
-    has_atomics: bool,
+/// The local end of a rail that has no queue pair yet.
+pub(super) struct RailPort<B: Backend> {
+    shared: Arc<Shared<B>>,
+    pub port: Arc<Port>,
 }
 
-impl<B: Backend> RcRail<B> {
-    pub fn new(backend: &B, port: &Port) -> Result<Self, SetupError> {
+impl<B: Backend> RailPort<B> {
+    pub fn new(shared: Arc<Shared<B>>, port: &Arc<Port>) -> Result<Self, SetupError> {
         let limits = port.facts.limits;
         port.require(
             limits.max_message as usize >= MAX_REQUEST,
@@ -41,62 +38,73 @@ impl<B: Backend> RcRail<B> {
             limits.max_reads_out > 0 && limits.max_reads_in > 0,
             "it does no RDMA reads",
         )?;
-        port.require(
-            limits.max_queue_depth >= RECEIVES,
-            "its queues are too short",
-        )?;
-        let results = Buffer::new(
-            &port.nic.device,
-            usize::from(DEPTH) * WORD,
-            RemoteAccess::NONE,
-        )?;
-        let queues = Queues::new(
-            backend,
-            port,
-            Depths {
-                send: DEPTH,
-                receive: RECEIVES as u16,
-            },
-        )?;
-        let mut rail = Self {
-            queues,
-            results,
-            atomics_posted: 0,
-            atomics_fetched: 0,
-            has_atomics: limits.atomics,
-        };
-        rail.await_marks(RECEIVES);
-        Ok(rail)
-    }
-
-    pub fn port(&self) -> &Port {
-        &self.queues.port
+        Ok(Self {
+            shared,
+            port: port.clone(),
+        })
     }
 
     pub fn endpoint(&self) -> RailEndpoint {
         RailEndpoint {
-            place: self.queues.place(),
-            atomics: self.has_atomics,
+            port: self.port.address,
+            atomics: self.port.facts.limits.atomics,
         }
     }
 
-    pub fn connect(&mut self, remote: &RailEndpoint, patience: Duration) -> Result<(), SetupError> {
-        if remote.place.pair.reads_in == 0 {
-            return Err(SetupError::BadEndpoint("a rail serves no reads"));
-        }
-        self.has_atomics &= remote.atomics;
-        self.queues.connect(Lookups::Two, &remote.place, patience)
+    pub fn aim(self, remote: RailEndpoint) -> Result<Arc<dyn RailSource>, SetupError> {
+        choose_path(&self.port.address, &remote.port, &self.port.options)?;
+        Ok(Arc::new(RcSource {
+            local: self,
+            remote,
+        }))
+    }
+}
+
+struct RcSource<B: Backend> {
+    local: RailPort<B>,
+    remote: RailEndpoint,
+}
+
+impl<B: Backend> RailSource for RcSource<B> {
+    fn queue(&self) -> Arc<dyn SharedQueue> {
+        self.local.shared.clone()
     }
 
-    fn await_marks(&mut self, count: u32) {
-        for _ in 0..count {
-            // SAFETY: each receive fills the empty queue or replaces a used one, and has no buffer.
-            unsafe { self.queues.pair.post_receive(Local::default()) };
-        }
-        let outcome = self.queues.pair.ring_receives();
-        self.queues.note(outcome);
+    fn has_atomics(&self) -> bool {
+        self.local.endpoint().atomics && self.remote.atomics
     }
 
+    fn create(&self) -> Result<(Box<dyn Rail>, PairEndpoint), LinkError> {
+        let RailPort { shared, port } = &self.local;
+        let rail = RcRail {
+            results: Buffer::new(
+                &port.nic.device,
+                usize::from(DEPTH) * WORD,
+                RemoteAccess::NONE,
+            )?,
+            queues: Queues::new(shared, port, DEPTH)?,
+            shared: shared.clone(),
+            remote: self.remote.port,
+            atomics_posted: 0,
+            atomics_fetched: 0,
+        };
+        let endpoint = rail.queues.place().pair;
+        Ok((Box::new(rail), endpoint))
+    }
+}
+
+struct RcRail<B: Backend> {
+    // Declared first, so that the NIC has stopped before `results` goes.
+    queues: Queues<B>,
+    shared: Arc<Shared<B>>,
+    remote: PortAddress,
+    /// A ring of `DEPTH` words for what atomics fetch.
+    results: Buffer,
+    atomics_posted: u16,
+    atomics_fetched: u16,
+}
+
+impl<B: Backend> RcRail<B> {
     #[inline]
     fn next_result(&mut self) -> Local {
         self.results
@@ -136,32 +144,27 @@ fn remote(start: NicAddress, offset: u64) -> Remote {
     }
 }
 
-impl<B: Backend> Link for RcRail<B> {
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.queues.completions.descriptor()
-    }
-
-    fn arm(&mut self) -> Result<(), LinkError> {
-        self.queues.arm();
-        self.queues.health()
+impl<B: Backend> Rail for RcRail<B> {
+    fn connect(&mut self, pair: PairEndpoint) -> Result<(), LinkError> {
+        if pair.reads_in == 0 {
+            return Err(SetupError::BadEndpoint("a rail serves no reads").into());
+        }
+        Ok(self.queues.connect(&Place {
+            port: self.remote,
+            pair,
+        })?)
     }
 
     fn check(&mut self, period: Duration) -> Result<bool, LinkError> {
         self.queues.check(period)
     }
-}
 
-impl<B: Backend> Rail for RcRail<B> {
     fn room(&self) -> usize {
         self.queues.pair.room()
     }
 
     fn largest_window(&self) -> u64 {
         MAX_PULLS as u64 * MAX_REQUEST as u64
-    }
-
-    fn has_atomics(&self) -> bool {
-        self.has_atomics
     }
 
     unsafe fn post(&mut self, work: Work<'_>) {
@@ -210,27 +213,15 @@ impl<B: Backend> Rail for RcRail<B> {
     }
 
     fn ring(&mut self) -> Result<(), LinkError> {
-        let outcome = self.queues.pair.ring(Signal::Now);
-        self.queues.note(outcome);
+        self.queues.ring(Signal::Now);
         self.queues.health()
     }
 
     fn poll(&mut self) -> Result<Progress, LinkError> {
-        let (room, mut marks, mut pulls) = (self.room(), 0, 0);
-        while let Some(completion) = self.queues.completions.poll() {
-            match completion.event {
-                Event::Done(ticket) => self.queues.retire(ticket),
-                Event::Written { immediate: 0, .. } => marks += 1,
-                Event::Written { .. } => pulls += 1,
-                Event::Received { .. } => self.queues.note(Err(Fault::PeerMisbehaved)),
-                Event::Failed(_, fault) | Event::ReceiveFailed(fault) => {
-                    self.queues.note(Err(fault))
-                }
-            }
-        }
-        if marks + pulls != 0 {
-            self.await_marks(marks + pulls);
-        }
+        let (room, mut state) = (self.room(), self.shared.drained());
+        let (mailbox, _) = state.of(self.queues.number());
+        self.queues.retire(mailbox);
+        let [marks, pulls] = mem::take(&mut mailbox.marks);
         self.queues.health()?;
         Ok(Progress {
             finished: (self.room() - room) as u32,

@@ -1,269 +1,126 @@
-//! A wire: a stream of bytes carried by sends between slots of registered memory.
+//! A wire: a stream of bytes carried by sends, between the slots that a core's wires share.
 //!
-//! Every send spends a credit, which stands for one posted receive at the other end, and returns
-//! in its immediate the credits of the receives that have been replaced. When half of them are owed
-//! and there is no data to carry them, an empty send does, and the last two are kept for that.
-//!
-//! A wire's own slots are short. Once a send has filled one, the receiver replaces its receives
-//! with long slots from the NIC's [`Pool`], and each credit says which kind it stands for. A receive
-//! cannot be withdrawn, so an idle receiver asks the other end to use them up with empty sends.
+//! A send with data spends a credit, which bounds what the other end has to keep unread. Each send
+//! returns in its immediate the credits of those that have been read. When a quarter of them are
+//! owed and there is no data to carry them, an empty send does.
 
-use std::collections::VecDeque;
-use std::os::fd::BorrowedFd;
-use std::ptr;
+use std::mem::{self, MaybeUninit};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{ptr, slice};
 
 use super::endpoint::Place;
-use super::pool::{self, LONG_SLOT, Loan, Pool};
 use super::queues::{Port, Queues};
-use crate::protocol::{Link, LinkError, Span, Spans, Wire};
+use super::shared::{SLOT, Shared};
+use crate::protocol::{LinkError, Source, Span, Spans, Wire};
 use crate::rdma::{
-    Backend, Buffer, CompletionQueue, Depths, Event, Fault, Local, Lookups, Payload, QueuePair,
-    RemoteAccess, Request, SetupError, Signal, Ticket,
+    Backend, Fault, MAX_INLINE, Payload, QueuePair, Request, SetupError, Signal, Ticket,
 };
 
-const SHORT_SLOT: usize = 2 << 10;
-const RECEIVES: u32 = 32;
-/// The credits that only a return of credits may spend. Each of the two returns half of all, so
-/// the other end can then answer.
-const RESERVE: u32 = 2;
-/// Most sends are inline or long, and take none of these.
-const SHORT_SENDS: usize = 16;
-const SEND_DEPTH: u16 = 64;
-
-/// A queue of credits, oldest in the lowest bit: 1 for a long slot, 0 for a short one.
-#[derive(Default)]
-struct Credits {
-    bits: u64,
-    len: u32,
-}
-
-impl Credits {
-    #[inline]
-    fn push(&mut self, bits: u64, len: u32) {
-        self.bits |= bits << self.len;
-        self.len += len;
-    }
-
-    #[inline]
-    fn pop(&mut self, len: u32) -> u64 {
-        let bits = self.bits & ((1 << len) - 1);
-        (self.bits, self.len) = (self.bits >> len, self.len - len);
-        bits
-    }
-
-    /// Takes as many as fit in an immediate, below a 1 that marks their end.
-    #[inline]
-    fn pop_immediate(&mut self) -> u32 {
-        let len = self.len.min(u32::BITS - 1);
-        self.pop(len) as u32 | 1 << len
-    }
-
-    #[inline]
-    fn push_immediate(&mut self, immediate: u32) -> Result<(), Fault> {
-        let len = immediate.checked_ilog2();
-        let len = (len.filter(|len| self.len + len <= RECEIVES)).ok_or(Fault::PeerMisbehaved)?;
-        self.push((immediate ^ 1 << len).into(), len);
-        Ok(())
-    }
-}
-
-/// A receive: one of the wire's own slots, and the long one that stands in for it, if any.
-struct Receive {
-    slot: usize,
-    loan: Option<Loan>,
-    /// Where the NIC may write; after that, what it wrote and is yet to be read.
-    bytes: Span,
-}
+/// With full slots this is 2 MiB in flight: four round trips of 10 µs at 400 Gbit/s.
+const SEND_DEPTH: u16 = 128;
+/// The NIC gets a doorbell for so many slots, and need not wait while the next are copied.
+const SLOTS_A_DOORBELL: usize = 4;
 
 pub(super) struct RcWire<B: Backend> {
-    // Declared first, so that the NIC has stopped before any slot goes.
     queues: Queues<B>,
-    /// The receive slots, and then the send slots.
-    slots: Buffer,
-    pool: Option<Arc<Pool>>,
-    loans: usize,
-    /// The receives that the NIC holds, in the order in which it fills them.
-    posted: VecDeque<Receive>,
-    arrived: VecDeque<Receive>,
-    wants_long_slots: bool,
-    /// The sends whose slots the NIC may still read, oldest first.
-    sending: VecDeque<(Ticket, Option<Loan>)>,
-    short_sends: usize,
-    next_short_send: usize,
-    credits: Credits,
-    owed: Credits,
-    /// How many more sends the other end wants, to get its long slots back.
-    padding: u32,
+    shared: Arc<Shared<B>>,
+    credits: u32,
+    most_credits: u32,
+    owed: u32,
 }
 
 impl<B: Backend> RcWire<B> {
-    pub fn new(backend: &B, port: &Port) -> Result<Self, SetupError> {
-        let has_depth = port.facts.limits.max_queue_depth >= RECEIVES;
-        port.require(has_depth, "its queues are too short")?;
-        let len = (RECEIVES as usize + SHORT_SENDS) * SHORT_SLOT;
-        let slots = Buffer::new(&port.nic.device, len, RemoteAccess::NONE)?;
-        let depths = Depths {
-            send: SEND_DEPTH,
-            receive: RECEIVES as u16,
-        };
-        let mut wire = Self {
-            queues: Queues::new(backend, port, depths)?,
-            slots,
-            pool: port.nic.pool(),
-            loans: 0,
-            posted: VecDeque::with_capacity(RECEIVES as usize),
-            arrived: VecDeque::with_capacity(RECEIVES as usize),
-            wants_long_slots: false,
-            sending: VecDeque::with_capacity(SEND_DEPTH.into()),
-            short_sends: 0,
-            next_short_send: 0,
-            credits: Credits::default(),
-            owed: Credits::default(),
-            padding: 0,
-        };
-        (0..RECEIVES as usize).for_each(|slot| wire.post_receive(slot, None));
-        // Both ends start with a credit for each of the other's short slots.
-        wire.credits = std::mem::take(&mut wire.owed);
-        wire.ring_receives();
-        Ok(wire)
+    pub fn new(shared: &Arc<Shared<B>>, port: &Arc<Port>) -> Result<Self, SetupError> {
+        Ok(Self {
+            queues: Queues::new(shared, port, SEND_DEPTH)?,
+            shared: shared.clone(),
+            credits: 0,
+            most_credits: 0,
+            owed: 0,
+        })
     }
 
     pub fn place(&self) -> Place {
         self.queues.place()
     }
 
-    pub fn connect(&mut self, remote: &Place, patience: Duration) -> Result<(), SetupError> {
-        self.queues.connect(Lookups::Two, remote, patience)
-    }
-
-    fn borrow(&mut self) -> Option<Loan> {
-        let loan = self.pool.as_ref()?.lend(self.loans)?;
-        self.loans += 1;
-        Some(loan)
-    }
-
-    #[inline]
-    fn memory(&self, slot: usize, loan: Option<&Loan>) -> (Span, Local) {
-        loan.map_or_else(|| pool::slot(&self.slots, slot, SHORT_SLOT), Loan::memory)
-    }
-
-    /// Replaces a receive that has nothing unread. Its loan goes back first, for others' sake.
-    #[inline]
-    fn post_receive(&mut self, slot: usize, old: Option<Loan>) {
-        self.loans -= usize::from(old.is_some());
-        drop(old);
-        let loan = self.wants_long_slots.then(|| self.borrow()).flatten();
-        let (bytes, local) = self.memory(slot, loan.as_ref());
-        // SAFETY: the queue holds a receive for each slot at once, and the memory is unused.
-        unsafe { self.queues.pair.post_receive(local) };
-        self.owed.push(loan.is_some().into(), 1);
-        self.posted.push_back(Receive { slot, loan, bytes });
-    }
-
-    fn ring_receives(&mut self) {
-        let outcome = self.queues.pair.ring_receives();
-        self.queues.note(outcome);
-    }
-
-    fn ring(&mut self, signal: Signal) {
-        let outcome = self.queues.pair.ring(signal);
-        self.queues.note(outcome);
-    }
-
-    /// Takes every completion, and says whether there was one.
-    #[inline]
-    fn take_completions(&mut self) -> bool {
-        let mut any = false;
-        while let Some(completion) = self.queues.completions.poll() {
-            let outcome = self.complete(completion.event);
-            self.queues.note(outcome);
-            any = true;
-        }
-        any
-    }
-
-    fn complete(&mut self, event: Event) -> Result<(), Fault> {
-        match event {
-            Event::Done(ticket) => {
-                self.queues.retire(ticket);
-                while let Some((send, loan)) = self.sending.front()
-                    && send.is_at_or_before(ticket)
-                {
-                    match loan {
-                        Some(_) => self.loans -= 1,
-                        None => self.short_sends -= 1,
-                    }
-                    self.sending.pop_front();
-                }
-            }
-            // Nothing is accepted after a fault, for the stream would have a gap.
-            Event::Received { len, immediate } if self.queues.fault.is_none() => {
-                match immediate {
-                    Some(returned) => self.credits.push_immediate(returned)?,
-                    None => self.padding = RECEIVES,
-                }
-                let mut receive = self.posted.pop_front().ok_or(Fault::PeerMisbehaved)?;
-                if len == 0 {
-                    self.post_receive(receive.slot, receive.loan);
-                } else {
-                    self.wants_long_slots |= len as usize >= SHORT_SLOT;
-                    receive.bytes = receive.bytes.part(0, len as usize);
-                    self.arrived.push_back(receive);
-                }
-            }
-            Event::Received { .. } | Event::Written { .. } => return Err(Fault::PeerMisbehaved),
-            Event::Failed(_, fault) | Event::ReceiveFailed(fault) => return Err(fault),
-        }
-        Ok(())
-    }
-
-    /// Posts a send that spends a credit, and returns those that are owed.
-    ///
-    /// # Safety
-    /// As for [`QueuePair::post`].
-    #[inline(always)]
-    unsafe fn send(&mut self, payload: Payload<'_>) -> Ticket {
-        self.credits.pop(1);
-        self.padding = self.padding.saturating_sub(1);
-        let immediate = Some(self.owed.pop_immediate());
-        // SAFETY: passed on to the caller.
-        unsafe { self.queues.post(Request::Send { payload, immediate }) }
+    /// The other end gives so many `credits`.
+    pub fn connect(&mut self, remote: &Place, credits: u32) -> Result<(), SetupError> {
+        (self.credits, self.most_credits) = (credits, credits);
+        self.queues.connect(remote)
     }
 
     /// Each of these comes back with a completion, so a sleeping core is woken for it.
     #[inline]
     fn can_send(&self) -> bool {
-        self.credits.len > RESERVE
-            && self.short_sends < SHORT_SENDS
-            && self.queues.pair.inline_room() > 0
+        self.credits > 0 && self.queues.pair.inline_room() > 0
     }
 
-    fn send_empties(&mut self) {
-        while self.queues.pair.room() > 0
-            && (self.owed.len >= RECEIVES / 2 && self.credits.len > 0
-                || self.padding > 0 && self.credits.len > RESERVE)
-        {
-            // SAFETY: there is room, and the request names no memory.
-            unsafe { self.send(Payload::EMPTY) };
+    /// Sends `len` bytes from slots, or as many as there are credits and slots for.
+    ///
+    /// # Safety
+    /// The spans must be readable.
+    unsafe fn send_slots(&mut self, source: &mut Spans<'_>, len: usize) -> usize {
+        let (pair, mut taken) = (self.queues.number(), 0);
+        let mut state = self.shared.lock();
+        let (mailbox, slots) = state.of(pair);
+        while taken < len && self.can_send() {
+            let Some(slot) = slots.lend(mailbox.sending.len()) else {
+                state.await_slot(pair);
+                break;
+            };
+            let (bytes, mut local) = slots.memory(slot);
+            // SAFETY: the caller answers for the source, and the slot is free.
+            local.len = unsafe { gather(source, bytes) } as u32;
+            taken += local.len as usize;
+            self.credits -= 1;
+            // SAFETY: there is room, and `sending` holds the slot until the send completes.
+            let ticket =
+                unsafe { send(&mut self.queues, &mut self.owed, Payload::Registered(local)) };
+            mailbox.sending.push_back((ticket, slot));
+            if taken.is_multiple_of(SLOTS_A_DOORBELL * SLOT) {
+                self.queues.ring(Signal::Now);
+            }
         }
-        self.ring(Signal::Lazily);
+        self.queues.ring(Signal::Now);
+        taken
     }
 }
 
-impl<B: Backend> Link for RcWire<B> {
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.queues.completions.descriptor()
+/// Posts a send that returns the credits that are `owed`.
+///
+/// # Safety
+/// As for [`QueuePair::post`].
+#[inline(always)]
+unsafe fn send<B: Backend>(queues: &mut Queues<B>, owed: &mut u32, payload: Payload<'_>) -> Ticket {
+    let immediate = Some(mem::take(owed));
+    // SAFETY: passed on to the caller.
+    unsafe { queues.post(Request::Send { payload, immediate }) }
+}
+
+/// Copies as much of `source` as fits, and returns how much that was.
+///
+/// # Safety
+/// The source must be readable, and `into` writable.
+#[inline]
+unsafe fn gather(source: &mut Spans<'_>, into: Span) -> usize {
+    let mut len = 0;
+    while let Some(part) = source.next(into.len - len) {
+        // SAFETY: the caller's promise.
+        unsafe { ptr::copy_nonoverlapping(part.start, into.start.add(len), part.len) };
+        len += part.len;
+    }
+    len
+}
+
+impl<B: Backend> Wire for RcWire<B> {
+    fn source(&self) -> Source<'_> {
+        Source::Queue(self.shared.clone())
     }
 
-    fn arm(&mut self) -> Result<(), LinkError> {
-        self.queues.arm();
-        if self.arrived.is_empty() {
-            self.queues.health()
-        } else {
-            Ok(())
-        }
+    fn tag(&mut self, tag: u64) {
+        self.shared.lock().of(self.queues.number()).0.tag = Some(tag);
     }
 
     fn check(&mut self, period: Duration) -> Result<bool, LinkError> {
@@ -271,91 +128,81 @@ impl<B: Backend> Link for RcWire<B> {
         if self.queues.silence_begins() && self.queues.pair.room() > 0 {
             // SAFETY: there is room, and the request names no memory.
             unsafe { self.queues.post(Request::EMPTY_WRITE) };
-            self.ring(Signal::Now);
+            self.queues.ring(Signal::Now);
         }
         self.queues.check(period)
-    }
-}
-
-impl<B: Backend> Wire for RcWire<B> {
-    fn polls_memory(&self) -> bool {
-        true
     }
 
     unsafe fn transmit(&mut self, from: &[Span]) -> Result<usize, LinkError> {
         let offered: usize = from.iter().map(|span| span.len).sum();
-        let (mut source, mut taken, mut signal) = (Spans::new(from), 0, Signal::Lazily);
-        while taken < offered && self.can_send() {
-            let is_long = offered - taken > SHORT_SLOT && self.credits.bits & 1 == 1;
-            let loan = is_long.then(|| self.borrow()).flatten();
-            let slot = RECEIVES as usize + self.next_short_send;
-            let (bytes, mut local) = self.memory(slot, loan.as_ref());
-            let mut len = 0;
-            while let Some(part) = source.next(bytes.len - len) {
-                // SAFETY: the caller answers for the source; the slot is free and has the room.
-                unsafe { ptr::copy_nonoverlapping(part.start, bytes.start.add(len), part.len) };
-                len += part.len;
+        let mut source = Spans::new(from);
+        let taken = if offered == 0 || !self.can_send() {
+            0
+        } else if offered > self.queues.pair.max_inline() {
+            // SAFETY: the caller's promise.
+            unsafe { self.send_slots(&mut source, offered) }
+        } else {
+            let mut bytes = MaybeUninit::<[u8; MAX_INLINE]>::uninit();
+            let (start, len) = (bytes.as_mut_ptr().cast(), MAX_INLINE);
+            self.credits -= 1;
+            // SAFETY: the caller answers for the source, the slice is what was copied, and there
+            // is room for it.
+            unsafe {
+                let bytes = slice::from_raw_parts(start, gather(&mut source, Span { start, len }));
+                send(&mut self.queues, &mut self.owed, Payload::Inline(bytes));
             }
-            taken += len;
-            if len <= self.queues.pair.max_inline() {
-                // SAFETY: there is room, and the bytes were just written and are ours alone.
-                unsafe { self.send(Payload::Inline(bytes.part(0, len).view().as_slice())) };
-                continue;
-            }
-            local.len = len as u32;
-            // SAFETY: there is room, and `sending` holds the slot until the send completes.
-            let ticket = unsafe { self.send(Payload::Registered(local)) };
-            if loan.is_none() {
-                self.short_sends += 1;
-                self.next_short_send = (self.next_short_send + 1) % SHORT_SENDS;
-            }
-            self.sending.push_back((ticket, loan));
-            signal = Signal::Now;
-            // The NIC need not wait while the next is copied.
-            if len == LONG_SLOT {
-                self.ring(signal);
-            }
-        }
-        self.ring(signal);
+            self.queues.ring(Signal::Lazily);
+            offered
+        };
         self.queues.health()?;
         Ok(taken)
     }
 
     unsafe fn receive(&mut self, into: &[Span]) -> Result<usize, LinkError> {
-        let news = self.take_completions();
+        let mut state = self.shared.drained();
+        let (mailbox, slots) = state.collect(self.queues.number());
+        self.queues.retire(mailbox);
+        self.credits = self.credits.saturating_add(mem::take(&mut mailbox.credits));
+        if self.credits > self.most_credits {
+            self.queues.note(Err(Fault::PeerMisbehaved));
+        }
         let (mut target, mut got) = (Spans::new(into), 0);
-        while let Some(Receive { bytes, .. }) = self.arrived.front_mut()
-            && let Some(part) = target.next(bytes.len)
+        while let Some(arrival) = mailbox.arrived.front_mut()
+            && let Some(part) = target.next(arrival.bytes.len)
         {
-            // SAFETY: the caller answers for the target, and the NIC has finished with the slot.
-            unsafe { ptr::copy_nonoverlapping(bytes.start, part.start, part.len) };
+            // SAFETY: the caller answers for the target, and the NIC has finished with the bytes.
+            unsafe { ptr::copy_nonoverlapping(arrival.bytes.start, part.start, part.len) };
             got += part.len;
-            *bytes = bytes.skip(part.len);
-            if bytes.len == 0
-                && let Some(read) = self.arrived.pop_front()
+            arrival.bytes = arrival.bytes.skip(part.len);
+            if arrival.bytes.len == 0
+                && let Some(read) = mailbox.arrived.pop_front()
             {
-                self.post_receive(read.slot, read.loan);
+                slots.release(read);
+                self.owed += 1;
             }
         }
-        if news || got != 0 {
-            self.ring_receives();
-            self.send_empties();
+        if got != 0 {
+            self.queues.note(slots.ring());
         }
-        // What arrived before a failure is delivered first.
-        if got == 0 && self.arrived.is_empty() {
-            self.queues.health()?;
+        if self.owed >= self.shared.sizes.credits / 4 && self.queues.pair.room() > 0 {
+            // SAFETY: there is room, and the request names no memory.
+            unsafe { send(&mut self.queues, &mut self.owed, Payload::EMPTY) };
+            self.queues.ring(Signal::Lazily);
+        }
+        // What arrived before a failure is delivered first, and the failure is news again.
+        if let Err(error) = self.queues.health() {
+            if got == 0 && mailbox.arrived.is_empty() {
+                return Err(error);
+            }
+            state.remind(self.queues.number());
         }
         Ok(got)
     }
 
     fn trim(&mut self) {
-        self.wants_long_slots = false;
-        if self.posted.iter().any(|receive| receive.loan.is_some()) && self.can_send() {
-            self.credits.pop(1);
-            let (payload, immediate) = (Payload::EMPTY, None);
-            // SAFETY: there is room, and the request names no memory.
-            unsafe { self.queues.post(Request::Send { payload, immediate }) };
-            self.ring(Signal::Lazily);
-        }
+        let mut state = self.shared.lock();
+        let (mailbox, _) = state.of(self.queues.number());
+        mailbox.arrived.shrink_to(4);
+        mailbox.sending.shrink_to(4);
     }
 }

@@ -5,6 +5,7 @@ use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{fs, io, mem, slice};
 
 use rdma_sys::{
@@ -26,6 +27,7 @@ const MODEL_BOARD_ID: &str = "CORELANE_MODEL";
 pub struct Device {
     context: Context,
     domain: NonNull<ibv_pd>,
+    is_lost: AtomicBool,
 }
 
 // SAFETY: libibverbs allows any thread to use a context and a protection domain at any time.
@@ -51,7 +53,11 @@ impl Device {
                     io::Error::last_os_error(),
                 )
             })?;
-        Ok(Arc::new(Self { context, domain }))
+        Ok(Arc::new(Self {
+            context,
+            domain,
+            is_lost: false.into(),
+        }))
     }
 
     /// The verbs name, such as `mlx5_0`.
@@ -62,6 +68,17 @@ impl Device {
     /// The facts about one port, as they are now.
     pub fn port(&self, port: u8) -> Result<PortFacts, SetupError> {
         self.context.port(port)
+    }
+
+    /// Whether a [`Watcher`](super::Watcher) has found that its queues will report nothing more.
+    #[inline]
+    pub fn is_lost(&self) -> bool {
+        self.is_lost.load(Relaxed)
+    }
+
+    /// Returns whether that is news.
+    pub(super) fn lose(&self) -> bool {
+        !self.is_lost.swap(true, Relaxed)
     }
 
     pub(super) fn verbs(&self) -> &'static Libibverbs {

@@ -75,6 +75,8 @@ pub enum Fault {
         "the NIC has neither finished nor failed a request for network.peer_timeout; check the link and its driver"
     )]
     Stalled,
+    #[error("the NIC was reset or removed, or one of its shared queues broke")]
+    DeviceLost,
     #[error("the remote engine had no receive buffer posted")]
     ReceiverNotReady,
     #[error("the remote NIC aborted a request")]

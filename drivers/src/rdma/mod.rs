@@ -8,6 +8,8 @@ mod facts;
 #[cfg(feature = "rdma")]
 mod device;
 #[cfg(feature = "rdma")]
+mod events;
+#[cfg(feature = "rdma")]
 mod library;
 #[cfg(feature = "rdma")]
 mod mlx5;
@@ -34,11 +36,12 @@ pub use facts::{
 #[doc(hidden)]
 pub use {
     device::Device,
+    events::Watcher,
     mlx5::{Mlx5, gda::GdaPair},
     objects::PairHandle,
     queue::{
         Backend, Completion, CompletionQueue, Depths, Event, Local, MAX_INLINE, Payload, QueuePair,
-        Remote, Request, Signal, Ticket,
+        Remote, Request, SharedReceives, Signal, Sink, Ticket,
     },
     registration::{Buffer, Registration, RemoteAccess},
     verbs::Verbs,

@@ -4,17 +4,20 @@ use std::hash::{BuildHasher, RandomState};
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::time::Duration;
-use std::{io, mem};
+use std::sync::atomic::{AtomicBool, Ordering::Acquire};
+use std::time::{Duration, Instant};
+use std::{io, mem, thread};
 
 use rdma_sys::{
-    ibv_comp_channel, ibv_cq, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_state,
+    ibv_comp_channel, ibv_cq, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_state, ibv_srq,
+    ibv_srq_init_attr,
 };
 
 use super::address::{Lookups, PathSettings};
 use super::device::{Device, refusal, status};
 use super::error::SetupError;
 use super::facts::{Limits, PairEndpoint, PortFacts};
+use super::queue::Sink;
 use super::registration::RemoteAccess;
 
 /// Queue pair numbers and packet sequence numbers have 24 bits.
@@ -22,8 +25,11 @@ pub(super) const LOW_24: u32 = 0xff_ffff;
 /// The largest count that every device takes as finite; Soft-RoCE retries for ever at 7.
 const RETRIES: u8 = 6;
 const HOP_LIMIT: u8 = 255;
-/// 0.64 ms. Credits keep a receiver from ever being unready, but verbs demand a value.
-const NOT_READY_TIMER: u8 = 12;
+/// 0.16 ms, after which a sender tries again if many at once have used up the shared receives.
+const NOT_READY_TIMER: u8 = 8;
+const FOR_EVER: u8 = 7;
+/// How long a pair may take to let go of shared receives. Older Soft-RoCE never says that it has.
+const LEAVING: Duration = Duration::from_millis(50);
 
 struct Channel {
     raw: NonNull<ibv_comp_channel>,
@@ -117,6 +123,43 @@ impl Drop for CompletionHandle {
     }
 }
 
+/// A shared receive queue.
+pub(super) struct ReceiveHandle {
+    raw: NonNull<ibv_srq>,
+    device: Arc<Device>,
+}
+
+// SAFETY: libibverbs allows any thread to destroy the queue.
+unsafe impl Send for ReceiveHandle {}
+// SAFETY: shared access only reads the pointer.
+unsafe impl Sync for ReceiveHandle {}
+
+impl ReceiveHandle {
+    pub fn new(device: &Arc<Device>, count: u16) -> Result<Arc<Self>, SetupError> {
+        // SAFETY: the structure holds numbers and a pointer that may be null.
+        let mut wanted: ibv_srq_init_attr = unsafe { mem::zeroed() };
+        (wanted.attr.max_wr, wanted.attr.max_sge) = (count.into(), 1);
+        // SAFETY: the domain is live.
+        let raw = unsafe { (device.verbs().ibv_create_srq)(device.domain(), &mut wanted) };
+        Ok(Arc::new(Self {
+            raw: device.created(raw, || "create a shared receive queue".into())?,
+            device: device.clone(),
+        }))
+    }
+
+    #[inline]
+    pub fn raw(&self) -> *mut ibv_srq {
+        self.raw.as_ptr()
+    }
+}
+
+impl Drop for ReceiveHandle {
+    fn drop(&mut self) {
+        // SAFETY: each queue pair holds this handle, so all are gone.
+        unsafe { (self.device.verbs().ibv_destroy_srq)(self.raw()) };
+    }
+}
+
 /// The part of a queue pair that the kernel manages.
 pub struct PairHandle {
     raw: NonNull<ibv_qp>,
@@ -124,6 +167,8 @@ pub struct PairHandle {
     port: u8,
     limits: Limits,
     completions: Arc<CompletionHandle>,
+    /// The shared receives, and what the device's watcher sets once the pair takes no more of them.
+    receives: Option<(Arc<ReceiveHandle>, Arc<AtomicBool>)>,
 }
 
 // SAFETY: a queue pair belongs to no thread.
@@ -133,12 +178,17 @@ impl PairHandle {
     /// Takes over a new queue pair and binds it to its port.
     ///
     /// # Safety
-    /// `raw` must be an RC queue pair that reports to `completions` and has no other owner.
+    /// `raw` must be an RC queue pair that was made on `sink` and has no other owner.
     pub(super) unsafe fn adopt(
         raw: NonNull<ibv_qp>,
         port: &PortFacts,
-        completions: &Arc<CompletionHandle>,
+        sink: &Sink,
     ) -> Result<Self, SetupError> {
+        let receives = (sink.receives.clone()).map(|queue| (queue, Arc::<AtomicBool>::default()));
+        if let Some((_, has_left)) = &receives {
+            // SAFETY: the pair is new, so no event can name it yet. The flag outlives it.
+            unsafe { (*raw.as_ptr()).qp_context = Arc::as_ptr(has_left).cast_mut().cast() };
+        }
         // SAFETY: the caller passes a live queue pair.
         let number = unsafe { raw.as_ref().qp_num };
         // A random start keeps stray packets for an earlier pair of this number out of sequence.
@@ -153,7 +203,8 @@ impl PairHandle {
             endpoint,
             port: port.port,
             limits: port.limits,
-            completions: completions.clone(),
+            completions: sink.completions.clone(),
+            receives,
         };
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         pair.enter(
@@ -222,10 +273,28 @@ impl PairHandle {
                 attributes.sq_psn = self.endpoint.first_packet;
                 attributes.timeout = timeout_exponent(patience);
                 attributes.retry_cnt = RETRIES;
-                attributes.rnr_retry = 0;
+                attributes.rnr_retry = self.receives.as_ref().map_or(0, |_| FOR_EVER);
                 attributes.max_rd_atomic = self.limits.max_reads_out.min(remote.reads_in);
             },
         )
+    }
+
+    /// Stops the pair, and waits until each shared receive that it has taken is in the completion
+    /// queue. One that it held when it was destroyed would be lost to the others.
+    pub(crate) fn leave_shared_receives(&self) {
+        let stop = self.enter(
+            ibv_qp_state::IBV_QPS_ERR,
+            Mask(0),
+            "stop a queue pair",
+            |_| (),
+        );
+        let (Some((_, has_left)), Ok(())) = (&self.receives, stop) else {
+            return;
+        };
+        let deadline = Instant::now() + LEAVING;
+        while !has_left.load(Acquire) && Instant::now() < deadline {
+            thread::sleep(Duration::from_micros(20));
+        }
     }
 
     /// Makes the pair ready to receive from `remote`. A failed lookup leaves it as it was.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::device::Device;
 use super::error::{Fault, SetupError};
 use super::facts::PortFacts;
-use super::objects::PairHandle;
+use super::objects::{CompletionHandle, PairHandle, ReceiveHandle};
 
 /// The most inline bytes that a queue pair is asked for: what fills four mlx5 blocks after the
 /// provider's allowance for headers.
@@ -115,9 +115,11 @@ pub struct Completion {
     pub pair: u32,
     /// What happened.
     pub event: Event,
+    /// If it is about a shared receive, what [`SharedReceives::take`] needs.
+    pub receive: u16,
 }
 
-/// What a completion reports. Receives are used up in the order in which they were posted.
+/// What a completion reports. A pair's own receives are used up in the order in which they were posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Event {
@@ -139,7 +141,7 @@ pub enum Event {
 pub struct Depths {
     /// Outstanding requests, from 16 to 16,384. A long inline request may count as up to four.
     pub send: u16,
-    /// Posted receives, from 1.
+    /// Posted receives, from 1, unless they are shared.
     pub receive: u16,
 }
 
@@ -158,6 +160,20 @@ impl Depths {
     }
 }
 
+/// Where a queue pair reports, and where it takes its receives from if those are shared.
+#[derive(Clone)]
+pub struct Sink {
+    pub(super) completions: Arc<CompletionHandle>,
+    pub(super) receives: Option<Arc<ReceiveHandle>>,
+}
+
+impl Sink {
+    /// As [`CompletionQueue::descriptor`].
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.completions.descriptor()
+    }
+}
+
 /// A way to drive a device's queues. One value serves one polling core: any thread may create
 /// queues with it, but all of them must then be driven by one thread at a time.
 pub trait Backend: Sized + Send + Sync + 'static {
@@ -165,6 +181,8 @@ pub trait Backend: Sized + Send + Sync + 'static {
     type Completions: CompletionQueue;
     /// The back end's queue pair.
     type Pair: QueuePair;
+    /// The back end's shared receive queue.
+    type Receives: SharedReceives;
 
     /// Prepares to create queues on `device`.
     fn new(device: &Arc<Device>) -> Result<Self, SetupError>;
@@ -172,13 +190,46 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// Creates a completion queue. `entries` must cover [`Depths::completions`] of all its pairs.
     fn completion_queue(&self, entries: u32) -> Result<Self::Completions, SetupError>;
 
-    /// Creates a queue pair that accepts receives and is ready for [`PairHandle::connect`].
+    /// Creates a queue of `count` receives, for the pairs that are made on the sink.
+    fn shared_receives(
+        &self,
+        completions: &Self::Completions,
+        count: u16,
+    ) -> Result<(Self::Receives, Sink), SetupError>;
+
+    /// Creates a queue pair that is ready for [`PairHandle::connect`].
+    fn queue_pair_on(
+        &self,
+        port: &PortFacts,
+        sink: &Sink,
+        depths: Depths,
+    ) -> Result<Self::Pair, SetupError>;
+
+    /// The same, with receives of its own.
     fn queue_pair(
         &self,
         port: &PortFacts,
         completions: &Self::Completions,
         depths: Depths,
-    ) -> Result<Self::Pair, SetupError>;
+    ) -> Result<Self::Pair, SetupError> {
+        self.queue_pair_on(port, &completions.sink(), depths)
+    }
+}
+
+/// Receives that several queue pairs use up, in any order.
+pub trait SharedReceives: Send + 'static {
+    /// Adds a receive under the caller's number `id`.
+    ///
+    /// # Safety
+    /// Fewer than the queue was made for must be outstanding. The NIC may write to the buffer until
+    /// the receive has completed or all pairs are dropped.
+    unsafe fn post(&mut self, id: u16, buffer: Local);
+
+    /// Hands the added receives to the NIC.
+    fn ring(&mut self) -> Result<(), Fault>;
+
+    /// Takes back a completion's [`receive`](Completion::receive), and returns its `id`.
+    fn take(&mut self, receive: u16) -> u16;
 }
 
 /// Where queue pairs report.
@@ -195,6 +246,9 @@ pub trait CompletionQueue: Send + 'static {
 
     /// Clears the descriptor after a wake-up. This is a system call, and never blocks.
     fn acknowledge(&mut self);
+
+    /// For pairs with receives of their own.
+    fn sink(&self) -> Sink;
 }
 
 /// A reliable connection's send and receive queues. Posting and ringing are separate steps, so a
@@ -229,8 +283,8 @@ pub trait QueuePair: Send + 'static {
     /// Adds a receive. An empty one serves for a write with an immediate, or an empty send.
     ///
     /// # Safety
-    /// Fewer than [`Depths::receive`] must be outstanding. The NIC may write to the buffer until
-    /// the receive has completed or the pair is dropped.
+    /// The pair must have receives of its own, and fewer than [`Depths::receive`] outstanding. The
+    /// NIC may write to the buffer until the receive has completed or the pair is dropped.
     unsafe fn post_receive(&mut self, buffer: Local);
 
     /// Hands the added receives to the NIC.

@@ -6,25 +6,25 @@ use std::sync::Arc;
 use std::{mem, ptr};
 
 use rdma_sys::{
-    atomic_t, ibv_poll_cq, ibv_post_recv, ibv_post_send, ibv_qp_init_attr, ibv_qp_type,
-    ibv_recv_wr, ibv_req_notify_cq, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc, ibv_wc_flags,
-    ibv_wc_opcode, ibv_wc_status, ibv_wr_opcode, rdma_t,
+    atomic_t, ibv_poll_cq, ibv_post_recv, ibv_post_send, ibv_post_srq_recv, ibv_qp_init_attr,
+    ibv_qp_type, ibv_recv_wr, ibv_req_notify_cq, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc,
+    ibv_wc_flags, ibv_wc_opcode, ibv_wc_status, ibv_wr_opcode, rdma_t,
 };
 
 use super::device::Device;
 use super::error::{Fault, SetupError};
 use super::facts::PortFacts;
-use super::objects::{CompletionHandle, PairHandle};
+use super::objects::{CompletionHandle, PairHandle, ReceiveHandle};
 use super::queue::{
     Backend, Completion, CompletionQueue, Depths, Event, Local, MAX_INLINE, Payload, QueuePair,
-    Remote, Request, Signal, Ticket,
+    Remote, Request, SharedReceives, Signal, Sink, Ticket,
 };
 use super::window::Window;
 
 /// The most requests or completions in one call to the library.
 const BATCH: usize = 32;
-/// The id of every receive. A failed completion has no valid opcode to tell it from a request by.
-const RECEIVE_ID: u64 = u64::MAX;
+/// Set in the id of every receive, since a failed completion has no valid opcode to tell it by.
+const RECEIVE_ID: u64 = 1 << 63;
 
 /// Creates queues that libibverbs drives.
 pub struct Verbs {
@@ -34,6 +34,7 @@ pub struct Verbs {
 impl Backend for Verbs {
     type Completions = VerbsCompletions;
     type Pair = VerbsPair;
+    type Receives = VerbsReceives;
 
     fn new(device: &Arc<Device>) -> Result<Self, SetupError> {
         Ok(Self {
@@ -51,10 +52,29 @@ impl Backend for Verbs {
         })
     }
 
-    fn queue_pair(
+    fn shared_receives(
+        &self,
+        completions: &VerbsCompletions,
+        count: u16,
+    ) -> Result<(VerbsReceives, Sink), SetupError> {
+        let handle = ReceiveHandle::new(&self.device, count)?;
+        let sink = Sink {
+            receives: Some(handle.clone()),
+            ..completions.sink()
+        };
+        Ok((
+            VerbsReceives {
+                handle,
+                refused: false,
+            },
+            sink,
+        ))
+    }
+
+    fn queue_pair_on(
         &self,
         port: &PortFacts,
-        completions: &VerbsCompletions,
+        sink: &Sink,
         depths: Depths,
     ) -> Result<VerbsPair, SetupError> {
         let depths = depths.within(port);
@@ -62,12 +82,16 @@ impl Backend for Verbs {
             // SAFETY: the structure holds numbers and pointers that may be null.
             let mut wanted: ibv_qp_init_attr = unsafe { mem::zeroed() };
             wanted.qp_type = ibv_qp_type::IBV_QPT_RC;
-            wanted.send_cq = completions.handle.raw();
-            wanted.recv_cq = completions.handle.raw();
+            wanted.send_cq = sink.completions.raw();
+            wanted.recv_cq = sink.completions.raw();
             wanted.cap.max_send_wr = depths.send.into();
-            wanted.cap.max_recv_wr = depths.receive.into();
             wanted.cap.max_send_sge = 1;
-            wanted.cap.max_recv_sge = 1;
+            match &sink.receives {
+                Some(shared) => wanted.srq = shared.raw(),
+                None => {
+                    (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) = (depths.receive.into(), 1)
+                }
+            }
             wanted.cap.max_inline_data = inline as u32;
             // SAFETY: the domain and the completion queue are live.
             let raw =
@@ -82,7 +106,7 @@ impl Backend for Verbs {
             .or_else(|_| create(0))?;
         Ok(VerbsPair {
             // SAFETY: the pair was just created on this completion queue.
-            handle: unsafe { PairHandle::adopt(raw, port, &completions.handle) }?,
+            handle: unsafe { PairHandle::adopt(raw, port, sink) }?,
             max_inline,
             window: Window::new(depths.send),
             // SAFETY: the structure holds numbers and pointers that may be null.
@@ -136,13 +160,53 @@ impl CompletionQueue for VerbsCompletions {
     fn acknowledge(&mut self) {
         self.handle.take_events();
     }
+
+    fn sink(&self) -> Sink {
+        Sink {
+            completions: self.handle.clone(),
+            receives: None,
+        }
+    }
+}
+
+/// A shared receive queue that libibverbs posts to.
+pub struct VerbsReceives {
+    handle: Arc<ReceiveHandle>,
+    refused: bool,
+}
+
+impl SharedReceives for VerbsReceives {
+    #[inline]
+    unsafe fn post(&mut self, id: u16, buffer: Local) {
+        let mut scatter = segment(buffer);
+        let mut receive = ibv_recv_wr {
+            wr_id: RECEIVE_ID | u64::from(id),
+            next: ptr::null_mut(),
+            num_sge: (buffer.len != 0).into(),
+            sg_list: &mut scatter,
+        };
+        // SAFETY: the request is well formed, and the caller answers for the buffer.
+        let status =
+            unsafe { ibv_post_srq_recv(self.handle.raw(), &mut receive, &mut ptr::null_mut()) };
+        self.refused |= status != 0;
+    }
+
+    #[inline]
+    fn ring(&mut self) -> Result<(), Fault> {
+        (!self.refused).then_some(()).ok_or(Fault::LocalOperation)
+    }
+
+    #[inline]
+    fn take(&mut self, receive: u16) -> u16 {
+        receive
+    }
 }
 
 /// Providers set only the fields that an entry's status and opcode give a meaning.
 #[inline]
 fn decode(entry: &ibv_wc) -> Completion {
     let ticket = Ticket(entry.wr_id as u16);
-    let event = match (entry.status, entry.wr_id) {
+    let event = match (entry.status, entry.wr_id & RECEIVE_ID) {
         (ibv_wc_status::IBV_WC_SUCCESS, RECEIVE_ID) => {
             let len = entry.byte_len;
             // SAFETY: both members of the union are 32-bit numbers.
@@ -162,6 +226,7 @@ fn decode(entry: &ibv_wc) -> Completion {
     Completion {
         pair: entry.qp_num,
         event,
+        receive: entry.wr_id as u16,
     }
 }
 

@@ -4,12 +4,11 @@
 //! checked. Its nonce is its number in the stream, so none can be dropped, repeated or moved.
 
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
 
 use ring::aead::{AES_128_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hkdf::{HKDF_SHA256, Prk, Salt};
 
-use crate::protocol::{Link, LinkError, Span, Spans, Wire};
+use crate::protocol::{LinkError, Source, Span, Spans, Wire};
 
 /// A length and its complement. The tag covers both, and the second shows an altered length at
 /// once, where the tag would wait for bytes that may never come.
@@ -178,23 +177,13 @@ impl<W: Wire> Encrypted<W> {
     }
 }
 
-impl<W: Wire> Link for Encrypted<W> {
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.inner.descriptor()
-    }
-
-    fn arm(&mut self) -> Result<(), LinkError> {
-        self.inner.arm()
-    }
-}
-
 impl<W: Wire> Wire for Encrypted<W> {
     fn gauge(&self) -> Option<super::Gauge> {
         self.inner.gauge()
     }
 
-    fn polls_memory(&self) -> bool {
-        self.inner.polls_memory()
+    fn source(&self) -> Source<'_> {
+        self.inner.source()
     }
 
     unsafe fn transmit(&mut self, from: &[Span]) -> Result<usize, LinkError> {

@@ -6,7 +6,7 @@ mod gauge;
 
 use std::io;
 use std::net::TcpStream;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use rustix::net::sockopt;
 use self::cipher::Encrypted;
 pub use self::cipher::{Secret, Seed};
 pub use self::gauge::{Gauge, Reading};
-use crate::protocol::{Link, LinkError, Span, Wire, Wires};
+use crate::protocol::{LinkError, Source, Span, Wire, Wires};
 
 /// How many connections a path needs.
 pub const STREAMS: usize = 2;
@@ -85,23 +85,13 @@ fn moved(result: isize) -> Result<Option<usize>, LinkError> {
     }
 }
 
-impl Link for Socket {
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-
-    fn arm(&mut self) -> Result<(), LinkError> {
-        Ok(())
-    }
-}
-
 impl Wire for Socket {
     fn gauge(&self) -> Option<Gauge> {
         Some(Gauge(Arc::downgrade(&self.0)))
     }
 
-    fn polls_memory(&self) -> bool {
-        false
+    fn source(&self) -> Source<'_> {
+        Source::Socket(self.0.as_fd())
     }
 
     unsafe fn transmit(&mut self, from: &[Span]) -> Result<usize, LinkError> {

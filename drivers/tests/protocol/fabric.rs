@@ -3,13 +3,14 @@
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use corelane_drivers::protocol::{
-    Ends, Link, LinkError, MAX_MARKS, MAX_PULLS, MAX_REQUEST, Mark, Nic, NicAddress, Progress,
-    Rail, Registration, Span, Wire, Work,
+    Ends, LinkError, MAX_MARKS, MAX_PULLS, MAX_REQUEST, Mark, Nic, NicAddress, Progress, Rail,
+    RailSource, Registration, SharedQueue, Source, Span, Wire, Work,
 };
+use corelane_drivers::rdma::PairEndpoint;
 use corelane_drivers::transport::{Atomic, Direction, Piece};
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -17,33 +18,50 @@ use rustix::event::{EventfdFlags, eventfd};
 struct Bell {
     fd: OwnedFd,
     is_armed: AtomicBool,
+    has_news: AtomicBool,
+    tag: AtomicU64,
 }
 
 impl Bell {
-    fn new() -> Self {
-        Self {
+    fn new() -> Arc<Self> {
+        Arc::new(Self {
+            has_news: false.into(),
+            tag: u64::MAX.into(),
             fd: eventfd(0, EventfdFlags::NONBLOCK).unwrap(),
             is_armed: false.into(),
-        }
+        })
     }
 
     fn ring(&self) {
+        self.has_news.store(true, SeqCst);
         if self.is_armed.swap(false, SeqCst) {
             rustix::io::write(&self.fd, &1u64.to_ne_bytes()).unwrap();
         }
     }
+}
 
-    fn arm(&self) -> Result<(), LinkError> {
+impl SharedQueue for Bell {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+
+    fn arm(&self) {
         let _ = rustix::io::read(&self.fd, &mut [0; 8]);
         self.is_armed.store(true, SeqCst);
-        Ok(())
+    }
+
+    fn poll(&self, tags: &mut Vec<u64>) {
+        let tag = self.tag.load(SeqCst);
+        if self.has_news.swap(false, SeqCst) && tag != u64::MAX {
+            tags.push(tag);
+        }
     }
 }
 
 /// Both directions of a wire.
 pub struct Pipe {
     towards: [Mutex<VecDeque<u8>>; 2],
-    bells: [Bell; 2],
+    bells: [Arc<Bell>; 2],
     capacity: usize,
     /// While set, nothing arrives.
     is_stalled: AtomicBool,
@@ -68,7 +86,7 @@ impl Pipe {
 
     pub fn stall(&self, is_stalled: bool) {
         self.is_stalled.store(is_stalled, SeqCst);
-        self.bells.iter().for_each(Bell::ring);
+        self.bells.iter().for_each(|bell| bell.ring());
     }
 
     /// Loses whatever is on its way, in either direction. Only `side` notices.
@@ -86,19 +104,13 @@ impl Pipe {
 
 struct PipeEnd(Arc<Pipe>, usize);
 
-impl Link for PipeEnd {
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.0.bells[self.1].fd.as_fd()
-    }
-
-    fn arm(&mut self) -> Result<(), LinkError> {
-        self.0.bells[self.1].arm()
-    }
-}
-
 impl Wire for PipeEnd {
-    fn polls_memory(&self) -> bool {
-        true
+    fn source(&self) -> Source<'_> {
+        Source::Queue(self.0.bells[self.1].clone())
+    }
+
+    fn tag(&mut self, tag: u64) {
+        self.0.bells[self.1].tag.store(tag, SeqCst);
     }
 
     unsafe fn transmit(&mut self, from: &[Span]) -> Result<usize, LinkError> {
@@ -143,6 +155,8 @@ pub struct FakeNic {
     keys: Keys,
     pub registrations: AtomicU32,
     pub refuses: AtomicBool,
+    /// While set, registrations do not return.
+    pub is_slow: AtomicBool,
 }
 
 impl FakeNic {
@@ -152,6 +166,7 @@ impl FakeNic {
             keys: Keys::default(),
             registrations: 0.into(),
             refuses: false.into(),
+            is_slow: false.into(),
         })
     }
 
@@ -180,6 +195,9 @@ impl Nic for FakeNic {
     unsafe fn register(&self, memory: Span) -> Result<Box<dyn Registration>, LinkError> {
         static NEXT: AtomicU32 = AtomicU32::new(1);
         self.registrations.fetch_add(1, SeqCst);
+        while self.is_slow.load(SeqCst) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
         if self.refuses.load(SeqCst) {
             return Err("the locked-memory limit is reached".into());
         }
@@ -226,7 +244,7 @@ struct Queue {
     unlanded: VecDeque<Arrival>,
     progress: Progress,
     fetched: VecDeque<u64>,
-    is_gone: bool,
+    exists: bool,
 }
 
 #[derive(Default)]
@@ -237,6 +255,8 @@ pub struct Conditions {
     pub lands_late: bool,
     /// Requests are still carried out, and polling fails.
     pub is_broken: bool,
+    /// No queue pair can be made at this side.
+    pub refuses: Option<usize>,
 }
 
 /// Both ends of a rail.
@@ -244,7 +264,7 @@ pub struct Track {
     pub nics: [Arc<FakeNic>; 2],
     queues: Mutex<[Queue; 2]>,
     conditions: Mutex<Conditions>,
-    bells: [Bell; 2],
+    bells: [Arc<Bell>; 2],
 }
 
 impl Track {
@@ -258,12 +278,19 @@ impl Track {
         })
     }
 
-    pub fn end(self: &Arc<Self>, side: usize) -> Box<dyn Rail> {
-        Box::new(TrackEnd(self.clone(), side))
+    pub fn source(self: &Arc<Self>, side: usize) -> Arc<dyn RailSource> {
+        Arc::new(TrackSource(self.clone(), side))
+    }
+
+    /// How many of its two queue pairs exist.
+    pub fn queue_pairs(&self) -> usize {
+        (self.queues.lock().unwrap().iter())
+            .filter(|queue| queue.exists)
+            .count()
     }
 
     pub fn conditions(&self) -> MutexGuard<'_, Conditions> {
-        self.bells.iter().for_each(Bell::ring);
+        self.bells.iter().for_each(|bell| bell.ring());
         self.conditions.lock().unwrap()
     }
 
@@ -273,7 +300,7 @@ impl Track {
         let mut queues = self.queues.lock().unwrap();
         let mut worked = false;
         for (side, other) in [(0, 1), (1, 0)] {
-            if queues[other].is_gone {
+            if !queues[other].exists {
                 continue;
             }
             for _ in 0..conditions.pace.unwrap_or(DEPTH) {
@@ -357,25 +384,59 @@ impl TrackEnd {
     }
 }
 
-impl Link for TrackEnd {
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.0.bells[self.1].fd.as_fd()
-    }
+struct TrackSource(Arc<Track>, usize);
 
-    fn arm(&mut self) -> Result<(), LinkError> {
-        self.0.bells[self.1].arm()
-    }
-}
-
-impl Rail for TrackEnd {
-    fn room(&self) -> usize {
-        self.with(|queue| {
-            DEPTH - queue.unrung.len() - queue.rung.len() - queue.progress.finished as usize
-        })
+impl RailSource for TrackSource {
+    fn queue(&self) -> Arc<dyn SharedQueue> {
+        self.0.bells[self.1].clone()
     }
 
     fn has_atomics(&self) -> bool {
         true
+    }
+
+    fn create(&self) -> Result<(Box<dyn Rail>, PairEndpoint), LinkError> {
+        if self.0.conditions.lock().unwrap().refuses == Some(self.1) {
+            return Err("the locked-memory limit is reached".into());
+        }
+        let end = TrackEnd(self.0.clone(), self.1);
+        let old = end.with(|queue| {
+            std::mem::replace(
+                queue,
+                Queue {
+                    exists: true,
+                    ..Queue::default()
+                },
+            )
+        });
+        assert!(
+            !old.exists && old.unlanded.is_empty(),
+            "a rail was opened before it had been closed"
+        );
+        Ok((
+            Box::new(end),
+            PairEndpoint {
+                number: self.1 as u32,
+                first_packet: 7,
+                reads_in: 16,
+            },
+        ))
+    }
+}
+
+impl Rail for TrackEnd {
+    fn connect(&mut self, remote: PairEndpoint) -> Result<(), LinkError> {
+        assert_eq!(
+            (remote.number as usize, remote.first_packet, remote.reads_in),
+            (1 - self.1, 7, 16)
+        );
+        Ok(())
+    }
+
+    fn room(&self) -> usize {
+        self.with(|queue| {
+            DEPTH - queue.unrung.len() - queue.rung.len() - queue.progress.finished as usize
+        })
     }
 
     fn largest_window(&self) -> u64 {
@@ -423,7 +484,7 @@ impl Drop for TrackEnd {
                 }
             }
             queues[side].rung.clear();
-            queues[side].is_gone = true;
+            queues[side].exists = false;
         }
     }
 }

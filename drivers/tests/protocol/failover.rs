@@ -11,20 +11,20 @@ fn hold_rails(pair: &Pair) {
     (pair.tracks.iter()).for_each(|track| track.conditions().pace = Some(0));
 }
 
-fn break_rail(pair: &mut Pair, rail: usize) {
-    pair.tracks[rail].conditions().is_broken = true;
-    pair.run_until(|pair| pair.a.interruption().as_deref() == Some("retries spent"));
+fn cut_wire(pair: &mut Pair) {
+    pair.pipes[0].cut(0);
+    pair.run_until(|pair| pair.a.interruption().as_deref() == Some("cut"));
 }
 
 #[test]
-fn only_the_unfinished_work_of_a_broken_rail_moves_and_the_rail_is_used_again() {
+fn only_the_unfinished_work_of_old_links_moves_and_a_rail_is_used_again() {
     let (mut pair, local, remote) = leased(8 * MIB);
     pair.a.clients.keeps_transfers = true;
     pair.tracks[0].conditions().pace = Some(0);
     let token = pair.start(notifying(write(&local, &remote, 8 * MIB), 1));
     pair.settle();
     let [stuck, finished] = written(&pair);
-    break_rail(&mut pair, 0);
+    cut_wire(&mut pair);
     assert!(!pair.is_complete(token));
 
     pair.b.clients.watched = Some(remote.clone());
@@ -38,6 +38,8 @@ fn only_the_unfinished_work_of_a_broken_rail_moves_and_the_rail_is_used_again() 
     assert_eq!(pair.tracks[0].nics[0].registrations.load(SeqCst), 1);
 
     pair.relink(Link::Rails);
+    assert_eq!(pair.run(read(&local, &remote, 1)), Ok(0));
+    pair.quiesce();
     assert_eq!(pair.run(write(&local, &remote, 8 * MIB)), Ok(0));
     assert_eq!(written(&pair)[0], stuck + 4 * MIB);
 }
@@ -48,7 +50,8 @@ fn work_on_rails_moves_to_tcp_and_its_regions_can_be_released_there() {
     hold_rails(&pair);
     let token = pair.start(write(&local, &remote, 4 * MIB));
     pair.settle();
-    break_rail(&mut pair, 1);
+    (pair.tracks.iter()).for_each(|track| track.conditions().is_broken = true);
+    pair.run_until(|pair| pair.a.interruption().as_deref() == Some("retries spent"));
     pair.relink(Link::Tcp);
     assert_eq!(pair.finish(token), Ok(0));
     assert!(remote.contents() == local.contents());
@@ -84,9 +87,14 @@ fn atomic_that_a_nic_held_has_an_unknown_outcome_and_is_not_sent_again() {
         if was_carried_out {
             pair.tracks[1].conditions().pace = None;
         }
-        break_rail(&mut pair, 1);
+        pair.tracks[1].conditions().is_broken = true;
         assert_eq!(failure(pair.finish(held)), (Fault::Transport, true));
         let later = pair.start(add());
+        pair.run_until(|pair| {
+            pair.a
+                .interruption()
+                .is_some_and(|cause| cause.contains("atomic"))
+        });
         pair.relink(Link::OneRail);
         assert_eq!(pair.finish(later), Ok(1 + u64::from(was_carried_out)));
     }
@@ -131,7 +139,7 @@ fn work_on_a_path_without_links_can_be_cancelled_and_fails_when_it_is_closed() {
     let [cancelled, posted, queued] =
         [8, 8 * MIB, 8].map(|len| pair.start(write(&local, &remote, len)));
     pair.settle();
-    break_rail(&mut pair, 0);
+    cut_wire(&mut pair);
     let late = pair.start(read(&local, &remote, 8));
     pair.cancel(cancelled);
     assert_eq!(failure(pair.finish(cancelled)), (Fault::Cancelled, true));
@@ -231,4 +239,79 @@ fn short_copies_on_a_lost_rail_are_repeated_or_fail_one_by_one() {
             assert_eq!([first, last].map(failure), [(Fault::PeerLost, true); 2]);
         }
     }
+}
+
+#[test]
+fn a_failed_rail_pauses_neither_the_other_nor_messages_and_its_work_moves() {
+    let (mut pair, local, remote) = leased(8 * MIB);
+    pair.tracks[0].conditions().pace = Some(0);
+    let short = pair.try_short(&local, &remote, 0).unwrap();
+    let pages = (0..64).map(|at| Piece {
+        local: at * 8192,
+        remote: at * 8192,
+        len: 4096,
+    });
+    let sink = pair.a.region(&vec![0; MIB]);
+    let pull = pair.start(copy(Direction::Read, &sink, remote.id(), pages.collect()));
+    let token = pair.start(notifying(write(&local, &remote, 8 * MIB), 1));
+    pair.b.clients.watched = Some(remote.clone());
+    pair.quiesce();
+    assert!(!pair.is_complete(token) && !pair.is_complete(short));
+
+    pair.tracks[0].conditions().is_broken = true;
+    assert_eq!(
+        [short, pull, token].map(|token| pair.finish(token)),
+        [Ok(0); 3]
+    );
+    pair.run_until(|pair| pair.b.clients.delivered.len() == 1);
+    assert!(pair.b.clients.delivered[0].watched == local.contents());
+    assert_eq!(pair.run(Work::Flush), Ok(0));
+    assert_eq!([0, 1].map(|rail| pair.tracks[rail].queue_pairs()), [0, 2]);
+    for end in [&pair.a, &pair.b] {
+        assert!(
+            end.ends.lock().unwrap().is_empty(),
+            "all links were given up"
+        );
+    }
+    pair.run_until(|pair| pair.a.failed_rails.lock().unwrap().len() == 1);
+    let failure = &pair.a.failed_rails.lock().unwrap()[0];
+    assert_eq!(
+        (failure.names[0].as_str(), failure.ports_left),
+        ("nic0:1", 2)
+    );
+}
+
+#[test]
+fn a_region_whose_nearest_rail_fails_moves_to_the_next() {
+    let mut pair = Pair::new(Link::Rails);
+    let local = pair
+        .a
+        .region_with(&pattern(1, 4 * MIB), false, |it| it.numa_node = Some(0));
+    let remote = pair.b.region(&vec![0; 4 * MIB]);
+    pair.tracks[0].conditions().is_broken = true;
+    assert_eq!(pair.run(write(&local, &remote, 4 * MIB)), Ok(0));
+    assert!(remote.contents() == local.contents());
+    assert_eq!(
+        (written(&pair)[1], pair.a.stats().resumptions),
+        (4 * MIB, 0)
+    );
+}
+
+#[test]
+fn a_region_is_registered_with_all_its_nics_at_once_and_no_failover_waits_for_that() {
+    let (mut pair, local, remote) = leased(8);
+    let nics = [0, 1].map(|rail| pair.tracks[rail].nics[0].clone());
+    nics.iter().for_each(|nic| nic.is_slow.store(true, SeqCst));
+    let large = pair.a.region(&[3; 8]);
+    let waits = pair.start(write(&large, &remote, 8));
+    // Caught, or the engine's end would wait for the registrations.
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        pair.run_until(|_| nics.iter().all(|nic| nic.registrations.load(SeqCst) == 2));
+        pair.relink(Link::Rails);
+        assert_eq!(pair.run(write(&local, &remote, 8)), Ok(0));
+        assert!(!pair.is_complete(waits));
+    }));
+    nics.iter().for_each(|nic| nic.is_slow.store(false, SeqCst));
+    outcome.unwrap();
+    assert_eq!(pair.finish(waits), Ok(0));
 }

@@ -83,6 +83,8 @@ fn malformed_frame_ends_the_path_and_names_the_rule() {
         (0, frame(10, 0, &[0; 40]), "lease"),
         (0, frame(2, FIRST, &[0; 5]), "names a rail"),
         (0, frame(16, 0, &[0; 17]), "beyond its lease"),
+        (0, frame(17, 0, &[0; 11]), "unknown step"),
+        (0, frame(17, 0, &[1; 11]), "names a rail"),
     ] {
         let mut pair = Pair::new(Link::Pipes(MIB));
         let region = pair.b.region(&[0; 64]);

@@ -11,8 +11,8 @@ use corelane::abi::segment::Segment;
 use corelane::abi::socket::Socket;
 use corelane::abi::stage::{Port, Stage};
 use corelane_drivers::protocol::{
-    Chores, Network, NewPath, Pairing, PathCounters, PathEnd, PathId, PathStats, RailPlan, Rest,
-    Wires,
+    Chores, Network, NewPath, Pairing, PathCounters, PathEnd, PathId, PathStats, RailFailure,
+    RailPlan, Rest, Wires,
 };
 use corelane_drivers::tcp;
 use corelane_drivers::topology::Location;
@@ -168,6 +168,8 @@ pub struct End {
     pub clients: Clients,
     /// Why each set of links was given up.
     pub ends: Arc<Mutex<Vec<PathEnd>>>,
+    /// Those of the first links that failed alone.
+    pub failed_rails: Arc<Mutex<Vec<RailFailure>>>,
     /// Whether the owner of the staged regions leaves its requests unserved.
     pub is_paused: bool,
     counters: Arc<PathCounters>,
@@ -179,14 +181,16 @@ pub struct End {
 }
 
 impl End {
-    fn new((wires, rails): Links) -> Self {
+    fn new((wires, rails): Links, kept_rails: usize) -> Self {
         let ends = Arc::new(Mutex::new(Vec::new()));
         let report = ends.clone();
         let path = NewPath::new(PATH, wires, rails, move |end| {
             report.lock().unwrap().push(end)
         });
-        let counters = path.counters();
-        let mut network = Network::new(Chores::start().unwrap()).unwrap();
+        let (counters, failed_rails) = (path.counters(), Arc::<Mutex<Vec<_>>>::default());
+        let report = failed_rails.clone();
+        let path = path.on_rail_failure(move |failure| report.lock().unwrap().push(failure));
+        let mut network = Network::new(Chores::keeping(kept_rails).unwrap()).unwrap();
         network.install(path);
         let (stage, fd) = Stage::create().unwrap();
         let (ours, owner) = Socket::pair().unwrap();
@@ -194,6 +198,7 @@ impl End {
             network,
             clients: Clients::default(),
             ends,
+            failed_rails,
             is_paused: false,
             counters,
             rest: Rest::Busy,
@@ -284,12 +289,17 @@ impl End {
         served.get()
     }
 
+    /// Whether the core waits for another thread.
+    fn naps(&self) -> bool {
+        matches!(self.rest, Rest::For(time) if time <= Duration::from_millis(1))
+    }
+
     /// One turn of a core that sleeps whenever it may, so that a lost wake-up stops the test.
     pub fn turn(&mut self) -> bool {
         if !self.is_paused {
             self.serve_staged();
         }
-        let naps = matches!(self.rest, Rest::For(time) if time <= Duration::from_millis(1));
+        let naps = self.naps();
         let mut fds = [PollFd::new(&self.network, PollFlags::IN)];
         if self.rest != Rest::Busy && !naps && poll(&mut fds, Some(&Timespec::default())) == Ok(0) {
             return false;
@@ -353,7 +363,7 @@ fn connect(
         .collect();
     let links = [0, 1].map(|side| {
         let plan = |(track, node): (&Arc<Track>, usize)| RailPlan {
-            rail: track.end(side),
+            source: track.source(side),
             nic: track.nics[side].clone(),
             name: format!("nic{node}:1"),
             location: Location::of_numa_node(node as u32),
@@ -370,11 +380,16 @@ fn connect(
 
 impl Pair {
     pub fn new(link: Link) -> Self {
+        Self::keeping(link, 100)
+    }
+
+    /// A pair whose ends keep only so many idle rails open.
+    pub fn keeping(link: Link, rails: usize) -> Self {
         let nics = [0, 1].map(|rail| [0, 1].map(|_| FakeNic::new(format!("nic{rail}"))));
         let (pipes, tracks, [a, b]) = connect(link, &nics);
         Self {
-            a: End::new(a),
-            b: End::new(b),
+            a: End::new(a, rails),
+            b: End::new(b, rails),
             pipes,
             tracks,
             nics,
@@ -429,6 +444,11 @@ impl Pair {
     /// Turns until nothing more happens without the test, or another thread.
     pub fn settle(&mut self) {
         while (0..3).filter(|_| self.turn()).count() > 0 {}
+    }
+
+    /// Turns until nothing more happens without the test. No owner may be paused.
+    pub fn quiesce(&mut self) {
+        self.run_until(|pair| (0..3).all(|_| !pair.turn() && !pair.a.naps() && !pair.b.naps()));
     }
 
     pub fn start_on(&mut self, flow: u32, work: Work) -> Token {
@@ -524,11 +544,12 @@ pub fn read(local: &Owned, remote: &Owned, len: usize) -> Work {
     copy(Direction::Read, local, remote.id(), whole(len))
 }
 
-/// Regions of `len` bytes on two rails, whose registrations and lease are in place.
+/// Regions of `len` bytes on two rails, whose queue pairs, registrations and lease are in place.
 pub fn leased(len: usize) -> (Pair, Owned, Owned) {
     let mut pair = Pair::new(Link::Rails);
     let (local, remote) = (pair.a.region(&vec![0; len]), pair.b.region(&vec![0; len]));
     assert_eq!(pair.run(read(&local, &remote, 1)), Ok(0));
+    pair.quiesce();
     local.bytes().write(0, &pattern(1, len));
     (pair, local, remote)
 }

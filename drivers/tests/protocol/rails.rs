@@ -335,3 +335,47 @@ fn flush_covers_a_burst_that_is_still_open() {
     pair.settle();
     assert!(!pair.is_complete(flush));
 }
+
+#[test]
+fn a_rail_is_opened_when_needed_and_closed_once_idle_at_both_ends() {
+    for (kept, left) in [(0, 0), (1, 2)] {
+        let mut pair = Pair::keeping(Link::Rails, kept);
+        let open = |pair: &Pair| [0, 1].map(|rail| pair.tracks[rail].queue_pairs());
+        let local = pair
+            .a
+            .region_with(&[1; 8], false, |it| it.numa_node = Some(1));
+        let remote = pair.b.region(&[0; 8]);
+        assert_eq!((pair.run(Work::Flush), open(&pair)), (Ok(0), [0, 0]));
+        let sweep = |pair: &mut Pair, side| {
+            pair.end(side).network().sweep();
+            pair.quiesce();
+        };
+        for _ in 0..2 {
+            // Its target sees nothing of a write, and must not take the rail for idle.
+            for _ in 0..3 {
+                assert_eq!(pair.run(write(&local, &remote, 8)), Ok(0));
+                sweep(&mut pair, 1);
+                assert_eq!(open(&pair), [0, 2]);
+            }
+            for side in [0, 1, 0, 1] {
+                sweep(&mut pair, side);
+            }
+            assert_eq!((open(&pair), pair.run(Work::Flush)), ([0, left], Ok(0)));
+        }
+    }
+}
+
+#[test]
+fn work_is_served_when_either_end_can_make_no_queue_pair() {
+    for side in [0, 1] {
+        let mut pair = Pair::new(Link::Rails);
+        (pair.tracks.iter()).for_each(|track| track.conditions().refuses = Some(side));
+        let (local, remote) = (
+            pair.a.region(&pattern(1, MIB)),
+            pair.b.region(&vec![0; MIB]),
+        );
+        assert_eq!(pair.run(write(&local, &remote, MIB)), Ok(0));
+        assert!(remote.contents() == local.contents() && written(&pair) == [0, 0]);
+        assert_eq!(pair.a.interruption(), None);
+    }
+}

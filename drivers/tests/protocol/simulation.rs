@@ -139,6 +139,29 @@ impl Traffic {
         };
         let flow = rng.random_range(0..3);
         self.operations.insert(token, operation);
+        if let Work::Copy(CopyWork {
+            direction,
+            local,
+            remote,
+            pieces,
+            notice: None,
+        }) = &work
+            && let [piece] = pieces[..]
+        {
+            let short = ShortCopy {
+                token,
+                flow: Flow(flow),
+                weight: 1 + flow,
+                to: RouteId(flow),
+                direction: *direction,
+                local,
+                remote: *remote,
+                piece,
+            };
+            if network.try_start_short(PATH, &short) {
+                return;
+            }
+        }
         network.start(
             PATH,
             Transfer {
@@ -285,7 +308,7 @@ fn simulate(seed: u64, contents: &[u8]) -> u64 {
     let mut rng = TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4));
     let rng = &mut rng;
     let any_link = |rng: &mut TestRng| KINDS[rng.random_range(0..KINDS.len())];
-    let mut pair = Pair::new(any_link(rng));
+    let mut pair = Pair::keeping(any_link(rng), 0);
     let mut traffic = [0, 1].map(|side| Traffic::new(&mut pair, side, contents));
     // Links that are on their way to each core. Fewer rounds than would count as a stall.
     let (mut arriving, mut rounds) = ([VecDeque::new(), VecDeque::new()], 0..14);
@@ -301,9 +324,10 @@ fn simulate(seed: u64, contents: &[u8]) -> u64 {
             6..26 => (arriving[side].pop_front())
                 .map_or((), |(round, links)| pair.end(side).install(round, links)),
             26..46 => traffic[side].act(&mut pair, rng),
-            46..56 => _ = pair.step(),
+            46..52 => _ = pair.step(),
+            52..56 => pair.end(side).network().sweep(),
             56..76 => _ = pair.end(side).turn(),
-            // Also lets the threads that register memory and destroy links catch up.
+            // Also lets the threads that register memory, and make and destroy links, catch up.
             _ if !pair.turn() => std::thread::sleep(std::time::Duration::from_micros(20)),
             _ => {}
         }

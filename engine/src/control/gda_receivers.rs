@@ -3,14 +3,15 @@
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::thread;
 
 use corelane_drivers::kernel::dialogue::{MAX_REGIONS, Received, Refusal};
-use corelane_drivers::kernel::{Failure, GdaEndpoint, GdaReceiver};
+use corelane_drivers::kernel::{Failure, GdaEndpoint, GdaReceiver, GdaSender, Site, Window};
 use corelane_drivers::transport::{AtomicDomain, RegionId, Rights, RouteId};
 use serde::{Deserialize, Serialize};
 
-use super::Control;
 use super::kernel_queues::MOST_QUEUES;
+use super::{Control, News};
 use crate::net::ConnectionId;
 use crate::plane::{ClientId, QueueId};
 
@@ -34,6 +35,16 @@ pub(super) struct Offer {
     pub is_sole_adder: bool,
 }
 
+/// An end of a queue that a thread has tried to connect.
+pub(crate) enum GdaConnected {
+    Receiver(ConnectionId, QueueId, Result<GdaReceiver, Refusal>),
+    /// With its sources' windows, and the other end.
+    Sender(
+        QueueId,
+        Result<(Box<GdaSender>, Vec<Window>, Received), Refusal>,
+    ),
+}
+
 pub(super) type GdaReceivers = BTreeMap<(ConnectionId, QueueId), Receiver>;
 
 pub(super) type GdaOffers = BTreeMap<(ConnectionId, QueueId), Offer>;
@@ -52,12 +63,14 @@ impl Control {
                 self.early_gda_offers.insert((connection, id), offer);
             }
             GdaLetter::Offer(id, offer) => {
-                let answer = self.accept_gda(connection, id, offer);
-                self.tell_gda(connection, GdaLetter::Answer(id, answer));
+                if let Err(refusal) = self.connect_receiver(connection, id, offer) {
+                    self.tell_gda(connection, GdaLetter::Answer(id, Err(refusal)));
+                }
             }
             GdaLetter::Answer(id, answer) => self.take_gda_answer(connection, id, answer),
             GdaLetter::SenderGone(id) => {
                 self.early_gda_offers.remove(&(connection, id));
+                self.connecting_gda_offers.remove(&(connection, id));
                 self.gda_receivers.remove(&(connection, id));
             }
             GdaLetter::ReceiverGone(id, why) => self.lose_gda_receiver(connection, id, why),
@@ -80,11 +93,70 @@ impl Control {
         }
     }
 
+    /// Has a thread connect an end, since on RoCE that can wait seconds for ARP.
+    pub(super) fn connect_gda(
+        &self,
+        connect: impl FnOnce() -> GdaConnected + Send + 'static,
+    ) -> Result<(), Refusal> {
+        let (thread, postbox) = (
+            thread::Builder::new().name("corelane-gda".into()),
+            self.postbox.clone(),
+        );
+        let started = thread.spawn(move || postbox.post(News::Gda(Box::new(connect()))));
+        started
+            .map(drop)
+            .map_err(|error| format!("cannot start a thread: {error}").into())
+    }
+
+    pub(super) fn take_gda_connection(&mut self, connected: GdaConnected) {
+        match connected {
+            GdaConnected::Sender(id, sender) => self.take_gda_sender(id, sender),
+            GdaConnected::Receiver(connection, id, end) => {
+                if let Some(offer) = self.connecting_gda_offers.remove(&(connection, id)) {
+                    let answer = end.and_then(|end| self.accept_gda(connection, id, offer, end));
+                    self.tell_gda(connection, GdaLetter::Answer(id, answer));
+                }
+            }
+        }
+    }
+
+    fn site_of(&self, connection: ConnectionId, offer: &Offer) -> Result<Site, Refusal> {
+        let mut sites = self
+            .gda_rails(connection)?
+            .into_iter()
+            .map(|rail| rail.local);
+        let site = sites.find(|site| format!("{}:{}", site.device, site.port) == offer.port);
+        Ok(site.ok_or("the rail has gone out of use")?)
+    }
+
+    /// The end gets its regions only afterwards, so that none has to wait for that thread.
+    fn connect_receiver(
+        &mut self,
+        connection: ConnectionId,
+        id: QueueId,
+        offer: Offer,
+    ) -> Result<(), Refusal> {
+        if self.connecting_gda_offers.len() >= MOST_QUEUES {
+            return Err(format!("{MOST_QUEUES} GDA queues are being connected").into());
+        }
+        let (site, sender) = (self.site_of(connection, &offer)?, offer.sender);
+        self.connect_gda(move || {
+            GdaConnected::Receiver(
+                connection,
+                id,
+                GdaReceiver::new(&site, &sender).map_err(Into::into),
+            )
+        })?;
+        self.connecting_gda_offers.insert((connection, id), offer);
+        Ok(())
+    }
+
     fn accept_gda(
         &mut self,
         connection: ConnectionId,
         id: QueueId,
         offer: Offer,
+        mut end: GdaReceiver,
     ) -> Result<Received, Refusal> {
         let client = self
             .route_on(connection, offer.to)
@@ -101,12 +173,7 @@ impl Control {
             )
             .into());
         }
-        let mut sites = self
-            .gda_rails(connection)?
-            .into_iter()
-            .map(|rail| rail.local);
-        let site = sites.find(|site| format!("{}:{}", site.device, site.port) == offer.port);
-        let site = site.ok_or("the rail has gone out of use")?;
+        let site = self.site_of(connection, &offer)?;
 
         let ids: Vec<_> = offer.targets.into_iter().map(RegionId).collect();
         let find = |(number, id): (usize, &RegionId)| {
@@ -150,7 +217,6 @@ impl Control {
             .map(find)
             .collect::<Result<Vec<_>, Refusal>>()?;
 
-        let mut end = GdaReceiver::new(&site, &offer.sender)?;
         let targets = regions
             .into_iter()
             .map(|(region, rights)| end.add_target(region, rights));

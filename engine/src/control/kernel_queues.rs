@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use super::Control;
 use super::descriptors::{descriptor, explain};
-use super::gda_receivers::{GdaLetter, Offer};
+use super::gda_receivers::{GdaConnected, GdaLetter, Offer};
 use super::routes::{Life, Partner, Route};
 use crate::net::ConnectionId;
 use crate::plane::{ClientId, Command, Destination, Far, LaneKey, QueueId, Service};
@@ -42,6 +42,8 @@ enum Kind {
     CommandRing,
     /// The peer's engine has yet to answer. The sender is here if a core is to ring for it.
     Offered(ConnectionId, Option<(Box<GdaSender>, Vec<Window>)>),
+    /// That engine has, and a thread is connecting the sender.
+    Connecting(ConnectionId),
     RungByKernel(ConnectionId),
     RungByCore(ConnectionId),
 }
@@ -50,7 +52,10 @@ impl Kind {
     fn connection(&self) -> Option<ConnectionId> {
         match self {
             Self::CommandRing => None,
-            Self::Offered(on, _) | Self::RungByKernel(on) | Self::RungByCore(on) => Some(*on),
+            Self::Offered(on, _)
+            | Self::Connecting(on)
+            | Self::RungByKernel(on)
+            | Self::RungByCore(on) => Some(*on),
         }
     }
 }
@@ -231,30 +236,59 @@ impl Control {
         let Some(queue) = self.kernel_queues.get_mut(&id).filter(is_awaited) else {
             return;
         };
-        let (client, number) = (queue.lane.client, queue.number);
-        let offered = std::mem::replace(&mut queue.kind, Kind::RungByKernel(connection));
+        let offered = std::mem::replace(&mut queue.kind, Kind::Connecting(connection));
         let attribute = |refusal: Refusal| Refusal {
             reason: format!("at the peer's engine, {}", refusal.reason),
             ..refusal
         };
-        let opened = answer.map_err(attribute).and_then(|receiver| {
-            let Kind::Offered(_, Some((sender, sources))) = offered else {
-                return Ok(Answer::Gda {
-                    receiver,
-                    relayed: None,
+        match (answer.map_err(attribute), offered) {
+            (Ok(receiver), Kind::Offered(_, Some((sender, sources)))) => {
+                let started = self.connect_gda(move || {
+                    let connected = sender.connect(&receiver.endpoint).map_err(Into::into);
+                    GdaConnected::Sender(id, connected.map(|()| (sender, sources, receiver)))
                 });
-            };
-            sender.connect(&receiver.endpoint)?;
-            let relayed = Some((sender.rings(), sources));
-            queue.kind = Kind::RungByCore(connection);
-            self.shared.cores[queue.core]
-                .command(Command::OpenKernelQueue(id, Service::Doorbell(sender)));
-            Ok(Answer::Gda { receiver, relayed })
-        });
-        if opened.is_err() {
-            self.close_kernel_queues(Failure::Closed, |other, _| other == id);
+                if let Err(refusal) = started {
+                    self.take_gda_sender(id, Err(refusal));
+                }
+            }
+            (Ok(receiver), _) => {
+                queue.kind = Kind::RungByKernel(connection);
+                let (client, number, relayed) = (queue.lane.client, queue.number, None);
+                self.answer(client, number, &Answer::Gda { receiver, relayed });
+            }
+            (Err(refusal), _) => self.take_gda_sender(id, Err(refusal)),
         }
-        self.answer(client, number, &opened.unwrap_or_else(Answer::Refused));
+    }
+
+    /// Concludes the opening of a queue that is being connected, unless it has been closed since.
+    pub(super) fn take_gda_sender(
+        &mut self,
+        id: QueueId,
+        connected: Result<(Box<GdaSender>, Vec<Window>, Received), Refusal>,
+    ) {
+        let Some(queue) = self.kernel_queues.get_mut(&id) else {
+            return;
+        };
+        let Kind::Connecting(connection) = queue.kind else {
+            return;
+        };
+        let (client, number) = (queue.lane.client, queue.number);
+        let answer = match connected {
+            Ok((sender, sources, receiver)) => {
+                let relayed = Some((sender.rings(), sources));
+                queue.kind = Kind::RungByCore(connection);
+                self.shared.cores[queue.core]
+                    .command(Command::OpenKernelQueue(id, Service::Doorbell(sender)));
+                Answer::Gda { receiver, relayed }
+            }
+            Err(refusal) => {
+                // As an open queue it is closed without an answer of its own.
+                queue.kind = Kind::RungByKernel(connection);
+                self.close_kernel_queues(Failure::Closed, |other, _| other == id);
+                Answer::Refused(refusal)
+            }
+        };
+        self.answer(client, number, &answer);
     }
 
     pub(super) fn close_kernel_queue_of(&mut self, client: ClientId, number: u64) {
@@ -313,7 +347,7 @@ impl Control {
             match queue.kind {
                 // Its core tells the kernel, once it has counted what had completed.
                 Kind::CommandRing => {}
-                Kind::Offered(..) => self.answer(
+                Kind::Offered(..) | Kind::Connecting(_) => self.answer(
                     queue.lane.client,
                     queue.number,
                     &Answer::Refused(why.into()),
@@ -336,7 +370,7 @@ impl Control {
                 Kind::CommandRing => "command_ring",
                 Kind::RungByKernel(_) => "gda",
                 Kind::RungByCore(_) => "gda_rung_by_core",
-                Kind::Offered(..) => return None,
+                Kind::Offered(..) | Kind::Connecting(_) => return None,
             };
             let Life::Open { peer, .. } = &self.routes.all.get(&queue.route)?.life else {
                 return None;

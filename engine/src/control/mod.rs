@@ -77,6 +77,7 @@ pub(crate) enum Kind {
 pub(crate) enum News {
     Core(Report),
     Net(Event),
+    Gda(Box<gda_receivers::GdaConnected>),
     /// A client in this process.
     Embedded(Socket),
     Stat(mpsc::Sender<serde_json::Value>),
@@ -124,6 +125,8 @@ pub(crate) struct Control {
     kernel_queues: KernelQueues,
     gda_receivers: GdaReceivers,
     early_gda_offers: GdaOffers,
+    /// The offers whose ends are being connected.
+    connecting_gda_offers: GdaOffers,
     siblings: Option<Siblings>,
     /// Why there are no `siblings`, although `shm` is allowed.
     isolation: Option<String>,
@@ -207,6 +210,7 @@ impl Control {
                 News::Core(Report::Unused(service)) => drop(service),
                 News::Net(event) => self.hear_network(event),
                 News::Embedded(socket) => self.welcome(socket, true),
+                News::Gda(connected) => self.take_gda_connection(*connected),
                 News::Stat(answer) => self.inquire(Asker::Thread(answer)),
                 News::Stop => self.is_stopping = true,
             }

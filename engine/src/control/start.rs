@@ -128,6 +128,7 @@ impl Control {
             kernel_queues: Default::default(),
             gda_receivers: Default::default(),
             early_gda_offers: Default::default(),
+            connecting_gda_offers: Default::default(),
             hosts: Hosts::new(net.published()),
             siblings: folder.map(Siblings::new),
             isolation,

@@ -38,13 +38,15 @@ pub(super) enum Kind {
     Broken = 7,
     /// From that engine: a new round of set-up starts.
     Relink = 8,
+    /// To that engine: a port has come up, so there may be better links.
+    PortUp = 9,
 }
 
 impl Kind {
     fn from_byte(byte: u8) -> Self {
         use Kind::*;
         let known = [
-            Hello, Heartbeat, Goodbye, Resume, SetUp, Control, Broken, Relink,
+            Hello, Heartbeat, Goodbye, Resume, SetUp, Control, Broken, Relink, PortUp,
         ];
         (known.into_iter().find(|&kind| kind as u8 == byte)).unwrap_or(Unknown)
     }

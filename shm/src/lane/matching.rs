@@ -200,6 +200,8 @@ impl Worker {
             };
             self.make_busy(index);
             self.needs_wakeup = true;
+            // A receive from the store takes no turn, and may be the application's last call.
+            self.activity.note_work();
         }
         if is_full && !self.receives.is_empty() {
             self.set_alarm(Moment::after(Duration::ZERO));

@@ -14,8 +14,11 @@ pub fn run() {
     let (nics, ports) = (Nics::new(&Config::default()), rdma::ports().unwrap());
     let prepare = |core| nics.prepare(core, Transport::RcMlx5, &[&ports[0]]).unwrap();
     let [(near, at_near), (far, at_far)] = [0, 1].map(prepare);
-    let (_wires, mut rails) = near.connect(&at_far).unwrap();
-    let _far = far.connect(&at_near).unwrap();
+    let (_, rails) = near.connect(&at_far).unwrap();
+    let (_, far_rails) = far.connect(&at_near).unwrap();
+    let [(mut near, at_near), (mut far, at_far)] =
+        [&rails[0], &far_rails[0]].map(|plan| plan.source.create().unwrap());
+    near.connect(at_far).and(far.connect(at_near)).unwrap();
 
     let mut bytes = [0; 2 * 8 * BURST];
     let memory = Span::of_mut(&mut bytes);
@@ -30,16 +33,16 @@ pub fn run() {
         len: 8,
     });
 
-    let rail = &mut *rails[0].rail;
+    let (rail, queue) = (&mut *near, rails[0].source.queue());
     let words = memory.start.cast::<[[u64; BURST]; 2]>();
     for round in 1..=BURSTS {
         let sent = std::array::from_fn(|at| (round * BURST + at) as u64);
         // SAFETY: the array lies in `bytes`, and the NIC is idle.
         unsafe { words.write_unaligned([sent, [0; BURST]]) };
-        rail.arm().unwrap();
+        queue.arm();
         measured_post(black_box(rail), ends, black_box(&burst));
         let mut woken = libc::pollfd {
-            fd: rail.descriptor().as_raw_fd(),
+            fd: queue.descriptor().as_raw_fd(),
             events: libc::POLLIN,
             revents: 0,
         };

@@ -50,6 +50,9 @@ pub struct Context {
     /// Holds the doorbell pages, each at the offset of its number.
     pub page_file: File,
     port_changes_reported: u64,
+    /// The NIC's resets when this was opened.
+    resets: u64,
+    has_reported_reset: bool,
 }
 
 impl Context {
@@ -70,8 +73,15 @@ impl Context {
             pages: BTreeMap::new(),
             page_file,
             port_changes_reported: nic.panel.port_changes.load(Relaxed),
+            resets: nic.panel.resets.load(Relaxed),
+            has_reported_reset: false,
         };
         Ok((context, events_fd))
+    }
+
+    /// Whether the NIC has been reset. Its queues then do and report nothing, and can only be destroyed.
+    pub fn is_lost(&self) -> bool {
+        self.resources.nic.panel.resets.load(Relaxed) != self.resets
     }
 
     /// Adds a doorbell page, and returns its number.
@@ -109,6 +119,12 @@ impl Context {
 
     /// Returns whether there was anything to do.
     pub fn turn(&mut self, fabric: &mut Fabric) -> bool {
+        if self.is_lost() {
+            if !std::mem::replace(&mut self.has_reported_reset, true) {
+                self.resources.events.raise(0, AsyncEvent::DeviceFatal);
+            }
+            return false;
+        }
         self.report_port_changes();
         let mut busy = self.answer_doorbells();
         let resources = &mut self.resources;

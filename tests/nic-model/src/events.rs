@@ -16,6 +16,7 @@ pub enum AsyncEvent {
     QpFatal = 1,
     QpRequestError = 2,
     QpAccessError = 3,
+    DeviceFatal = 8,
     PortActive = 9,
     PortError = 10,
     QpLastReceiveReached = 16,

@@ -79,7 +79,8 @@ impl Model {
 
     /// When the passing of time next gives the NICs work.
     pub fn next_due(&self) -> Option<Time> {
-        let qps = self.contexts.values().flat_map(|it| it.qps.values());
+        let live = self.contexts.values().filter(|it| !it.is_lost());
+        let qps = live.flat_map(|it| it.qps.values());
         let senders = qps.filter_map(|qp| qp.requester.next_due());
         senders.chain(self.next_due).min()
     }
@@ -87,6 +88,11 @@ impl Model {
     pub fn find_qp(&mut self, qpn: u32) -> Option<(&mut Qp, &mut Resources)> {
         let mut contexts = self.contexts.values_mut();
         contexts.find_map(|context| Some((context.qps.get_mut(&qpn)?, &mut context.resources)))
+    }
+
+    fn find_live_qp(&mut self, qpn: u32) -> Option<(&mut Qp, &mut Resources)> {
+        let mut live = self.contexts.values_mut().filter(|it| !it.is_lost());
+        live.find_map(|context| Some((context.qps.get_mut(&qpn)?, &mut context.resources)))
     }
 
     fn hold(&mut self, arrival: Arrival) {
@@ -161,7 +167,7 @@ impl Model {
 
     fn take_reply(&mut self, reply: Packet, arrived_at: Time) {
         let qpn = reply.header.requester;
-        for context in self.contexts.values_mut() {
+        for context in self.contexts.values_mut().filter(|it| !it.is_lost()) {
             let resources = &mut context.resources;
             if let Some(qp) = context.qps.get_mut(&qpn) {
                 // What could leave without this reply must not be timed as if it had waited for it.
@@ -175,7 +181,7 @@ impl Model {
 
     fn serve(&mut self, link: LinkId, request: Packet, arrived_at: Time) {
         let header = request.header;
-        let reply = match self.find_qp(header.responder) {
+        let reply = match self.find_live_qp(header.responder) {
             Some((qp, resources)) => {
                 let mut reply = qp.respond(request, resources).into_reply(header);
                 (qp.responder.ready_at, reply.header.reaches_at) =

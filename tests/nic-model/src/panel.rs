@@ -16,11 +16,16 @@ pub const VIOLATIONS_FILE: &str = "violations";
 /// All zeros is a healthy NIC that has done nothing.
 #[repr(C)]
 pub struct Panel {
-    // The manual promises these three to programs that read the file.
+    // The manual promises these four to programs that read the file.
     pub bytes_sent: AtomicU64,
     pub bytes_received: AtomicU64,
     /// Turns in which the NIC's thread of some process had nothing to do.
     pub idle_turns: AtomicU64,
+    /// What the last process to give a command has locked, on all of its NICs.
+    pub locked_bytes: AtomicU64,
+
+    /// How often the NIC has been reset, which ends every context that is open on it.
+    pub resets: AtomicU64,
 
     /// How often the port has changed state; odd while it is down.
     pub port_changes: AtomicU64,
@@ -30,6 +35,8 @@ pub struct Panel {
     pub landing_delay_ns: AtomicU64,
     /// While not zero, replies to this NIC are lost.
     pub lose_replies: AtomicU64,
+    /// While not zero, moves to RTR wait as for ARP, and each adds one.
+    pub held_lookups: AtomicU64,
     /// Counted down by each work request; the one that takes it to zero fails.
     pub fail_countdown: AtomicU64,
     /// The syndrome of that failure.

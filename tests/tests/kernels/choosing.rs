@@ -4,6 +4,8 @@ use corelane::{AtomicDomain, ErrorKind, RegionOptions, Rights};
 use corelane_gpu::QueueKind::{CommandRing, Gda};
 use corelane_gpu::QueueOptions;
 use corelane_tests::gpus;
+use corelane_tests::model::Host;
+use corelane_tests::waiting::eventually;
 
 use crate::on_host::{Call, call, status};
 use crate::world::{MLX5, Way, World, contents, engine, isolated, open, options, region};
@@ -143,5 +145,28 @@ fn bad_options_are_refused_and_no_cuda_context_is_created() {
             assert_says(&error.to_string(), part);
         }
         assert_eq!(gpus::count("context created"), 0);
+    });
+}
+
+#[test]
+fn an_engine_answers_while_an_end_of_a_gda_queue_waits_for_arp() {
+    isolated(|| {
+        let World { near, far, engines } = &World::new(MLX5);
+        let kind = corelane_gpu::QueueKind::GdaRungByCore;
+        let open = || open(options().kind(kind), near, far).unwrap();
+        open();
+        for (end, engine) in engines.iter().enumerate() {
+            let nic = Host::of_this_process().unwrap().nic(end);
+            nic.hold_lookups(true);
+            std::thread::scope(|scope| {
+                let asking = scope.spawn(|| {
+                    eventually("the look-up", || nic.holds_a_lookup().then_some(()));
+                    engine.stat();
+                    nic.hold_lookups(false);
+                });
+                assert_eq!(open().kind(), kind);
+                asking.join().unwrap();
+            });
+        }
     });
 }

@@ -119,6 +119,52 @@ fn work_outlives_a_failed_queue_pair_moves_to_tcp_with_no_rail_and_comes_back() 
     assert_eq!(hosts[0].violations(), [""; 0]);
 }
 
+#[test]
+fn a_nic_that_is_reset_comes_back_into_use_long_before_any_time_out() {
+    let (hosts, engines) = on_the_model(["network.peer_timeout = '600s'"; 2]);
+    let near = &engines[0];
+    under_load(&engines, MIB, |load| {
+        for (end, nic) in [(0, 1), (0, 0), (1, 1)] {
+            let (relinks, name) = (counter(near, "relinks"), format!("mlx5_{nic}:1"));
+            hosts[end].nic(nic).reset();
+            engines[end]
+                .process
+                .await_log(&format!("mlx5_{nic} has failed (it was reset"));
+            load.carries_on_once("new links", || {
+                counter(near, "relinks") > relinks && rails(near) == 2
+            });
+            let before = written(near, &name);
+            load.carries_on_once("the NIC's return", || written(near, &name) > before);
+        }
+    });
+    assert_eq!(hosts[0].violations(), [""; 0]);
+}
+
+#[test]
+fn a_port_that_was_down_at_connection_comes_into_use() {
+    let (hosts, engines) = on_the_model(["network.peer_timeout = '600s'"; 2]);
+    // Neither end then has a port without a rail, so only the event can start a search.
+    hosts.iter().for_each(|host| host.nic(1).set_port_up(false));
+    under_load(&engines, MIB / 4, |load| {
+        assert_eq!(rails(&engines[0]), 1);
+        hosts.iter().for_each(|host| host.nic(1).set_port_up(true));
+        load.carries_on_once("both rails", || rails(&engines[0]) == 2);
+    });
+}
+
+#[test]
+fn a_failed_rail_is_closed_alone() {
+    let (hosts, engines) = on_the_model(["network.peer_timeout = '600s'"; 2]);
+    under_load(&engines, MIB, |load| {
+        hosts[1].nic(1).set_port_up(false);
+        load.carries_on_once("one rail", || engines.iter().all(|it| rails(it) == 1));
+    });
+    assert_eq!(connection(&engines[0])["paths"][0]["resumptions"], 0);
+    engines[0]
+        .process
+        .await_log("carrying on over rc_mlx5, mlx5_0:1 -> mlx5_0:1");
+}
+
 /// Long enough that a busy machine is not taken for a lost host.
 const STALL_LIMIT: &str = "network.peer_timeout = '8s'";
 

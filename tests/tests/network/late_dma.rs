@@ -116,7 +116,8 @@ fn a_region_deregistered_under_a_write_never_changes_afterwards() {
 #[test]
 fn a_cancelled_or_timed_out_reads_buffer_never_changes_after_its_completion() {
     Cluster::start().run(|near, far, nodes| {
-        let (peer, from) = (peer_of(near, far), patterned(far, 1, 8 << 20));
+        // More than a rail's largest window, since a read that is all posted succeeds.
+        let (peer, from) = (peer_of(near, far), patterned(far, 1, 9 << 20));
         let (key, into) = (from.key(), near.alloc(from.len()).unwrap());
         let read = || Op::read(&peer, &into, &key, whole(&from));
         let responder = nodes[1].host.nic(0);
@@ -171,6 +172,7 @@ fn a_stalled_receiver_delays_nobody_else_and_loses_nothing() {
             sent += 1;
             assert!(sent < 1 << 20, "nothing holds the sender back");
         }
+
         if sent == before {
             break;
         }

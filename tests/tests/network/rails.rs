@@ -33,9 +33,19 @@ fn a_large_write_uses_both_nics_and_its_notification_waits_for_data_that_lands_l
     for nic in 0..2 {
         b.host.nic(nic).set_landing_delay(Duration::MAX);
     }
-    write_checked(&a.attach("near"), &b.attach("far"), LARGE);
-    let shares = received::<2>(&b);
-    assert!(shares.iter().all(|&share| share > LARGE / 8), "{shares:?}");
+    let (near, far) = (a.attach("near"), b.attach("far"));
+    // A write starts on whichever rail is open first.
+    eventually("both rails", || {
+        write_checked(&near, &far, 1 << 20);
+        (received::<2>(&b).iter().all(|&share| share > 100_000)).then_some(())
+    });
+    let before = received::<2>(&b);
+    write_checked(&near, &far, LARGE);
+    let shares = [0, 1].map(|nic| received::<2>(&b)[nic] - before[nic]);
+    assert!(
+        shares.iter().all(|&share| share >= LARGE / 16),
+        "{shares:?}"
+    );
     a.assert_healthy(2);
 }
 
@@ -55,9 +65,10 @@ fn a_notification_never_overtakes_a_delayed_rail_and_the_other_rail_does_the_res
         let before = received::<2>(&b);
         b.host.nic(held).set_delay(Duration::MAX);
         near.post(write()).unwrap();
-        eventually("the free rail to carry most of the write", || {
+        // The held rail takes no more than its window, which may have grown to half of the write.
+        eventually("the free rail to carry its part of the write", || {
             assert!(near.poll().is_none());
-            (received::<2>(&b)[free] - before[free] > LARGE * 7 / 8).then_some(())
+            (received::<2>(&b)[free] - before[free] > LARGE * 3 / 8).then_some(())
         });
         let briefly = Op::recv(Filter::any(), Vec::new()).timeout(Duration::from_millis(200));
         assert_eq!(far.run(briefly).unwrap_err().kind(), ErrorKind::TimedOut);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use corelane_drivers::protocol::{Mark, Span, Work};
 use corelane_tests::allocations::{self, Counting};
 
-use crate::links::{PAIRINGS, path};
+use crate::links::{PAIRINGS, open, path};
 use crate::on_two_nics;
 
 #[global_allocator]
@@ -15,8 +15,8 @@ static ALLOCATOR: Counting = Counting;
 fn traffic_allocates_nothing() {
     on_two_nics(|_| {
         for transports in PAIRINGS {
-            let [(mut a, mut a_rails), (mut b, mut b_rails)] = path(transports);
-            let (near, far) = (&mut a_rails[0].rail, &mut b_rails[0].rail);
+            let [(mut a, a_rails), (mut b, b_rails)] = path(transports);
+            let [mut near, mut far] = open([&a_rails[0], &b_rails[0]]);
             let (mut bytes, deadline) = ([0; 3000], Instant::now() + Duration::from_secs(120));
             let before = allocations::count();
             for round in 0..200 {

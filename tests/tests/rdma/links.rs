@@ -1,11 +1,12 @@
 //! Wires, rails and probes, set up as two engines would.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use corelane_config::{Config, Transport};
 use corelane_drivers::protocol::{
-    Ends, MAX_MARKS, MAX_PULLS, Mark, NicAddress, Progress, Rail, RailPlan, Registration, Span,
-    Wire, Wires, Work,
+    Ends, MAX_MARKS, MAX_PULLS, Mark, NicAddress, Progress, Rail, RailPlan, Registration,
+    SharedQueue, Source, Span, Wire, Wires, Work,
 };
 use corelane_drivers::rc::{Nics, PathEndpoint};
 use corelane_drivers::rdma::{self, Fault, Lookups, SetupError};
@@ -49,6 +50,21 @@ pub fn try_path_on(
         serde_json::from_str(&serde_json::to_string(endpoint).unwrap()).unwrap()
     };
     Ok([a.connect(&sent(&at_b))?, b.connect(&sent(&at_a))?])
+}
+
+fn queue(wire: &dyn Wire) -> Arc<dyn SharedQueue> {
+    match wire.source() {
+        Source::Queue(queue) => queue,
+        Source::Socket(_) => unreachable!("an RC wire has no socket"),
+    }
+}
+
+/// Both ends of a rail.
+pub fn open(plans: [&RailPlan; 2]) -> [Box<dyn Rail>; 2] {
+    let [(mut a, at_a), (mut b, at_b)] = plans.map(|plan| plan.source.create().unwrap());
+    a.connect(at_b).unwrap();
+    b.connect(at_a).unwrap();
+    [a, b]
 }
 
 /// One end of a stream, which moves it in steps of ever-changing size.
@@ -109,10 +125,10 @@ impl Streamer {
 fn finish(a: &mut Streamer, b: &mut Streamer) {
     while a.got < a.incoming.len() || b.got < b.incoming.len() {
         if !(a.step() | b.step()) {
-            a.wire.arm().unwrap();
-            b.wire.arm().unwrap();
+            let queues = [queue(&*a.wire), queue(&*b.wire)];
+            queues.iter().for_each(|queue| queue.arm());
             if !(a.step() | b.step()) {
-                sleep_on(&[a.wire.descriptor(), b.wire.descriptor()]);
+                sleep_on(&queues.each_ref().map(|queue| queue.descriptor()));
             }
         }
     }
@@ -146,47 +162,76 @@ fn a_send_slot_is_not_reused_while_a_late_nic_may_read_it() {
     on_two_nics(|host| {
         let [(a, _), (b, _)] = path(PAIRINGS[0]);
         let (mut a, mut b) = (
-            Streamer::new(a.small, pattern(1, 500_000), 0),
-            Streamer::new(b.small, Vec::new(), 500_000),
+            Streamer::new(a.small, pattern(1, 5_000_000), 0),
+            Streamer::new(b.small, Vec::new(), 5_000_000),
         );
         host.nic(0).set_delay(Duration::from_secs(600));
         while a.transmit() {}
-        assert!((1..=64 << 10).contains(&a.sent), "took {} bytes", a.sent);
+        assert!((1..=2 << 20).contains(&a.sent), "took {} bytes", a.sent);
         host.nic(0).set_delay(Duration::from_micros(200));
         finish(&mut a, &mut b);
     });
 }
 
-/// The worst case for the credits in reserve: an end that reads nothing gets all the data that its
-/// credits allow, and every return of credits for what it had sent before.
+/// Several paths between the same two cores.
+fn paths(transports: [Transport; 2], count: usize) -> Vec<[Wires; 2]> {
+    let (nics, ports) = ([nics(), nics()], rdma::ports().unwrap());
+    let path = |_| {
+        let [(a, at_a), (b, at_b)] = [0, 1].map(|end| {
+            nics[end]
+                .prepare(0, transports[end], &[&ports[end]])
+                .unwrap()
+        });
+        [a.connect(&at_b).unwrap().0, b.connect(&at_a).unwrap().0]
+    };
+    (0..count).map(path).collect()
+}
+
 #[test]
-fn a_stalled_reader_has_room_for_all_that_it_can_be_sent() {
+fn wires_that_are_not_read_or_are_destroyed_leave_the_others_their_receives() {
     on_two_nics(|host| {
-        let [(mut a, _), (mut b, _)] = path(PAIRINGS[0]);
-        let fill = |wire: &mut dyn Wire| {
-            std::iter::from_fn(|| {
-                // SAFETY: the span is a constant.
-                (unsafe { wire.transmit(&[Span::of(b"x")]) }.unwrap() == 1).then_some(())
-            })
-            .count()
-        };
-        let take_one = |wire: &mut dyn Wire| loop {
-            wire.arm().unwrap();
-            // SAFETY: the span lives through the call.
-            match unsafe { wire.receive(&[Span::of_mut(&mut [0])]) }.unwrap() {
-                0 => sleep_on(&[wire.descriptor()]),
-                _ => break,
+        for transports in &PAIRINGS[..2] {
+            let mut paths = paths(*transports, 13);
+            let [a, b] = paths.pop().unwrap();
+            let (mut a, mut b) = (
+                Streamer::new(a.small, Vec::new(), 0),
+                Streamer::new(b.small, Vec::new(), 0),
+            );
+            let shared = queue(&*b.wire);
+            // Each round has more unread sends than there are receives.
+            for unread in paths.chunks_mut(6) {
+                for [from, _] in &mut *unread {
+                    let mut sent = 0u8;
+                    eventually("a wire to use its credits", || {
+                        shared.poll(&mut Vec::new());
+                        // SAFETY: the span lives through the call.
+                        unsafe {
+                            from.small.receive(&[]).unwrap();
+                            while from.small.transmit(&[Span::of(&[sent])]).unwrap() == 1 {
+                                sent += 1;
+                            }
+                        }
+                        (sent == 128).then_some(())
+                    });
+                }
+                (a.outgoing, a.sent, b.incoming, b.got) =
+                    (pattern(1, 100_000), 0, vec![0; 100_000], 0);
+                finish(&mut a, &mut b);
             }
-        };
-        let (from_a, from_b) = (fill(&mut *a.small), fill(&mut *b.small));
-        (0..from_a).for_each(|_| take_one(&mut *b.small));
-        let deadline = Instant::now() + Duration::from_secs(60);
-        while host.nic(0).counters().completions < (from_b + 1 + from_a / 16) as u64 {
-            assert!(Instant::now() < deadline, "{:?}", host.nic(0).counters());
-            std::thread::sleep(Duration::from_millis(1));
+            let mut last = paths.pop().unwrap();
+            let (mut bytes, mut got) = ([0u8; 128], 0);
+            eventually("all that was sent", || {
+                // SAFETY: the span lives through the call.
+                got +=
+                    unsafe { last[1].small.receive(&[Span::of_mut(&mut bytes[got..])]) }.unwrap();
+                (got == 128).then_some(())
+            });
+            assert!(bytes.into_iter().eq(0..128));
+            drop(paths);
+            (a.outgoing, a.sent, b.incoming, b.got) = (pattern(2, 3 << 20), 0, vec![0; 3 << 20], 0);
+            finish(&mut a, &mut b);
         }
-        (0..from_b).for_each(|_| take_one(&mut *a.small));
-        assert_eq!(host.nic(1).counters().error_completions, 0);
+        assert_eq!(host.violations(), [""; 0]);
     });
 }
 
@@ -203,11 +248,12 @@ fn a_dead_link_wakes_the_sender_with_the_port_and_the_cause() {
 pub fn a_dead_link_is_reported(on: Devices<'_>, transports: [Transport; 2], kill: impl FnOnce()) {
     let [(mut a, _), _b] = path_on(on, transports);
     kill();
-    a.small.arm().unwrap();
+    let queue = queue(&*a.small);
+    queue.arm();
     // SAFETY: the span is a constant.
     let taken = unsafe { a.small.transmit(&[Span::of(b"anyone?")]) };
     assert_eq!(taken.unwrap(), 7);
-    sleep_on(&[a.small.descriptor()]);
+    sleep_on(&[queue.descriptor()]);
     // SAFETY: there is no span.
     let error = unsafe { a.small.receive(&[]) }.unwrap_err();
     assert_eq!(
@@ -217,38 +263,13 @@ pub fn a_dead_link_is_reported(on: Devices<'_>, transports: [Transport; 2], kill
 }
 
 #[test]
-fn a_busy_wire_has_a_mebibyte_in_flight_and_an_idle_one_gives_its_slots_back() {
-    on_two_nics(|_| {
-        let [(a, _), (b, _)] = path(PAIRINGS[0]);
-        let (mut a, mut b) = (
-            Streamer::new(a.small, pattern(1, 1 << 20), 0),
-            Streamer::new(b.small, Vec::new(), 1 << 20),
-        );
-        let lots = vec![0; 4 << 20];
-        // What `a` can send while `b` reads nothing; `b` then reads it all.
-        let in_flight = |a: &mut Streamer, b: &mut Streamer| {
-            // SAFETY: the span lives through the call.
-            let len = unsafe { a.wire.transmit(&[Span::of(&lots)]) }.unwrap();
-            (a.outgoing, a.sent) = (vec![0; len], len);
-            (b.incoming, b.got) = (vec![1; len], 0);
-            finish(a, b);
-            len
-        };
-        finish(&mut a, &mut b);
-        eventually("long slots", || {
-            a.step();
-            (in_flight(&mut a, &mut b) >= 1 << 20).then_some(())
-        });
-        eventually("short slots", || {
-            b.wire.trim();
-            for _ in 0..20 {
-                let _ = (a.step(), b.step());
-                std::thread::sleep(Duration::from_millis(1));
-            }
-            (1..=64 << 10)
-                .contains(&in_flight(&mut a, &mut b))
-                .then_some(())
-        });
+fn a_wire_has_two_mebibytes_in_flight() {
+    on_two_nics(|host| {
+        let [(mut a, _), _b] = path(PAIRINGS[0]);
+        host.nic(0).set_delay(Duration::MAX);
+        // SAFETY: the span lives through the call.
+        let taken = unsafe { a.small.transmit(&[Span::of(&vec![0; 4 << 20])]) }.unwrap();
+        assert!((1900 << 10..=2 << 20).contains(&taken), "{taken}");
     });
 }
 
@@ -264,6 +285,7 @@ fn runs(count: usize, len: usize) -> Vec<Piece> {
 /// A rail with registered memory, dropped in that order.
 struct Railed {
     rail: Box<dyn Rail>,
+    plan: RailPlan,
     keys: Box<dyn Registration>,
     span: Span,
     _memory: Vec<u8>,
@@ -272,13 +294,16 @@ struct Railed {
 impl Railed {
     fn pair(on: Devices<'_>, transports: [Transport; 2], memories: [Vec<u8>; 2]) -> [Self; 2] {
         let mut memories = memories.into_iter();
-        path_on(on, transports).map(|(_, mut rails)| {
-            let (plan, mut memory) = (rails.remove(0), memories.next().unwrap());
+        let plans = path_on(on, transports).map(|(_, mut rails)| rails.remove(0));
+        let mut rails = open(plans.each_ref()).into_iter();
+        plans.map(|plan| {
+            let mut memory = memories.next().unwrap();
             let span = Span::of_mut(&mut memory);
             Self {
                 // SAFETY: the memory is dropped last.
                 keys: unsafe { plan.nic.register(span) }.unwrap(),
-                rail: plan.rail,
+                rail: rails.next().unwrap(),
+                plan,
                 span,
                 _memory: memory,
             }
@@ -312,9 +337,9 @@ impl Railed {
     }
 
     fn await_progress(&mut self, finished: u32, [marks, pulls]: [u32; 2]) {
-        let mut total = Progress::default();
+        let (mut total, queue) = (Progress::default(), self.plan.source.queue());
         loop {
-            self.rail.arm().unwrap();
+            queue.arm();
             let progress = self.rail.poll().unwrap();
             total = Progress {
                 finished: total.finished + progress.finished,
@@ -331,7 +356,7 @@ impl Railed {
                     }
                 );
             }
-            sleep_on(&[self.rail.descriptor()]);
+            sleep_on(&[queue.descriptor()]);
         }
     }
 }
@@ -375,7 +400,7 @@ pub fn a_rail_runs_full_queues(on: Devices<'_>, transports: [Transport; 2]) {
     )]);
     assert_eq!(a.rail.room(), 0);
     a.await_progress(depth as u32, [0, 0]);
-    assert!(a.bytes() == b.bytes() && a.rail.has_atomics());
+    assert!(a.bytes() == b.bytes() && a.plan.source.has_atomics());
 
     let mut word = u64::from_ne_bytes(b.bytes()[..8].try_into().unwrap());
     for count in [3, depth, depth] {
@@ -393,7 +418,8 @@ pub fn a_rail_runs_full_queues(on: Devices<'_>, transports: [Transport; 2]) {
         (0..count).for_each(|step| assert_eq!(a.rail.fetched(), expected(step)));
         word = expected(count);
     }
-    for _ in 0..3 {
+    // More than the shared queue has receives.
+    for _ in 0..9 {
         a.burst([Work::Mark(Mark::Fence); MAX_MARKS as usize]);
         a.burst([Work::Mark(Mark::Pull); MAX_PULLS as usize]);
         a.await_progress(MAX_MARKS + MAX_PULLS, [0, 0]);
@@ -427,12 +453,17 @@ fn probes_tell_which_ports_reach_each_other() {
 }
 
 #[test]
-fn a_path_registers_under_200_kib_beside_its_nics_pool_and_gives_them_back() {
+fn paths_share_their_buffers_and_give_them_back() {
     on_two_nics(|host| {
-        let ends = path(PAIRINGS[0]);
-        assert!((1..200 << 10).contains(&(host.nic(0).counters().registered_bytes - (8 << 20))));
-        drop(ends);
-        assert_eq!(host.nic(0).counters().registered_bytes, 0);
+        let registered = || host.nic(0).counters().registered_bytes;
+        let one = (paths(PAIRINGS[0], 1), registered()).1;
+        let many = paths(PAIRINGS[0], 20);
+        assert_eq!(
+            (one > 0, registered(), host.nic(0).counters().queue_pairs),
+            (true, one, 40)
+        );
+        drop(many);
+        assert_eq!(registered(), 0);
     });
 }
 
@@ -447,7 +478,7 @@ fn a_wrong_description_of_the_remote_end_is_refused() {
             ("/bulk/pair/number", (1 << 24).into(), "more than 24 bits"),
             ("/small/port/mtu", 0.into(), "MTU of 0"),
             (
-                "/rails/0/place/port/gid/kind",
+                "/rails/0/port/gid/kind",
                 "roce_v1".into(),
                 "the remote one RoCE v1",
             ),

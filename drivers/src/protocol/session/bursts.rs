@@ -142,7 +142,7 @@ impl Session {
     fn terms_for(&mut self, copy: &ShortCopy<'_>) -> Option<Terms> {
         let is_next = self.is_running() && self.schedules[Class::Rails as usize].contenders() == 0;
         (is_next && copy.local.nic_span().is_some() && !copy.local.is_retired()).then_some(())?;
-        let local = self.register(copy.local, self.rails.all());
+        let local = self.register(copy.local, self.rails.usable());
         let keys = local.keys().filter(|keys| !keys.rails.is_empty())?;
         let want = Want {
             route: copy.to,
@@ -182,7 +182,7 @@ impl Session {
 
     /// Posts the open burst, if there is one.
     #[inline]
-    pub(super) fn post_burst(&mut self) {
+    pub fn post_burst(&mut self) {
         let Some(burst) = self.bursts.open.take() else {
             return;
         };
@@ -195,7 +195,7 @@ impl Session {
         let work = protocol::Work::Copy(terms.direction, terms.ends, &copies.pieces[..copies.len]);
         // SAFETY: the core has checked the pieces, and the rail still has the room that it had. The
         // burst holds the registration, and stays until it has finished or the rail is gone.
-        unsafe { self.rails.post(terms.rail, part, work) };
+        unsafe { self.rails.track(terms.rail).post_part(part, work) };
         self.counters.transfers.add(copies.len as u64);
         let other = self.bursts.posted.insert(part.token, burst);
         assert!(other.is_none(), "{:?} is in use", part.token);
@@ -214,7 +214,7 @@ impl Session {
     }
 
     /// Starts each copy of a burst whose rail is gone again, unless it has been stopped.
-    fn repeat_burst(&mut self, token: Token) {
+    pub(super) fn repeat_burst(&mut self, token: Token) {
         let burst = (self.bursts.posted.remove(&token)).expect("the burst was just seen");
         let Burst { terms, copies } = &burst;
         self.leases.leave(terms.lease, &mut self.small);

@@ -8,7 +8,7 @@ use super::Session;
 use crate::protocol::frame::{Kind, Pull, Terms};
 use crate::protocol::job::{Class, Job, JobState, Permit, merged_runs};
 use crate::protocol::lease::{LeaseId, Want};
-use crate::protocol::rails::{Part, RailSet};
+use crate::protocol::rails::{Marking, Part, RailSet};
 use crate::protocol::{self, Ends, LinkError, NicAddress};
 use crate::transport::{Direction, Failure, Fault, Token, Work};
 
@@ -39,7 +39,7 @@ impl Session {
             Work::Copy(_) if job.setbacks >= MOST_SETBACKS => return self.enqueue(token, served),
             Work::Copy(copy) if copy.local.nic_span().is_some() && !copy.local.is_retired() => {
                 let (region, local) = (copy.remote, copy.local.clone());
-                let registered = self.register(&local, self.rails.all());
+                let registered = self.register(&local, self.rails.usable());
                 match registered.keys().map(|keys| keys.rails) {
                     None => return self.set_aside(token, JobState::AwaitsKeys),
                     Some(rails) if rails.is_empty() => return self.enqueue(token, served),
@@ -70,20 +70,19 @@ impl Session {
         let Some(terms) = terms else {
             return self.set_aside(token, JobState::AwaitsLease(lease));
         };
-        let usable = match local {
+        let offered = match local {
             Some(_) => want.rails,
-            None => self
-                .rails
-                .all()
-                .iter()
-                .filter(|&rail| self.rails.rail(rail).has_atomics())
-                .collect(),
+            None => self.rails.with_atomics(),
         };
-        let rails = usable.and(RailSet(terms.rails.get()));
+        let offered = offered.and(RailSet(terms.rails.get()));
+        let rails = offered.and(self.rails.usable());
         let job = self.jobs.get_mut(&token).expect("the job was just seen");
         match job.check(&terms) {
             Err(fault) => self.fail(token, fault.not_started()),
             Ok(()) if rails.is_empty() && local.is_some() => self.enqueue(token, served),
+            Ok(()) if rails.is_empty() && self.rails.insist_on(offered) => {
+                job.state = JobState::AwaitsLinks
+            }
             Ok(()) if rails.is_empty() => self.fail(token, WRONG_NIC),
             Ok(()) => {
                 job.permit = Some(Permit {
@@ -94,6 +93,7 @@ impl Session {
                 });
                 let class = job.direct_class();
                 self.leases.enter(lease);
+                self.rails.want(rails);
                 self.enqueue(token, class);
             }
         }
@@ -151,7 +151,6 @@ impl Session {
 
     /// Returns whether any work request was posted.
     pub(super) fn post_on_rails(&mut self) -> Result<bool, LinkError> {
-        let room = self.rails.room();
         self.post_burst();
         self.post_marks();
         self.post_slices(Class::Pull)?;
@@ -161,8 +160,7 @@ impl Session {
             self.post_marks();
         }
         self.rails.pay(false)?;
-        self.rails.ring()?;
-        Ok(self.rails.room() != room)
+        self.rails.ring()
     }
 
     fn post_slices(&mut self, class: Class) -> Result<(), LinkError> {
@@ -226,14 +224,14 @@ impl Session {
                         rkey: keys.rkeys[port].into(),
                     };
                     (self.small).push(Kind::Pull.into(), pull.as_bytes(), runs.as_bytes());
-                    self.rails.expect_pull(rail, part);
+                    self.rails.track(rail).expect_pull(part);
                 } else {
                     let key = keys.lkeys[port];
                     let local = NicAddress { address, key };
                     let work = protocol::Work::Copy(copy.direction, Ends { local, remote }, runs);
                     // SAFETY: the core has checked the pieces. The job holds the local region and
                     // its registration, and stays until this part has finished or the rail is gone.
-                    unsafe { self.rails.post(rail, part, work) };
+                    unsafe { self.rails.track(rail).post_part(part, work) };
                     if copy.direction == Direction::Write && copy.notice.is_some() {
                         job.to_mark.insert(rail);
                     }
@@ -242,7 +240,11 @@ impl Session {
             Work::Atomic { offset, atomic, .. } => {
                 remote.address = remote.address.wrapping_add(*offset);
                 // SAFETY: it names no local memory.
-                unsafe { (self.rails).post(rail, part, protocol::Work::Atomic(remote, *atomic)) };
+                unsafe {
+                    self.rails
+                        .track(rail)
+                        .post_part(part, protocol::Work::Atomic(remote, *atomic))
+                };
             }
             Work::Flush => unreachable!("a flush has no slices"),
         }
@@ -277,15 +279,22 @@ impl Session {
                 .jobs
                 .get_mut(&token)
                 .expect("a job stays until its marks finish");
-            job.to_mark = job
-                .to_mark
-                .iter()
-                .filter(|&rail| !self.rails.try_mark(rail, token))
-                .collect();
+            let mut needless = 0;
+            for rail in job.to_mark.iter() {
+                let marking = self.rails.try_mark(rail, token);
+                if marking != Marking::Later {
+                    job.to_mark.remove(rail);
+                }
+                needless += u32::from(marking == Marking::Needless);
+            }
+            job.unfinished -= needless;
             if !job.to_mark.is_empty() {
                 break;
             }
             self.marking.pop_front();
+            if needless > 0 {
+                self.settle(token);
+            }
         }
     }
 

@@ -5,6 +5,7 @@ mod bursts;
 mod direct;
 mod grant;
 mod packets;
+mod rail_changes;
 mod request;
 mod resume;
 mod serve;
@@ -144,7 +145,7 @@ pub(super) struct Session {
     /// Whether keys or a lease have come since the waiting jobs were last tried.
     has_news: bool,
     ports: Arc<[RailEnd]>,
-    worker: WorkerQueue,
+    pub worker: WorkerQueue,
 
     staging: Staging<Purpose>,
     spares: Spares,
@@ -161,7 +162,7 @@ impl Session {
             greeting: SmallOutbox::new(FIRST_EPOCH),
             small: SmallOutbox::new(FIRST_EPOCH),
             bulk: BulkOutbox::new(FIRST_EPOCH),
-            rails: Rails::default(),
+            rails: Rails::new(&[], None, worker.queue()),
             inbound: Inbound::new(),
             fences: VecDeque::new(),
             jobs: FxHashMap::default(),
@@ -204,6 +205,7 @@ impl Session {
         if !self.rails.is_empty() {
             worked |= self.resume_waiting();
             worked |= self.post_on_rails()?;
+            worked |= self.rails.has_changes() && self.tend_rails()?;
         }
         self.post_requests();
         if !self.staging.is_empty() {
@@ -261,7 +263,7 @@ impl Session {
 
     /// Whether [`post`](Self::post) has to be called again although no wire or rail has news.
     pub fn awaits_other_threads(&self) -> bool {
-        !self.staging.is_empty() || !self.unready.is_empty()
+        !self.staging.is_empty() || !self.unready.is_empty() || self.rails.has_changes()
     }
 
     /// Whether the next turn may have something to do, whatever the wires say.
@@ -382,6 +384,7 @@ unsafe impl Reader for Reception<'_> {
             Kind::Ack => session.on_ack(number()?)?,
             Kind::Read => session.on_read(body, host)?,
             Kind::Pull => session.on_pull(body)?,
+            Kind::Rail => session.on_rail_step(body_as(body)?)?,
             Kind::Atomic => session.on_atomic(header, body, host)?,
             Kind::Answer => session.on_answer(body_as(body)?)?,
             Kind::Fetched => {

@@ -27,7 +27,7 @@ use crate::transport::{Failure, Fault, Piece, Token, Work};
 /// A path ends when this many sets of links in a row have finished none of its work.
 const MOST_FRUITLESS_EPOCHS: u32 = 16;
 
-const LOST_ATOMIC: Failure = Failure {
+pub(super) const LOST_ATOMIC: Failure = Failure {
     fault: Fault::Transport,
     started: true,
     detail: "a link failed or was replaced while a NIC held the atomic, which is never sent twice",
@@ -83,7 +83,7 @@ impl Session {
         self.post_burst();
         self.phase = Phase::Unlinked;
         self.greeting = SmallOutbox::new(self.epoch);
-        mem::take(&mut self.rails)
+        mem::replace(&mut self.rails, Rails::new(&[], None, &self.worker))
     }
 
     /// Forgets an epoch whose rails are gone, and has each transfer wait for the next or end.
@@ -153,9 +153,12 @@ impl Session {
     }
 
     /// `still_landing` counts the slices that have arrived and are with the local region's owner.
-    fn rewind(&mut self, token: Token, lost: Option<Vec<Piece>>, still_landing: u32) {
+    fn rewind(&mut self, token: Token, mut lost: Option<Vec<Piece>>, still_landing: u32) {
         let job = self.jobs.get_mut(&token).expect("the job was just seen");
         let was_on_rails = job.permit.take().is_some();
+        if let Some(earlier) = job.lost.take().filter(|_| job.copy().is_some()) {
+            lost.get_or_insert_default().extend(earlier);
+        }
         let is_atomic = matches!(job.transfer.work, Work::Atomic { .. });
         if is_atomic && !was_on_rails && job.unfinished > 0 {
             return;

@@ -183,7 +183,9 @@ impl Session {
             }
             self.send_fence(None);
         }
-        self.complete(token);
+        if !self.repeat_lost(token) {
+            self.complete(token);
+        }
     }
 
     pub(super) fn complete(&mut self, token: Token) {

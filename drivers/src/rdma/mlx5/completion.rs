@@ -105,6 +105,7 @@ fn decode(kind: u8, entry: &Entry) -> Completion {
     Completion {
         pair: entry.pair.get() & LOW_24,
         event,
+        receive: entry.index.get(),
     }
 }
 
@@ -170,7 +171,8 @@ mod tests {
                     ring.poll().unwrap(),
                     Completion {
                         pair: 7,
-                        event: Event::Done(Ticket(step.into()))
+                        event: Event::Done(Ticket(step.into())),
+                        receive: step.into(),
                     }
                 );
             }

@@ -20,6 +20,7 @@ use crate::rdma::device::{Device, refusal};
 use crate::rdma::error::SetupError;
 use crate::rdma::facts::PortFacts;
 use crate::rdma::objects::{CompletionHandle, PairHandle};
+use crate::rdma::queue::Sink;
 use crate::rdma::registration::{Buffer, RemoteAccess};
 
 /// The sending end of a GDA queue. Whoever can write its memory can use every registration in its
@@ -181,8 +182,12 @@ fn create_pair(
         max_recv_sge: 0,
         max_inline_data: 0,
     };
+    let sink = &Sink {
+        completions: completions.clone(),
+        receives: None,
+    };
     // SAFETY: the domain is live, and was made on this device.
-    unsafe { mlx5.create_pair_in(domain.raw.as_ptr(), port, completions, operations, sizes) }
+    unsafe { mlx5.create_pair_in(domain.raw.as_ptr(), port, sink, operations, sizes) }
 }
 
 /// Hands out a queue's memory from front to back, and never takes any back.

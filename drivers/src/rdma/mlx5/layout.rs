@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use rdma_sys::{ibv_cq, ibv_qp};
+use rdma_sys::{ibv_cq, ibv_qp, ibv_srq};
 use zerocopy::big_endian::{U16, U32, U64};
 
 /// A send queue is made of blocks, and a request of segments.
@@ -56,6 +56,7 @@ pub const SYNDROME_ABORTED: u8 = 0x22;
 
 pub const OBJECT_PAIR: u64 = 1 << 0;
 pub const OBJECT_COMPLETIONS: u64 = 1 << 1;
+pub const OBJECT_RECEIVES: u64 = 1 << 2;
 pub const OPTIONS_HAVE_FLAGS: u64 = 1 << 0;
 pub const NO_SCATTER_TO_ENTRY: u32 = 1 << 3;
 pub const OPTIONS_HAVE_ENTRY_SIZE: u64 = 1 << 2;
@@ -96,6 +97,16 @@ pub struct DataSegment {
     pub address: U64,
 }
 
+/// An entry of a shared receive queue.
+#[repr(C)]
+pub struct SharedEntry {
+    pub reserved: [u8; 2],
+    /// The index of the entry that the NIC takes after this one.
+    pub next: U16,
+    pub reserved_2: [u8; 12],
+    pub buffer: DataSegment,
+}
+
 /// A completion. The NIC writes it, last byte last.
 #[repr(C)]
 pub struct Entry {
@@ -108,7 +119,7 @@ pub struct Entry {
     pub syndrome: u8,
     /// The low 24 bits are the queue pair.
     pub pair: U32,
-    /// The index of the request's first block.
+    /// The index of the request's first block, or of the shared receive.
     pub index: U16,
     pub signature: u8,
     /// `kind << 4 | owner`; the owner bit flips with each lap of the ring.
@@ -153,6 +164,18 @@ pub struct DirectCompletions {
     pub mask: u64,
 }
 
+/// `mlx5dv_srq`.
+#[repr(C)]
+pub struct DirectReceives {
+    pub start: *mut u8,
+    pub record: *mut u32,
+    pub stride: u32,
+    pub head: u32,
+    pub tail: u32,
+    pub mask: u64,
+    pub optional: u32,
+}
+
 /// `mlx5dv_obj`.
 #[repr(C)]
 pub struct DirectObjects {
@@ -160,7 +183,9 @@ pub struct DirectObjects {
     pub pair_out: *mut DirectPair,
     pub completions: *mut ibv_cq,
     pub completions_out: *mut DirectCompletions,
-    pub others: [*mut c_void; 10],
+    pub receives: *mut ibv_srq,
+    pub receives_out: *mut DirectReceives,
+    pub others: [*mut c_void; 8],
 }
 
 /// `mlx5dv_qp_init_attr`.
@@ -286,7 +311,33 @@ mod tests {
             pair = "qp.in",
             pair_out = "qp.out",
             completions = "cq.in",
-            completions_out = "cq.out"
+            completions_out = "cq.out",
+            receives = "srq.in",
+            receives_out = "srq.out"
+        );
+        layout!(
+            checks,
+            DirectReceives,
+            "mlx5dv_srq",
+            start = "buf",
+            record = "dbrec",
+            stride = "stride",
+            head = "head",
+            tail = "tail",
+            mask = "comp_mask"
+        );
+        checks.extend(
+            [
+                (
+                    "offsetof(struct mlx5_wqe_srq_next_seg, next_wqe_index)",
+                    offset_of!(SharedEntry, next),
+                ),
+                (
+                    "sizeof(struct mlx5_wqe_srq_next_seg)",
+                    offset_of!(SharedEntry, buffer),
+                ),
+            ]
+            .map(|(theirs, ours)| (theirs.into(), ours as u64)),
         );
         layout!(
             checks,
@@ -342,6 +393,7 @@ mod tests {
             SYNDROME_NOT_READY = "MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR",
             SYNDROME_ABORTED = "MLX5_CQE_SYNDROME_REMOTE_ABORTED_ERR",
             OBJECT_PAIR = "MLX5DV_OBJ_QP",
+            OBJECT_RECEIVES = "MLX5DV_OBJ_SRQ",
             OBJECT_COMPLETIONS = "MLX5DV_OBJ_CQ",
             OPTIONS_HAVE_FLAGS = "MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS",
             NO_SCATTER_TO_ENTRY = "MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE"

@@ -7,6 +7,7 @@ pub(super) mod gda;
 pub(super) mod layout;
 mod receive;
 mod send;
+mod shared_receive;
 mod thread_domain;
 
 use std::os::fd::BorrowedFd;
@@ -19,18 +20,21 @@ use rdma_sys::{
 };
 
 use self::completion::CompletionRing;
-use self::layout::{DirectCompletions, DirectObjects, DirectPair, DirectQueuePairOptions};
+use self::layout::{
+    DirectCompletions, DirectObjects, DirectPair, DirectQueuePairOptions, DirectReceives,
+};
 use self::receive::ReceiveRing;
 use self::send::{MAX_BLOCKS, SendRing};
+use self::shared_receive::Mlx5Receives;
 use self::thread_domain::ThreadDomain;
 use super::device::{Device, refusal, status};
 use super::error::{Fault, SetupError};
 use super::facts::PortFacts;
 use super::library::{Libmlx5, libmlx5};
-use super::objects::{CompletionHandle, PairHandle};
+use super::objects::{CompletionHandle, PairHandle, ReceiveHandle};
 use super::queue::{
     Backend, Completion, CompletionQueue, Depths, Local, MAX_INLINE, QueuePair, Request, Signal,
-    Ticket,
+    Sink, Ticket,
 };
 
 /// Creates queues that we drive ourselves.
@@ -65,7 +69,7 @@ impl Mlx5 {
     fn create_pair(
         &self,
         port: &PortFacts,
-        completions: &Arc<CompletionHandle>,
+        sink: &Sink,
         depths: Depths,
     ) -> Result<PairHandle, SetupError> {
         // Naming the operations keeps the provider from sizing the ring for memory windows.
@@ -80,16 +84,17 @@ impl Mlx5 {
         }
         let thread = self.thread_domain.as_ref();
         let domain = thread.map_or(self.device.domain(), |thread| thread.domain());
+        let has_receives = u32::from(sink.receives.is_none());
         let sizes = ibv_qp_cap {
             // The provider makes room for this many of the longest request; short ones pack tighter.
             max_send_wr: u32::from(depths.send).div_ceil(MAX_BLOCKS as u32),
-            max_recv_wr: depths.receive.into(),
+            max_recv_wr: has_receives * u32::from(depths.receive),
             max_send_sge: 1,
-            max_recv_sge: 1,
+            max_recv_sge: has_receives,
             max_inline_data: MAX_INLINE as u32,
         };
         // SAFETY: `self` keeps either domain alive.
-        unsafe { self.create_pair_in(domain, port, completions, operations, sizes) }
+        unsafe { self.create_pair_in(domain, port, sink, operations, sizes) }
     }
 
     /// # Safety
@@ -98,7 +103,7 @@ impl Mlx5 {
         &self,
         domain: *mut ibv_pd,
         port: &PortFacts,
-        completions: &Arc<CompletionHandle>,
+        sink: &Sink,
         operations: Operations,
         sizes: ibv_qp_cap,
     ) -> Result<PairHandle, SetupError> {
@@ -108,8 +113,11 @@ impl Mlx5 {
         wanted.comp_mask = (Mask::IBV_QP_INIT_ATTR_PD | Mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).0;
         wanted.send_ops_flags = operations.0.into();
         wanted.pd = domain;
-        wanted.send_cq = completions.raw();
-        wanted.recv_cq = completions.raw();
+        wanted.send_cq = sink.completions.raw();
+        wanted.recv_cq = sink.completions.raw();
+        if let Some(shared) = &sink.receives {
+            wanted.srq = shared.raw();
+        }
         wanted.cap = sizes;
         let mut options = DirectQueuePairOptions {
             mask: layout::OPTIONS_HAVE_FLAGS,
@@ -121,7 +129,7 @@ impl Mlx5 {
         let raw = unsafe { create(self.device.context(), &mut wanted, &mut options) };
         let raw = self.device.created(raw, || "create a queue pair".into())?;
         // SAFETY: the pair was just created on this completion queue.
-        unsafe { PairHandle::adopt(raw, port, completions) }
+        unsafe { PairHandle::adopt(raw, port, sink) }
     }
 
     fn require(&self, as_expected: bool) -> Result<(), SetupError> {
@@ -139,6 +147,7 @@ impl Mlx5 {
 impl Backend for Mlx5 {
     type Completions = Mlx5Completions;
     type Pair = Mlx5Pair;
+    type Receives = Mlx5Receives;
 
     fn new(device: &Arc<Device>) -> Result<Self, SetupError> {
         let sharing = Self::sharing_a_register(device)?;
@@ -169,14 +178,39 @@ impl Backend for Mlx5 {
         Ok(Mlx5Completions { ring, handle })
     }
 
-    fn queue_pair(
+    fn shared_receives(
+        &self,
+        completions: &Mlx5Completions,
+        count: u16,
+    ) -> Result<(Mlx5Receives, Sink), SetupError> {
+        let handle = ReceiveHandle::new(&self.device, count)?;
+        // SAFETY: the structure holds numbers and pointers that may be null.
+        let mut direct: DirectReceives = unsafe { mem::zeroed() };
+        self.expose(layout::OBJECT_RECEIVES, |objects| {
+            objects.receives = handle.raw();
+            objects.receives_out = &mut direct;
+        })?;
+        self.require(
+            direct.stride as usize == size_of::<layout::SharedEntry>()
+                && direct.head == 0
+                && (count.into()..1 << 16).contains(&direct.tail),
+        )?;
+        let sink = Sink {
+            receives: Some(handle),
+            ..completions.sink()
+        };
+        // SAFETY: the queue is new, its list was just checked, and nothing else posts.
+        Ok((unsafe { Mlx5Receives::new(&direct, sink.clone()) }, sink))
+    }
+
+    fn queue_pair_on(
         &self,
         port: &PortFacts,
-        completions: &Mlx5Completions,
+        sink: &Sink,
         depths: Depths,
     ) -> Result<Mlx5Pair, SetupError> {
         let depths = depths.within(port);
-        let handle = self.create_pair(port, &completions.handle, depths)?;
+        let handle = self.create_pair(port, sink, depths)?;
         // SAFETY: the structure holds numbers and pointers that may be null.
         let mut direct: DirectPair = unsafe { mem::zeroed() };
         self.expose(layout::OBJECT_PAIR, |objects| {
@@ -190,7 +224,8 @@ impl Backend for Mlx5 {
         };
         self.require(
             fits(&direct.send, layout::BLOCK, depths.send)
-                && fits(&direct.receive, layout::SEGMENT, depths.receive),
+                && (sink.receives.is_some()
+                    || fits(&direct.receive, layout::SEGMENT, depths.receive)),
         )?;
         let half = self
             .thread_domain
@@ -234,6 +269,13 @@ impl CompletionQueue for Mlx5Completions {
 
     fn acknowledge(&mut self) {
         self.ring.count_events(self.handle.take_events());
+    }
+
+    fn sink(&self) -> Sink {
+        Sink {
+            completions: self.handle.clone(),
+            receives: None,
+        }
     }
 }
 

@@ -22,7 +22,7 @@ impl ReceiveRing {
     pub unsafe fn new(direct: &DirectPair) -> Self {
         Self {
             start: direct.receive.start.cast(),
-            mask: (direct.receive.count - 1) as u16,
+            mask: direct.receive.count.wrapping_sub(1) as u16,
             head: 0,
             record: direct.record.wrapping_add(RECORD_RECEIVE),
         }
@@ -32,20 +32,11 @@ impl ReceiveRing {
     /// The ring must not be full.
     #[inline(always)]
     pub unsafe fn post(&mut self, buffer: Local) {
-        let buffer = if buffer.len == 0 {
-            Local {
-                address: 0,
-                len: 0,
-                key: END_OF_LIST,
-            }
-        } else {
-            buffer
-        };
         // SAFETY: the slot is in the ring, and the NIC has finished with it.
         unsafe {
             self.start
                 .add((self.head & self.mask).into())
-                .write(data_segment(buffer))
+                .write(scatter_segment(buffer))
         };
         self.head = self.head.wrapping_add(1);
     }
@@ -57,4 +48,15 @@ impl ReceiveRing {
         // SAFETY: the record outlives the ring.
         unsafe { self.record.write_volatile(u32::from(self.head).to_be()) };
     }
+}
+
+/// A receive's one segment, which ends its list if there is no buffer.
+#[inline(always)]
+pub fn scatter_segment(buffer: Local) -> DataSegment {
+    let none = Local {
+        address: 0,
+        len: 0,
+        key: END_OF_LIST,
+    };
+    data_segment(if buffer.len == 0 { none } else { buffer })
 }

@@ -22,7 +22,7 @@ use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 use corelane_config::{Transport, format_duration};
-use corelane_drivers::protocol::{NewPath, PathCounters, PathEnd, PathId};
+use corelane_drivers::protocol::{NewPath, PathCounters, PathEnd, PathId, RailFailure};
 use serde::de::IgnoredAny;
 
 use super::clock::SWEEP_GAP;
@@ -49,7 +49,7 @@ const GRACE_SHARE: u32 = 8;
 const REPAIR_GAP: Duration = Duration::from_millis(50);
 /// Better links are searched for after the first of these pauses, which doubles up to the second.
 const SEARCH_GAPS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(10)];
-/// How often a port that got no rail in the first round is tried again.
+/// How often a port that got no rail in the first round, or has just come up, is tried.
 const SECOND_CHANCES: u32 = 6;
 
 type Outcome = Result<(), Failure>;
@@ -270,6 +270,7 @@ impl Connection {
                 let (round, cause): (u32, String) = message.expect()?;
                 self.on_broken_links(round, format!("at the other engine, {cause}"), context)?;
             }
+            (Kind::PortUp, _) if self.leads => self.on_port_up(context)?,
             (Kind::Relink, _) if !self.leads => self.on_relink(message.expect()?, context)?,
             _ => return Err(Failure::lasting(format!("it sent {kind:?} out of turn"))),
         }
@@ -460,6 +461,9 @@ impl Connection {
                     path
                 }
             };
+            let commands = context.commands.clone();
+            let path =
+                path.on_rail_failure(move |it| commands.post(Command::RailFailed(round, it)));
             (context.install)(self.paths[index].0, path);
         }
         (self.installed, self.is_on_tcp) = (number, transport == Transport::Tcp);
@@ -494,11 +498,9 @@ impl Connection {
         match mem::replace(&mut self.state, State::Established) {
             State::SettingUp { early, .. } => {
                 tracing::info!("connected to {name} over {transport}");
-                self.second_chances = if built.lacks_a_rail {
-                    SECOND_CHANCES
-                } else {
-                    0
-                };
+                if built.lacks_a_rail {
+                    self.second_chances = SECOND_CHANCES;
+                }
                 let own = self.paths.iter().take(context.resources.cores.len());
                 let remote = Remote {
                     connection,
@@ -535,6 +537,51 @@ impl Connection {
             PathEnd::Interrupted(error) => self.on_broken_links(round, error.to_string(), context),
             PathEnd::Closed | PathEnd::Broke(_) => Err(Failure::passing(why)),
         }
+    }
+
+    /// A path carries on without a rail of `round`. The links are replaced once better ones can be had.
+    pub fn on_rail_failure(
+        &mut self,
+        round: u32,
+        failure: RailFailure,
+        context: &mut Context,
+    ) -> Outcome {
+        if round != self.installed || failure.ports_left >= self.rank.ports {
+            return Ok(());
+        }
+        self.rank.ports = failure.ports_left;
+        let [local, remote] = &failure.names;
+        let is_left = |rail: &String| {
+            rail.split_once(" -> ")
+                .is_some_and(|(from, to)| from != local && to != remote)
+        };
+        if let Some((report, _)) = context.statistics.lock().open.get_mut(&self.id) {
+            report.rails.retain(is_left);
+            let rails: String = report
+                .rails
+                .iter()
+                .map(|rail| format!(", {rail}"))
+                .collect();
+            let (name, cause, transport) = (&report.address, failure.cause, report.transport);
+            tracing::warn!(
+                "a link to {name} failed ({cause}); carrying on over {transport}{rails}"
+            );
+        }
+        self.search_soon(context)
+    }
+
+    /// A port has come up at either end.
+    pub fn on_port_up(&mut self, context: &mut Context) -> Outcome {
+        if !self.leads {
+            return self.send(Kind::PortUp, Message::new(&()));
+        }
+        self.second_chances = SECOND_CHANCES;
+        self.search_soon(context)
+    }
+
+    fn search_soon(&mut self, context: &mut Context) -> Outcome {
+        (self.search_gap, self.next_search) = (SEARCH_GAPS[0], context.clock.now + SEARCH_GAPS[0]);
+        self.lead(context)
     }
 
     /// The links of `round` have failed, or could not be made.

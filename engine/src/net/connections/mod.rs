@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use corelane::abi::fork::CloseOnFork;
 use corelane_config::format_duration;
-use corelane_drivers::protocol::{NewPath, PathEnd};
+use corelane_drivers::protocol::{NewPath, PathEnd, RailFailure};
 use mio::net::TcpStream;
 use mio::{Events, Poll, Token, Waker};
 
@@ -66,6 +66,10 @@ pub(super) enum Command {
     Built(Round, Result<Option<Built>, Failure>),
     /// From a path that has stopped using the links of that round.
     Unlinked(Round, PathEnd),
+    /// From a path that carries on without one rail of that round.
+    RailFailed(Round, RailFailure),
+    /// From the watcher of a NIC.
+    PortUp,
 }
 
 /// Where any thread posts commands. After the network thread has ended they are dropped.
@@ -214,6 +218,8 @@ impl ConnectionManager {
     ) -> io::Result<(Self, CommandSender)> {
         let (poll, (sender, commands)) = (Poll::new()?, mpsc::channel());
         let sender = CommandSender(sender, Arc::new(Waker::new(poll.registry(), COMMANDS)?));
+        let commands_of_nics = sender.clone();
+        (resources.nics).on_port_up(move || commands_of_nics.post(Command::PortUp));
         let context = Context {
             poll,
             clock: Clock::new(),
@@ -311,6 +317,16 @@ impl ConnectionManager {
             }
             Command::Built(round, built) if self.is_running(round) => self.conclude(round, built),
             Command::Swap(..) | Command::Built(..) => {}
+            Command::RailFailed(Round { connection, number }, failure) => {
+                self.drive(connection, |it, context| {
+                    it.on_rail_failure(number, failure, context)
+                });
+            }
+            Command::PortUp => {
+                for id in self.connections.keys().copied().collect::<Vec<_>>() {
+                    self.drive(id, Connection::on_port_up);
+                }
+            }
             Command::Unlinked(Round { connection, number }, why) => {
                 self.drive(connection, |it, context| {
                     it.on_unlinked(number, why, context)

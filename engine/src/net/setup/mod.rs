@@ -42,7 +42,7 @@ const SELECTION_LIFE: Duration = Duration::from_secs(1);
 pub(super) struct Resources {
     pub config: Config,
     pub cores: Vec<Location>,
-    nics: Nics,
+    pub nics: Nics,
     selection: Mutex<Option<(Instant, Selection)>>,
 }
 
@@ -62,9 +62,11 @@ impl Resources {
         let mut cached = (self.selection.lock()).unwrap_or_else(PoisonError::into_inner);
         cached.take_if(|(made, _)| *made + age < now);
         let (_, selection) = cached.get_or_insert_with(|| {
+            let ports = rdma::ports();
+            (ports.iter().flatten()).for_each(|port| self.nics.watch(port));
             (
                 Instant::now(),
-                select(&self.config, &rdma::ports(), Cuda::PerClient),
+                select(&self.config, &ports, Cuda::PerClient),
             )
         });
         selection.clone()
@@ -82,7 +84,8 @@ pub(super) struct Round {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Rank {
     priority: u8,
-    ports: usize,
+    /// At both ends together.
+    pub ports: usize,
 }
 
 /// What a round starts from.

@@ -5,12 +5,14 @@ mod pages;
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use memmap2::MmapRaw;
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::abi::{self, command::*};
+use crate::attributes::State;
 use crate::context::Context;
 use crate::dma::Span;
 use crate::events::CompletionEvents;
@@ -133,7 +135,16 @@ fn split<T: FromBytes>(bytes: &[u8]) -> Result<(T, &[u8]), Errno> {
 /// Carries out the command that the program wrote to the device file `fd`.
 pub fn write(fd: RawFd, nic: &'static Nic, bytes: &[u8]) -> Result<(), Errno> {
     let command = Command::parse(bytes)?;
-    dispatch(fd, nic, &command).map_err(|refusal| refusal.report(nic))
+    let frees =
+        [DEALLOC_PD, DEREG_MR, DESTROY_CQ, DESTROY_SRQ, DESTROY_QP].contains(&command.number);
+    let is_lost = |model: &mut Model| Ok(model.contexts.get(&fd).is_some_and(Context::is_lost));
+    if !frees && locked(is_lost).unwrap_or(false) {
+        return Err(Errno::IO);
+    }
+    dispatch(fd, nic, &command).map_err(|refusal| refusal.report(nic))?;
+    let total = |model: &mut Model| Ok(model.contexts.values().map(Context::locked_bytes).sum());
+    (nic.panel.locked_bytes).store(locked(total).unwrap_or(0), Relaxed);
+    Ok(())
 }
 
 fn dispatch(fd: RawFd, nic: &'static Nic, command: &Command) -> Outcome {
@@ -178,7 +189,18 @@ fn dispatch(fd: RawFd, nic: &'static Nic, command: &Command) -> Outcome {
             command.reply(locked(|model| model.create_qp(fd, &qp, &driver))?)
         }
         QUERY_QP => command.reply(locked(|model| model.query_qp(fd, handle()?))?),
-        MODIFY_QP => locked(|model| model.modify_qp(fd, &command.argument()?)),
+        MODIFY_QP => {
+            let (change, held): (abi::ModifyQp, _) = (command.argument()?, &nic.panel.held_lookups);
+            let join = |count: u64| (count != 0).then_some(count + 1);
+            if change.attributes.state == State::ReadyToReceive as u8
+                && held.fetch_update(Relaxed, Relaxed, join).is_ok()
+            {
+                while held.load(Relaxed) != 0 {
+                    std::thread::sleep(std::time::Duration::from_millis(1));
+                }
+            }
+            locked(|model| model.modify_qp(fd, &change))
+        }
         DESTROY_QP => command.reply(locked(|model| model.destroy_qp(fd, handle()?))?),
         number => {
             nic.note(format_args!("verbs command {number} is not modelled"));
