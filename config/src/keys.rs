@@ -73,6 +73,8 @@ pub(crate) const KEYS: &[Key] = keys! {
         "How long \"adaptive\" spins before it sleeps.";
     engine.drain = parse_duration,
         "How long work in flight may take to finish after SIGTERM.";
+    engine.restart_timeout = parse_duration,
+        "How long clients and their peers wait for a stopped daemon's successor; 0 for not at all.";
     engine.slice = |text| size_in(text, 4 << 10..=16 << 20),
         "The most bytes of one transfer moved before another client is served, 4KiB to 16MiB.";
 

@@ -44,6 +44,8 @@ pub struct Engine {
     pub spin: Duration,
     /// How long work in flight may take to finish after SIGTERM.
     pub drain: Duration,
+    /// How long clients and their peers wait for a stopped daemon's successor.
+    pub restart_timeout: Duration,
     /// The most bytes of one transfer that a core moves before it serves another client.
     pub slice: usize,
 }
@@ -57,6 +59,7 @@ impl Default for Engine {
             idle: Idle::default(),
             spin: Duration::from_micros(200),
             drain: Duration::from_secs(5),
+            restart_timeout: Duration::from_secs(20),
             slice: 64 << 10,
         }
     }

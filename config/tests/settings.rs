@@ -15,6 +15,7 @@ group = 27
 idle = "spin"
 spin = "1.5ms"
 drain = 0
+restart_timeout = "1min"
 slice = "1 MiB"
 
 [[core]]
@@ -102,7 +103,7 @@ fn every_key_is_read_and_shown() {
     assert_eq!(config.network.advertise, Some(Host::Name("node7".into())));
     let expected = json!({
         "engine": {"socket": "/run/a \"b\".sock", "group": "27", "idle": "spin", "spin": "1500us",
-                   "drain": "0s", "slice": "1MiB", "join_users": true},
+                   "drain": "0s", "restart_timeout": "1min", "slice": "1MiB", "join_users": true},
         "core": [{"gpu": "GPU-5f1c9a02"}, {"cpu": 5}, {}],
         "network": {"listen": "[::]:7471-7480", "advertise": "node7",
                     "key_file": "/etc/corelane/key", "encrypt": false, "handshake_timeout": "2min",

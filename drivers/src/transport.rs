@@ -18,7 +18,7 @@ use crate::protocol::Span;
 pub struct RouteId(pub u32);
 
 /// The random id that a key holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct RegionId(pub u128);
 
 /// Names a transfer among those that one core has started and not yet seen complete.
@@ -45,7 +45,7 @@ pub struct Packet<'a> {
 
 /// A packet for the transfer's route, sent if and only if the transfer succeeds, and delivered
 /// after all of its data has landed.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone, serde::Serialize, serde::Deserialize)]
 pub struct Notice {
     /// As in [`Packet`].
     pub kind: u8,

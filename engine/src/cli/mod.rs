@@ -6,6 +6,7 @@ mod info;
 mod logging;
 mod manual;
 pub(crate) mod output;
+mod replace;
 mod run;
 mod selftest;
 mod settings;
@@ -49,7 +50,13 @@ fn epilogue() -> String {
 #[command(name = "corelane", bin_name = "corelane", version, after_help = epilogue())]
 enum Command {
     /// Runs this host's engine until SIGTERM or SIGINT
-    Run(ConfigFile),
+    Run {
+        #[command(flatten)]
+        file: ConfigFile,
+        /// Takes over from the running engine, which is stopped only if the settings work
+        #[arg(long)]
+        replace: bool,
+    },
     /// Shows the GPUs, cores, NICs and transports as the engine would choose them
     Info {
         #[command(flatten)]
@@ -180,7 +187,7 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
 impl Command {
     fn execute(self) -> Outcome {
         match self {
-            Self::Run(file) => run::run(&file.load()?),
+            Self::Run { file, replace } => run::run(&file.load()?, replace),
             Self::Info { file, format } => info::show(&file.load()?, format.json),
             Self::Config(ConfigCommand::Check { file, format }) => {
                 settings::check(&file, format.json)

@@ -9,9 +9,12 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use super::{Outcome, output, signals, systemd};
 use crate::{Config, Engine};
 
-pub(super) fn run(config: &Config) -> Outcome {
+pub(super) fn run(config: &Config, replaces: bool) -> Outcome {
     let stop_requests = signals::stop_requests()?;
     raise_limits();
+    if replaces {
+        super::replace::make_way(config)?;
+    }
     let engine = Engine::daemon(config)?;
     output::print(&ready_line(&engine))?;
     systemd::notify("READY=1");

@@ -37,6 +37,7 @@ impl Control {
         }
         let most = self.config.limits.clients as usize;
         if self.is_stopping {
+            self.clients[&id].tell(Reply::Stopping);
             return Err("the engine is stopping".into());
         } else if self.names.len() >= most {
             return Err(format!(

@@ -26,6 +26,8 @@ pub(super) struct Hosts {
     /// Each one's `addresses` start with the one to show, and grow by those that were dialled.
     pub connections: HashMap<ConnectionId, Remote>,
     by_address: HashMap<String, ConnectionId>,
+    /// The connections that a dial from here has led to.
+    dialled: HashSet<ConnectionId>,
     /// The addresses that this engine has published, the latest first.
     own: VecDeque<String>,
     on_this_host: HashMap<String, Instant>,
@@ -51,6 +53,17 @@ impl Hosts {
     pub fn is_own(&self, host: &str) -> bool {
         let is_typed = |published| net::endpoints(published).any(|it| it == host);
         self.own.iter().any(|it| it == host) || self.published().is_some_and(is_typed)
+    }
+
+    pub fn find(&self, address: &str) -> Option<ConnectionId> {
+        self.by_address.get(address).copied()
+    }
+
+    /// Where the engine behind `connection` can be dialled, and whether that has ever worked.
+    pub fn ways_to(&self, connection: ConnectionId) -> (Vec<String>, bool) {
+        let known = self.connections.get(&connection).map(|it| &it.addresses);
+        let ways = known.into_iter().flatten().filter(|it| it.contains(':'));
+        (ways.cloned().collect(), self.dialled.contains(&connection))
     }
 
     /// Notes that `address` leads to `connection`. The oldest spelling that was dialled makes room.
@@ -129,6 +142,8 @@ impl Control {
                 connection,
             } => {
                 self.hosts.remember(address.clone(), connection);
+                self.hosts.dialled.insert(connection);
+                self.suspensions.look_soon();
                 self.dial_again(&address);
             }
             Event::SameHost { address, .. } => {
@@ -140,6 +155,7 @@ impl Control {
                 reason,
                 retry,
             } => {
+                self.note_setback(&host, &reason, retry);
                 for (lane, address) in self.hosts.take_waiting(&host) {
                     let reason = format!("cannot reach {host}: {reason}");
                     self.report_absence(lane, address, reason, retry);
@@ -187,6 +203,8 @@ impl Control {
         paths: Vec<(usize, PathId)>,
     ) {
         self.hosts.connections.remove(&connection);
+        self.hosts.dialled.remove(&connection);
+        self.suspensions.lose_connection(connection);
         self.hosts
             .by_address
             .retain(|_, other| *other != connection);

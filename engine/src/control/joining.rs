@@ -122,6 +122,9 @@ impl Control {
     pub(super) fn dial(&mut self, lane: LaneKey, address: Address) {
         match &address.host {
             _ if self.card(lane).is_none() => {}
+            _ if self.is_suspending => {
+                self.report_absence(lane, address, "the engine is restarting".into(), true);
+            }
             Some(host) if !self.hosts.is_own(host) => self.dial_remote(lane, address),
             _ => self.dial_on_host(lane, address),
         }
@@ -154,6 +157,9 @@ impl Control {
         let (Some(card), Some(other_card)) = (self.card(lane), self.card(other)) else {
             return Ok(());
         };
+        if self.suspensions.joins(card.id, other_card.id) {
+            return Err("the engine has just restarted".into());
+        }
         let clients = [lane, other].map(|key| &self.clients[&key.client]);
         let is_trusted = clients[0].user.is_same(clients[1].user);
         if !is_trusted && !self.config.engine.join_users {

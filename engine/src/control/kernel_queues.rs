@@ -152,7 +152,7 @@ impl Control {
         let id = QueueId(self.new_token());
         let (kind, answer) = match gda {
             Some(wish) => {
-                let (Far::Local { to, .. } | Far::Remote { to, .. }) = far;
+                let to = far.to();
                 let connection = self.connection_of(lane, route)?;
                 (
                     self.offer_gda(connection, (id, to), wish, &memory, regions, targets)?,

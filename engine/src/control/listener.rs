@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, chown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use corelane::abi::folder;
@@ -18,13 +18,24 @@ pub(super) struct Listener {
     spare: Spare,
 }
 
+pub(crate) fn attach_socket(settings: &corelane_config::Engine) -> PathBuf {
+    let default = || folder::runtime_folder().join(folder::SOCKET_NAME);
+    settings.socket.clone().unwrap_or_else(default)
+}
+
+pub(crate) fn check_group(settings: &corelane_config::Engine) -> Result<(), Error> {
+    settings
+        .group
+        .as_deref()
+        .map(group_id)
+        .transpose()
+        .map(drop)
+}
+
 impl Listener {
     pub fn bind(settings: &corelane_config::Engine) -> Result<Self, Error> {
         let group = settings.group.as_deref().map(group_id).transpose()?;
-        let path = settings
-            .socket
-            .clone()
-            .unwrap_or_else(|| folder::runtime_folder().join(folder::SOCKET_NAME));
+        let path = attach_socket(settings);
         check_path(&path)
             .map_err(|cause| Error::bad_config(format!("{cause}; set engine.socket")))?;
         let failed =
@@ -52,7 +63,7 @@ impl Listener {
                 Err(io::ErrorKind::ConnectionRefused) => fs::remove_file(&path).map_err(failed)?,
                 _ => {
                     return Err(Error::failure(format!(
-                        "an engine is already running at {}; stop it, or give this one another \
+                        "an engine is already running at {}; stop it, add --replace, or give this one another \
                          CORELANE_SOCKET",
                         path.display()
                     )));

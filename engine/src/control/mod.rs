@@ -7,6 +7,7 @@ mod descriptors;
 mod folder;
 mod gda_rails;
 mod gda_receivers;
+mod handover;
 mod hosts;
 mod inquiry;
 mod joining;
@@ -23,16 +24,18 @@ mod socket_file;
 mod start;
 mod stat;
 mod stat_socket;
+mod stopping;
+mod suspended;
 mod upkeep;
 mod users;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use corelane::abi::address::LaneName;
-use corelane::abi::control::Reply;
+
 use corelane::abi::inline::InlineCore;
 use corelane::abi::poller::Poller;
 use corelane::abi::socket::Socket;
@@ -42,17 +45,20 @@ use crossbeam_queue::SegQueue;
 
 use crate::net::{EngineId, Event, Net};
 use crate::placement::Placement;
-use crate::plane::{AbortOnPanic, ClientId, Command, Report, Runner, Shared};
+use crate::plane::{AbortOnPanic, ClientId, Report, Runner, Shared};
 use clients::Client;
 use gda_receivers::{GdaOffers, GdaReceivers};
+use handover::ParkedLanes;
 use hosts::Hosts;
 use inquiry::{Asker, Inquiries};
 use kernel_queues::KernelQueues;
 use listener::Listener;
+pub(crate) use listener::{attach_socket, check_group};
 use regions::Releasing;
 use routes::Routes;
 use siblings::Siblings;
 use stat_socket::StatSocket;
+use suspended::Suspensions;
 use upkeep::Upkeep;
 
 /// The poller's tokens for the listening sockets and a timer. Connections get the later ones.
@@ -63,8 +69,6 @@ const STAT: u64 = 3;
 const FIRST_TOKEN: u64 = 4;
 /// How often the thread looks at what wakes nobody: regions being let go of, and a drain.
 const TICK: Duration = Duration::from_millis(1);
-/// How long the last packets get to reach other engines once the lanes are closed.
-const FAREWELL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -121,6 +125,8 @@ pub(crate) struct Control {
     loads: Vec<usize>,
     releasing: Vec<Releasing>,
     routes: Routes,
+    suspensions: Suspensions,
+    parked_lanes: ParkedLanes,
     hosts: Hosts,
     kernel_queues: KernelQueues,
     gda_receivers: GdaReceivers,
@@ -136,6 +142,8 @@ pub(crate) struct Control {
     /// Where the engine serves metrics.
     pub metrics: Option<String>,
     is_stopping: bool,
+    /// Whether it has begun to park its routes, and so opens and resumes no more.
+    is_suspending: bool,
     shared: Arc<Shared>,
     // Dropped in this order: the cores' queues go before the connections that they belong to.
     runners: Vec<Runner>,
@@ -165,47 +173,24 @@ impl Control {
         while !self.is_stopping {
             self.serve(None);
         }
-        self.listener = None;
-        self.drain(1, self.config.engine.drain);
-        for client in self.clients.keys().copied().collect::<Vec<_>>() {
-            self.close_lanes(client, "was cut off, as its engine has stopped");
-        }
-        self.drain(2, FAREWELL);
-        self.net.stop_repairs();
-        // Clients hear of the end only when nothing here can touch their memory.
-        let clients = std::mem::take(&mut self.clients);
-        drop(self);
-        for client in clients.values() {
-            let reason = "the engine has stopped";
-            client.tell(Reply::Refused {
-                reason: reason.into(),
-            });
-        }
-    }
-
-    /// Goes on serving until the cores have no work left, for at most `patience`.
-    fn drain(&mut self, number: u32, patience: Duration) {
-        let began = Instant::now();
-        self.shared
-            .cores
-            .iter()
-            .for_each(|core| core.command(Command::Drain(number)));
-        while !self.shared.cores.iter().all(|core| core.is_quiet(number))
-            && began.elapsed() < patience
-        {
-            self.serve(Some(TICK));
-        }
+        self.stop();
     }
 
     /// Waits for news, and acts on it.
     fn serve(&mut self, timeout: Option<Duration>) {
         let mut ready = Vec::new();
-        let due = [timeout, self.next_release_check(), self.inquiry_time_left()];
+        let due = [
+            timeout,
+            self.next_release_check(),
+            self.inquiry_time_left(),
+            self.suspensions.next_look(),
+        ];
         self.poller
             .wait(due.into_iter().flatten().min(), |token| ready.push(token));
         while let Some(news) = self.postbox.news.pop() {
             match news {
                 News::Core(Report::RouteClosed(route)) => self.forget_route(route),
+                News::Core(Report::Parked { route, patience }) => self.note_parked(route, patience),
                 News::Core(Report::Violation { lane, what }) => self.expel(lane.client, what),
                 News::Core(Report::Unused(service)) => drop(service),
                 News::Net(event) => self.hear_network(event),
@@ -227,6 +212,7 @@ impl Control {
                 }
             }
         }
+        self.tend_suspended();
         self.runners[0].lend_a_hand();
         self.finish_releases();
         self.finish_inquiries();

@@ -13,6 +13,7 @@ use super::hosts::MOST_SPELLINGS;
 use super::joining::nobody;
 use super::lanes::too_full;
 use super::routes::{Life, Partner, Route};
+use super::suspended::Resumption;
 use super::users::{User, kept_apart};
 use crate::net::{self, ConnectionId};
 use crate::plane::{Far, LaneKey};
@@ -22,22 +23,22 @@ const MOST_ROUTES: usize = 1 << 20;
 
 /// One end of a route: its number at its engine, and the id and the user of its lane.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct End {
-    route: RouteId,
-    id: u64,
+pub(super) struct End {
+    pub route: RouteId,
+    pub id: u64,
     user: User,
-    joins_users: bool,
+    pub joins_users: bool,
 }
 
 impl End {
-    fn may_reach(self, other: Self) -> bool {
+    pub fn may_reach(self, other: Self) -> bool {
         self.user.is_same(other.user) || self.joins_users && other.joins_users
     }
 }
 
 /// `end` is the sender's end of a route, and `to` the receiver's.
 #[derive(Serialize, Deserialize)]
-enum RouteMessage {
+pub(super) enum RouteMessage {
     Open {
         from: LaneName,
         end: End,
@@ -52,6 +53,7 @@ enum RouteMessage {
         to: RouteId,
     },
     Gda(GdaLetter),
+    Resumption(Resumption),
     /// There is no such lane, or else it is kept apart from the sender's user.
     Absent {
         to: RouteId,
@@ -69,7 +71,7 @@ fn leads_to(route: &Route, end: RouteId) -> bool {
 }
 
 impl Control {
-    fn end(&self, lane: LaneKey, route: RouteId) -> End {
+    pub(super) fn end(&self, lane: LaneKey, route: RouteId) -> End {
         let client = &self.clients[&lane.client];
         End {
             route,
@@ -101,6 +103,12 @@ impl Control {
                 }
             }
             Some((id, _)) => self.introduce(id, vec![address]),
+            None if self
+                .suspensions
+                .is_resuming(lane, connection, &address.lane) =>
+            {
+                self.report_absence(lane, address, "its engine has just restarted".into(), true);
+            }
             None if is_full => {
                 let reason = format!("this engine has {MOST_ROUTES} routes already");
                 self.report_absence(lane, address, reason, true);
@@ -148,7 +156,11 @@ impl Control {
             } => {
                 let lane = self
                     .find_lane(&lane)
-                    .filter(|_| from.check().is_ok() && self.routes.all.len() < MOST_ROUTES);
+                    .filter(|_| from.check().is_ok() && self.routes.all.len() < MOST_ROUTES)
+                    .filter(|&lane| {
+                        let ours = self.end(lane, theirs.route).id;
+                        !self.is_suspending && !self.suspensions.joins(ours, theirs.id)
+                    });
                 let Some(lane) =
                     lane.filter(|&lane| self.end(lane, theirs.route).may_reach(theirs))
                 else {
@@ -232,6 +244,7 @@ impl Control {
                     self.close_route(to, String::new());
                 }
             }
+            RouteMessage::Resumption(message) => self.take_resumption(connection, message),
             RouteMessage::Gda(message) => self.take_gda_letter(connection, message),
             RouteMessage::Close { to } => {
                 if self.route_on(connection, to).is_some() {

@@ -72,7 +72,7 @@ impl Control {
                 }
             }
             (Life::Attached(_), Request::OpenLane { lane, id: lane_id }) => {
-                if let Err(refusal) = self.open_lane(LaneKey { client: id, lane }, lane_id) {
+                if let Err(refusal) = self.open_lane(LaneKey { client: id, lane }, lane_id, fds) {
                     self.clients[&id].tell(Reply::Lane {
                         lane,
                         refusal: Some(refusal),

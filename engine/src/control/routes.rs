@@ -9,6 +9,7 @@ use corelane::abi::control::Introduction;
 use corelane_drivers::transport::RouteId;
 
 use super::Control;
+use super::remote::End;
 use crate::net::ConnectionId;
 use crate::plane::{Command, Far, LaneKey, route_id};
 
@@ -24,9 +25,26 @@ pub(super) struct Route {
     pub core: usize,
     pub partner: Partner,
     pub life: Life,
+    /// This end, as the other knows it.
+    pub end: End,
+    /// Whether its core has been told to park it, and whether the other engine has parked its end.
+    pub is_suspending: bool,
+    pub is_parked_there: bool,
 }
 
 impl Route {
+    pub fn new(lane: LaneKey, end: End, core: usize, partner: Partner, life: Life) -> Self {
+        Self {
+            lane,
+            core,
+            partner,
+            life,
+            end,
+            is_suspending: false,
+            is_parked_there: false,
+        }
+    }
+
     pub fn is_on(&self, connection: ConnectionId) -> bool {
         matches!(self.partner, Partner::Remote(on, _) if on == connection)
     }
@@ -45,10 +63,16 @@ pub(super) enum Life {
 pub(super) struct Routes {
     pub all: HashMap<RouteId, Route>,
     by_pair: HashMap<(LaneKey, Partner), RouteId>,
-    numbers_used: u32,
+    pub numbers_used: u32,
 }
 
 impl Routes {
+    pub fn insert(&mut self, route: Route) {
+        let id = route.end.route;
+        self.by_pair.insert((route.lane, route.partner.clone()), id);
+        self.all.insert(id, route);
+    }
+
     /// The latest route between two lanes.
     pub fn between(&mut self, lane: LaneKey, partner: &Partner) -> Option<(RouteId, &mut Route)> {
         let id = *self.by_pair.get(&(lane, partner.clone()))?;
@@ -64,27 +88,20 @@ impl Control {
         partner: Partner,
         dialled: Vec<Address>,
     ) -> RouteId {
-        let (core, routes) = (
-            self.clients[&lane.client].lanes[&lane.lane].core,
+        let (its, routes) = (
+            &self.clients[&lane.client].lanes[&lane.lane],
             &mut self.routes,
         );
         let id = loop {
             routes.numbers_used = routes.numbers_used.wrapping_add(1);
-            let id = route_id(core, routes.numbers_used);
-            if id.0 != 0 && !routes.all.contains_key(&id) {
+            let id = route_id(its.home, routes.numbers_used);
+            if id.0 != 0 && !routes.all.contains_key(&id) && !self.suspensions.all.contains_key(&id)
+            {
                 break id;
             }
         };
-        routes.by_pair.insert((lane, partner.clone()), id);
-        routes.all.insert(
-            id,
-            Route {
-                lane,
-                core,
-                partner,
-                life: Life::Opening(dialled),
-            },
-        );
+        let (core, end) = (its.core, self.end(lane, id));
+        (self.routes).insert(Route::new(lane, end, core, partner, Life::Opening(dialled)));
         self.shared.directory.edit().owners.insert(id, lane.client);
         self.shared.cores[core].expect(id);
         id
@@ -131,15 +148,20 @@ impl Control {
     }
 
     pub(super) fn forget_route(&mut self, id: RouteId) {
-        let Some(Route { lane, partner, .. }) = self.routes.all.remove(&id) else {
-            return;
-        };
-        self.close_kernel_queues_on(lane, id);
-        let pair = (lane, partner);
+        if self.take_route(id).is_some() || self.suspensions.all.remove(&id).is_some() {
+            self.shared.directory.edit().owners.remove(&id);
+        }
+    }
+
+    /// Takes a route out of those that are in use.
+    pub(super) fn take_route(&mut self, id: RouteId) -> Option<Route> {
+        let route = self.routes.all.remove(&id)?;
+        self.close_kernel_queues_on(route.lane, id);
+        let pair = (route.lane, route.partner.clone());
         if self.routes.by_pair.get(&pair) == Some(&id) {
             self.routes.by_pair.remove(&pair);
         }
-        self.shared.directory.edit().owners.remove(&id);
+        Some(route)
     }
 
     /// Closes a closing lane's routes that are still opening. Its core closes the others.

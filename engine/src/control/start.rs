@@ -13,6 +13,7 @@ use corelane_drivers::select::{Cuda, select};
 use crossbeam_queue::SegQueue;
 
 use super::folder::Folder;
+use super::handover::Handover;
 use super::hosts::Hosts;
 use super::listener::Listener;
 use super::siblings::Siblings;
@@ -100,14 +101,25 @@ impl Control {
             runtime_folder: folder.as_ref().map(|folder| folder.path().into()),
             cores: places.iter().map(PlacedCore::location).collect(),
         };
-        let (cores, reports) = (shared.cores.clone(), Arc::clone(&postbox));
-        let net = Net::start(
-            config,
-            identity,
-            move |core, path| cores[core].command(Command::Install(path)),
-            move |event| reports.post(News::Net(event)),
-        )?;
-        Ok(Self {
+        let start_net = |config: &Config| {
+            let (cores, reports) = (shared.cores.clone(), Arc::clone(&postbox));
+            Net::start(
+                config,
+                identity.clone(),
+                move |core, path| cores[core].command(Command::Install(path)),
+                move |event| reports.post(News::Net(event)),
+            )
+        };
+        let handover = listener.as_ref().and_then(|it| Handover::read(it.path()));
+        let as_before = handover.as_ref().and_then(|it| on_port(config, it.port?));
+        let net = match as_before.and_then(|config| start_net(&config).ok()) {
+            Some(net) => net,
+            None => start_net(config)?,
+        };
+        let is_removed = listener
+            .iter()
+            .all(|it| Handover::remove(it.path()).is_ok());
+        let mut control = Self {
             id,
             kind,
             stat_socket: StatSocket::new(id, &poller),
@@ -134,12 +146,28 @@ impl Control {
             isolation,
             upkeep,
             is_stopping: false,
+            is_suspending: false,
+            suspensions: Default::default(),
+            parked_lanes: Default::default(),
             shared,
             runners,
             net,
             _chores: chores,
-        })
+        };
+        if let Some(handover) = handover.filter(|_| is_removed) {
+            control.take_over(handover);
+        }
+        Ok(control)
     }
+}
+
+/// `config` with `port` as the one to listen on, if it leaves that choice. Addresses then stay valid.
+fn on_port(config: &Config, port: u16) -> Option<Config> {
+    let mut config = config.clone();
+    let ports = &mut config.network.listen.as_mut()?.ports;
+    let is_allowed = *ports.end() == 0 || ports.contains(&port);
+    *ports = port..=port;
+    is_allowed.then_some(config)
 }
 
 fn start_cores(

@@ -92,11 +92,19 @@ impl Control {
             "pid": std::process::id(),
             "kind": kind,
             "metrics": self.metrics,
+            "ports": self.ports(),
+            "suspended_routes": self.suspensions.all.len(),
             "cores": cores.collect::<Vec<_>>(),
             "hidden_clients": self.names.len().saturating_sub(clients.len()),
             "clients": clients,
             "network": self.net.snapshot(),
         })
+    }
+
+    /// The TCP ports that this engine holds.
+    fn ports(&self) -> Vec<u16> {
+        let metrics = (self.metrics.as_ref()).and_then(|it| it.rsplit_once(':')?.1.parse().ok());
+        self.net.port().into_iter().chain(metrics).collect()
     }
 
     fn peers(&self) -> HashMap<LaneKey, Vec<Peer>> {

@@ -69,6 +69,9 @@ pub(super) struct Failure {
     /// Whether the connection ends only because the two engines have another.
     #[serde(default)]
     pub is_duplicate: bool,
+    /// Whether it ends only because one of them is stopping.
+    #[serde(default)]
+    pub is_stop: bool,
     /// The socket's own error, if it was one.
     #[serde(skip)]
     pub io: Option<io::ErrorKind>,
@@ -80,6 +83,7 @@ impl Failure {
             reason: one_line(&reason.to_string()),
             retry: true,
             is_duplicate: false,
+            is_stop: false,
             io: None,
         }
     }

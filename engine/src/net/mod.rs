@@ -65,6 +65,7 @@ pub struct Identity {
 /// The running network side of an engine. Dropping it closes every connection.
 pub struct Net {
     advertised: Option<String>,
+    port: Option<u16>,
     commands: CommandSender,
     statistics: Arc<Statistics>,
     thread: Option<JoinHandle<()>>,
@@ -101,9 +102,11 @@ impl Net {
             ConnectionManager::new(credentials, resources, install, report)?;
         let (following, stop) = mpsc::channel();
         let spawn = |name: &str| thread::Builder::new().name(name.into());
+        let mut port = None;
         if let Some(listen) = &network.listen {
             let (socket, bound) = listener::listen_for_engines(listen, keyed)?;
             manager.listen(socket)?;
+            port = Some(bound.port());
             let publisher = Publisher::new(network, listen, bound, &host_id);
             statistics.lock().published = Some(publisher.address());
             if publisher.can_change() {
@@ -113,6 +116,7 @@ impl Net {
         }
         Ok(Self {
             advertised: statistics.snapshot().listening,
+            port,
             thread: Some(spawn("corelane-net").spawn(|| manager.run())?),
             commands,
             statistics,
@@ -123,6 +127,11 @@ impl Net {
     /// The likeliest `host:port` at which other engines reach this one, as of its start.
     pub fn advertised(&self) -> Option<&str> {
         self.advertised.as_deref()
+    }
+
+    /// The port that it listens on.
+    pub fn port(&self) -> Option<u16> {
+        self.port
     }
 
     /// What follows the `@` in the addresses of this engine's clients, if it listens. A change is

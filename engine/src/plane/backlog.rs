@@ -10,7 +10,7 @@ use corelane::abi::ring::{Label, UNIT, units_for};
 /// An emptied backlog keeps no more memory than this.
 const KEPT: usize = 1 << 20;
 
-#[derive(Default)]
+#[derive(Default, serde::Serialize, serde::Deserialize)]
 pub(super) struct Backlog {
     labels: VecDeque<(Label, usize)>,
     payloads: Vec<u8>,
@@ -34,6 +34,15 @@ impl Backlog {
         self.labels.push_back((label, payload.len()));
         self.units += units_for(payload.len());
         payload.append_to(&mut self.payloads);
+    }
+
+    pub fn labels(&self) -> impl Iterator<Item = Label> {
+        self.labels.iter().map(|&(label, _)| label)
+    }
+
+    pub fn last_mut(&mut self) -> Option<(&mut Label, &[u8])> {
+        let (label, len) = self.labels.back_mut()?;
+        Some((label, &self.payloads[self.payloads.len() - *len..]))
     }
 
     /// Offers each record to `take` until it refuses one, and says whether it took any.

@@ -2,7 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use corelane::abi::duplex::{Inlet, Outlet};
 use corelane_drivers::kernel::Failure;
@@ -10,7 +11,8 @@ use corelane_drivers::protocol::{NewPath, PathId};
 use corelane_drivers::transport::{Fault, RegionId, RouteId};
 
 use super::lane::Lane;
-use super::{ClientId, Core, LaneKey, QueueId, Service, Traffic};
+use super::saving::{SavedCore, SavedHold, SavedLane};
+use super::{ClientId, Core, Drain, LaneKey, QueueId, Service, Traffic};
 
 pub(crate) struct NewLane {
     pub key: LaneKey,
@@ -19,13 +21,48 @@ pub(crate) struct NewLane {
     /// The lane's share of the core's copying, in slices a round.
     pub weight: u32,
     pub traffic: Arc<Traffic>,
+    /// What an earlier engine knew of it.
+    pub saved: Option<Box<SavedLane>>,
 }
 
 /// The other end of a route.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Far {
-    Local { to: RouteId, client: ClientId },
-    Remote { to: RouteId, path: PathId },
+    Local {
+        to: RouteId,
+        client: ClientId,
+    },
+    Remote {
+        to: RouteId,
+        path: PathId,
+    },
+    /// The route `id` is suspended, and what is for its other end waits in its hold.
+    Held {
+        to: RouteId,
+        id: RouteId,
+    },
+}
+
+impl Far {
+    /// The route's id at the other end.
+    #[inline(always)]
+    pub fn to(self) -> RouteId {
+        let (Self::Local { to, .. } | Self::Remote { to, .. } | Self::Held { to, .. }) = self;
+        to
+    }
+
+    #[inline(always)]
+    pub fn path(self) -> Option<PathId> {
+        match self {
+            Self::Remote { path, .. } => Some(path),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_held(self) -> bool {
+        matches!(self, Self::Held { .. })
+    }
 }
 
 pub(crate) enum Command {
@@ -60,12 +97,30 @@ pub(crate) enum Command {
         fault: Fault,
     },
     /// Asks the core to say when it has no work left; see [`Handle::is_quiet`](super::Handle::is_quiet).
-    Drain(u32),
+    Drain(Drain),
+    /// Starts to park a route. Its other end waits for this engine's successor for `patience`.
+    Suspend {
+        route: RouteId,
+        patience: Duration,
+    },
+    /// Lets a parked route carry on.
+    Release {
+        route: RouteId,
+        far: Far,
+    },
+    /// Takes the parked routes out of the core, with their lanes.
+    Save(mpsc::Sender<SavedCore>),
+    RestoreHold(SavedHold),
     Stop,
 }
 
 pub(crate) enum Report {
     RouteClosed(RouteId),
+    /// Nothing of the route is on its way. A stopping engine at either end may stay away for `patience`.
+    Parked {
+        route: RouteId,
+        patience: Duration,
+    },
     /// To be dropped by the control thread, as destroying a queue pair is slow.
     Unused(Service),
     /// The lane did what no correct library does, and has been closed.
@@ -93,9 +148,13 @@ impl Core {
                 submissions,
                 weight,
                 traffic,
+                saved,
             }) => {
-                let lane = Lane::new(key, completions, weight, traffic, &switch.shared.budget);
+                let lane = Lane::new(key, completions, weight, traffic, &switch.shared);
                 let index = switch.add_lane(lane);
+                if let Some(saved) = saved {
+                    switch.restore_lane(network, index, *saved);
+                }
                 if self.submissions.insert(index, submissions).is_err() {
                     self.expel(index, "could not be watched, for want of kernel memory");
                 }
@@ -129,9 +188,19 @@ impl Core {
                 switch.stop_jobs_on(ids[0], fault);
             }
             Command::Drain(drain) => {
-                self.draining = drain;
+                self.draining = Some(drain);
                 switch.begin_drain();
             }
+            Command::Suspend { route, patience } => {
+                // What its lane has been told is accepted goes now, in case no engine follows.
+                if let Some(index) = switch.routes.get(&route).map(|it| it.lane) {
+                    self.take_last_submissions(index);
+                    self.switch.suspend(route, patience);
+                }
+            }
+            Command::Release { route, far } => switch.release(network, route, far),
+            Command::Save(answer) => drop(answer.send(self.save())),
+            Command::RestoreHold(hold) => switch.restore_hold(hold),
             Command::Stop => self.is_stopped = true,
         }
     }

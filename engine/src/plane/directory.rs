@@ -10,7 +10,7 @@ use corelane_drivers::transport::{Fault, Region, RegionId, Rights, RouteId};
 use rustc_hash::FxHashMap;
 
 /// One attachment of one client. Ids are not used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Default)]
 pub(crate) struct ClientId(pub u64);
 
 type Entry = (Arc<Region>, Rights);

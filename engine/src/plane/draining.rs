@@ -6,9 +6,33 @@
 use corelane_drivers::transport::{RouteId, Token};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Far;
 use super::signals::Signal;
 use super::switch::Switch;
+use super::{Core, Far};
+
+/// The work that a stopping engine waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Drain {
+    /// What is in flight now. The rest is left to the next engine.
+    Current = 1,
+    All,
+    /// All that the closing of the lanes has left.
+    Last,
+}
+
+impl Core {
+    #[cold]
+    pub(super) fn check_drain(&mut self, drain: Drain, has_worked: bool) {
+        let Draining { asked, owed } = &self.switch.draining;
+        let is_over = match drain {
+            Drain::Current => asked.is_empty() && owed.is_empty(),
+            _ => !has_worked && self.switch.is_quiet() && self.network.drain(),
+        };
+        if is_over {
+            self.handle.report_quiet(drain);
+        }
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Draining {
@@ -48,6 +72,7 @@ impl Switch {
             .map(|(&id, route)| (id, route.far))
             .collect();
         for (id, far) in routes {
+            self.owe_drain(id);
             if let Far::Remote { .. } = far {
                 self.draining.asked.insert(id);
                 self.signal(far, Signal::Drain, 0);
@@ -55,8 +80,11 @@ impl Switch {
         }
     }
 
+    /// A held route owes nothing: its other end is about to hear that it is suspended.
     pub fn owe_drain(&mut self, id: RouteId) {
-        self.draining.owed.insert(id, None);
+        if !self.route(id).far.is_held() {
+            self.draining.owed.insert(id, None);
+        }
     }
 
     /// Answers the drains whose work has ended. Call it once the lanes' submissions have been taken.
@@ -91,8 +119,11 @@ impl Switch {
     }
 
     /// Whether no work is in flight here, or towards here.
-    pub fn is_quiet(&self) -> bool {
+    fn is_quiet(&self) -> bool {
         let mut offers = self.routes.values().flat_map(|route| route.offers.values());
-        self.draining.asked.is_empty() && self.has_sent_all() && !offers.any(|it| it.is_moving())
+        self.draining.asked.is_empty()
+            && self.has_sent_all()
+            && !offers.any(|it| it.is_moving())
+            && !self.holds.all.values().any(|it| it.has_messages())
     }
 }

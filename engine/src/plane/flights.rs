@@ -57,7 +57,7 @@ impl Switch {
 
     #[inline(always)]
     pub fn check_room(&mut self, index: usize, word: u64) -> Result<(), Violation> {
-        if self.lane(index).in_flight >= self.shared.in_flight {
+        if self.lane(index).in_flight >= self.lane(index).most_in_flight {
             return Err("has more work in flight than limits.in_flight allows");
         }
         if self.lane(index).flight(word).is_some() {
@@ -133,10 +133,7 @@ impl Switch {
             word,
             token,
             route,
-            path: match far {
-                Some(Far::Remote { path, .. }) => Some(path),
-                _ => None,
-            },
+            path: far.and_then(Far::path),
             began,
             ending,
             transfers: 0,
@@ -145,7 +142,20 @@ impl Switch {
             failure: None,
             is_cancelled: false,
             has_notified: false,
+            is_repeatable: false,
+            is_recalled: false,
+            was_recalled: false,
         })
+    }
+
+    /// Enters an operation that an earlier engine had taken.
+    pub fn readmit(&mut self, index: usize, saved: Flight) {
+        let flight = self.open_flight(index, saved.word, saved.route, None, (saved.ending, 0));
+        *flight = Flight {
+            token: flight.token,
+            ..saved
+        };
+        self.lane(index).parts_in_flight += saved.parts as usize;
     }
 
     /// Starts a transfer that its flight already awaits.
@@ -170,17 +180,25 @@ impl Switch {
         let lane = self.lane(index);
         let flight = lane.flight(word).as_mut().expect("a transfer has a flight");
         flight.transfers += 1;
-        let (Far::Local { to, .. } | Far::Remote { to, .. }) = far;
+        flight.is_repeatable |= matches!(work, Work::Copy(_)) && !far.is_held();
         let transfer = Transfer {
             token: flight.token_of(flight.transfers - 1),
             flow: Flow(index as u32),
             weight: lane.weight,
-            to,
+            to: far.to(),
             work,
         };
+        self.dispatch(network, far, transfer);
+    }
+
+    #[inline(always)]
+    pub fn dispatch(&mut self, network: &mut Network, far: Far, transfer: Transfer) {
         match far {
-            Far::Local { client, .. } => self.start_local(index, client, transfer),
+            Far::Local { client, .. } => {
+                self.start_local(transfer.flow.0 as usize, client, transfer)
+            }
             Far::Remote { path, .. } => network.start(path, transfer),
+            Far::Held { id, .. } => self.hold_transfer(id, transfer),
         }
     }
 
@@ -192,6 +210,12 @@ impl Switch {
         // A transfer that ends well all the same must not start to wait for a paused receiver.
         flight.is_cancelled = true;
         let flight = *flight;
+        self.stop_transfers(network, index, flight);
+        self.fail_held(flight.route, Fault::Cancelled, |it| flight.owns(it.token));
+        self.forgo_receipt(flight.route, word);
+    }
+
+    pub fn stop_transfers(&mut self, network: &mut Network, index: usize, flight: Flight) {
         match flight.path {
             Some(path) => {
                 (0..flight.transfers).for_each(|part| network.cancel(path, flight.token_of(part)))
@@ -200,12 +224,20 @@ impl Switch {
                 flight.owns(job.transfer.token)
             }),
         }
-        self.forgo_receipt(flight.route, word);
     }
 
     #[inline(always)]
-    pub fn end_transfer(&mut self, transfer: Transfer, mut outcome: Result<u64, Failure>) {
+    pub fn end_transfer(&mut self, mut transfer: Transfer, mut outcome: Result<u64, Failure>) {
         let index = ((transfer.token.0 % (1 << SERIAL_SHIFT)) >> LANE_SHIFT) as usize;
+        if let Some(flight) = self.lane(index).flight(transfer.token.0)
+            && flight.was_recalled
+        {
+            let flight = *flight;
+            match self.hold_recalled(flight, transfer, &mut outcome) {
+                Some(ended) => transfer = ended,
+                None => return,
+            }
+        }
         let lane = self.lane(index);
         let flight = lane
             .flight(transfer.token.0)

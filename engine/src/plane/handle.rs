@@ -14,10 +14,10 @@ use crossbeam_queue::SegQueue;
 
 use super::inbox::{Inbox, Slot};
 use super::latency::Latencies;
-use super::{Budget, ClientId, Command, Directory, Report};
+use super::{Budget, ClientId, Command, Directory, Drain, Report};
 
 /// Names a lane within an engine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Default)]
 pub(crate) struct LaneKey {
     pub client: ClientId,
     pub lane: u32,
@@ -111,12 +111,12 @@ impl Handle {
         self.commands.pop()
     }
 
-    pub(super) fn report_quiet(&self, drain: u32) {
-        self.quiet_at.store(drain, Release);
+    pub(super) fn report_quiet(&self, drain: Drain) {
+        self.quiet_at.store(drain as u32, Release);
     }
 
     /// Whether the core has been without work since it was given [`Command::Drain`] with `drain`.
-    pub fn is_quiet(&self, drain: u32) -> bool {
-        self.quiet_at.load(Acquire) == drain
+    pub fn is_quiet(&self, drain: Drain) -> bool {
+        self.quiet_at.load(Acquire) == drain as u32
     }
 }

@@ -68,11 +68,7 @@ const _: () = assert!(CommandRing::MOST_STEPS <= MAX_DEPTH);
 impl Core {
     pub(super) fn open_kernel_queue(&mut self, id: QueueId, mut service: Service) {
         if let Service::Commands(commands) = &mut service {
-            let lane = Lane::for_commands(
-                commands.to.lane,
-                commands.weight,
-                &self.switch.shared.budget,
-            );
+            let lane = Lane::for_commands(commands.to.lane, commands.weight, &self.switch.shared);
             commands.index = self.switch.place_lane(lane);
         }
         self.kernel_queues.push((id, service));

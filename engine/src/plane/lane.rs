@@ -21,18 +21,21 @@ use super::backlog::Backlog;
 use super::copying::Job;
 use super::offers::Tickets;
 use super::window::Share;
-use super::{Budget, LaneKey, Traffic};
+use super::{LaneKey, Shared, Traffic};
 
 /// An operation that the core has taken and not completed.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub(super) struct Flight {
     /// The client's name for it, and the core's.
     pub word: u64,
+    #[serde(skip, default = "no_token")]
     pub token: Token,
     pub route: RouteId,
     /// The path that carries it, if it is not local.
+    #[serde(skip)]
     pub path: Option<PathId>,
     /// When the core took it, if it is one of those that are timed.
+    #[serde(skip)]
     pub began: Option<Instant>,
     pub ending: Ending,
     /// How many transfers it has started, and how many parts have come besides its last.
@@ -41,13 +44,23 @@ pub(super) struct Flight {
     /// How many things it still waits for: its last part, its transfers, and a receipt.
     pub awaited: u32,
     /// The first failure among those that have ended.
+    #[serde(with = "super::saving::failure")]
     pub failure: Option<Failure>,
     pub is_cancelled: bool,
     pub has_notified: bool,
+    /// Whether it has started copies, which a suspension may stop and repeat.
+    pub is_repeatable: bool,
+    /// Whether the present suspension has done that, and whether any has.
+    pub is_recalled: bool,
+    pub was_recalled: bool,
+}
+
+fn no_token() -> Token {
+    Token(0)
 }
 
 /// What follows the end of an operation's transfer.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(super) enum Ending {
     Plain,
     /// It is a flush, whose receipt is asked for at its start.
@@ -66,9 +79,9 @@ pub(super) struct Lane {
     completions: Option<Outlet>,
     /// A turn's records after its first, which goes at once.
     burst: Burst,
-    backlog: Backlog,
+    pub backlog: Backlog,
     /// Routes opened since the backlog was last empty, and those open then.
-    senders: usize,
+    pub senders: usize,
     /// Whether the lane is in the switch's list of those to publish.
     pub is_touched: bool,
     pub routes: Vec<RouteId>,
@@ -78,8 +91,10 @@ pub(super) struct Lane {
     pub share: Share,
     pub tickets: Tickets,
     /// At the place that the client's token names.
-    flights: Vec<Option<Flight>>,
+    pub flights: Vec<Option<Flight>>,
     pub in_flight: usize,
+    /// The highest `limits.in_flight` that its client has been told.
+    pub most_in_flight: usize,
     /// What has come ahead of the next read or write.
     pub pieces: Vec<Piece>,
     pub notice: Option<Notice>,
@@ -102,17 +117,17 @@ impl Lane {
         completions: Outlet,
         weight: u32,
         traffic: Arc<Traffic>,
-        budget: &Arc<Budget>,
+        shared: &Shared,
     ) -> Self {
         Self {
             completions: Some(completions),
             outcomes: None,
             traffic,
-            ..Self::for_commands(key, weight, budget)
+            ..Self::for_commands(key, weight, shared)
         }
     }
 
-    pub fn for_commands(key: LaneKey, weight: u32, budget: &Arc<Budget>) -> Self {
+    pub fn for_commands(key: LaneKey, weight: u32, shared: &Shared) -> Self {
         Self {
             key,
             weight,
@@ -125,10 +140,11 @@ impl Lane {
             is_touched: false,
             routes: Vec::new(),
             granted: 0,
-            share: Share::new(budget),
+            share: Share::new(&shared.budget),
             tickets: Tickets::default(),
             flights: Vec::new(),
             in_flight: 0,
+            most_in_flight: shared.in_flight,
             pieces: Vec::new(),
             notice: None,
             unfinished: None,
@@ -147,6 +163,11 @@ impl Lane {
     pub fn close(&mut self) {
         self.publish(&mut Vec::new());
         (self.completions, self.backlog) = (None, Backlog::default());
+    }
+
+    /// How far the completion ring has been written, unless the lane is closed.
+    pub fn written_to(&self) -> Option<u64> {
+        self.completions.as_ref().map(|it| it.ring().position())
     }
 
     pub fn add_route(&mut self, route: RouteId) {

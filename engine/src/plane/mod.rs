@@ -12,6 +12,7 @@ mod directory;
 mod draining;
 mod flights;
 mod handle;
+mod holds;
 mod inbox;
 mod kernel_queues;
 mod lane;
@@ -21,6 +22,7 @@ mod pool;
 mod receipts;
 mod routes;
 mod runner;
+mod saving;
 mod signals;
 mod submissions;
 mod switch;
@@ -35,11 +37,13 @@ use corelane_drivers::protocol::{Chores, Network, Rest};
 
 pub(crate) use commands::{Command, Far, NewLane, Report};
 pub(crate) use directory::{ClientId, Directory};
+pub(crate) use draining::Drain;
 pub(crate) use handle::{Handle, LaneKey, Shared, Traffic};
 pub(crate) use inbox::Inbox;
 pub(crate) use kernel_queues::{Destination, QueueId, Service};
-pub(crate) use routes::{MAX_CORES, route_id};
+pub(crate) use routes::{MAX_CORES, core_of, route_id};
 pub(crate) use runner::{AbortOnPanic, Runner};
+pub(crate) use saving::{SavedHold, SavedLane};
 
 use switch::Switch;
 pub(crate) use window::Budget;
@@ -57,8 +61,8 @@ pub(crate) struct Core {
     network: Network,
     kernel_queues: Vec<(QueueId, Service)>,
     handle: Arc<Handle>,
-    /// The drain that the control thread waits for, or 0.
-    draining: u32,
+    /// The drain that the control thread waits for.
+    draining: Option<Drain>,
     is_stopped: bool,
     turns: u32,
 }
@@ -80,7 +84,7 @@ impl Core {
             network,
             kernel_queues: Vec::new(),
             handle,
-            draining: 0,
+            draining: None,
             is_stopped: false,
             turns: 0,
         })
@@ -98,13 +102,16 @@ impl Core {
         if self.switch.draining.owes_answers() {
             self.switch.answer_drains();
         }
+        if self.switch.holds.is_settling() {
+            self.switch.settle_holds(&mut self.network);
+        }
         worked |= !self.kernel_queues.is_empty() && self.serve_kernel_queues();
         worked |= self.network.flush(&mut self.switch);
         worked |= self.network.poll(&mut self.switch);
         worked |= self.switch.publish(&mut self.network);
         worked |= self.switch.copy_a_slice();
-        if self.draining != 0 && !worked && self.switch.is_quiet() && self.network.drain() {
-            self.handle.report_quiet(self.draining);
+        if let Some(drain) = self.draining {
+            self.check_drain(drain, worked);
         }
         worked | has_commands
     }
@@ -123,7 +130,7 @@ impl Core {
         }
         match rest {
             Rest::Busy => Some(Duration::ZERO),
-            _ if self.draining != 0 || self.switch.awaits_other_threads() => Some(NAP),
+            _ if self.draining.is_some() || self.switch.awaits_other_threads() => Some(NAP),
             // A GPU cannot wake a core.
             _ if !self.kernel_queues.is_empty() => Some(NAP),
             Rest::For(timeout) => Some(timeout),

@@ -20,13 +20,15 @@ use super::switch::Switch;
 /// By the sender's token.
 pub(super) type Offers = FxHashMap<u64, Offered>;
 
+#[derive(serde::Serialize, serde::Deserialize)]
 pub(super) struct Offered {
     /// As it came, but for the ticket.
+    #[serde(with = "super::saving::payload")]
     offer: Offer,
     state: State,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 enum State {
     Standing,
     /// The receiver has asked for fragments.
@@ -44,7 +46,7 @@ impl Offered {
 }
 
 /// Hands out the tickets for one lane's [`OfferWords`].
-#[derive(Default)]
+#[derive(Default, serde::Serialize, serde::Deserialize)]
 pub(super) struct Tickets {
     /// The next ticket of each word that has been used and is free.
     free: Vec<u64>,

@@ -14,12 +14,12 @@ use super::signals::Signal;
 use super::switch::Switch;
 
 /// One route's receipts, in both directions.
-#[derive(Default)]
+#[derive(Default, serde::Serialize, serde::Deserialize)]
 pub(super) struct Receipts {
     /// The number of the last one asked for.
     asked: u64,
     /// The operations that wait, each with its receipt's number, in order.
-    awaited: VecDeque<(u64, u64)>,
+    pub awaited: VecDeque<(u64, u64)>,
     /// Whether a packet has come since the other end last asked.
     pub has_news: bool,
     /// The requests that wait in the lane's backlog.

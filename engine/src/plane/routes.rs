@@ -25,6 +25,11 @@ pub(crate) fn route_id(core: usize, number: u32) -> RouteId {
     RouteId((core as u32) << NUMBER_BITS | number & ((1 << NUMBER_BITS) - 1))
 }
 
+/// The core that has a route, among `count`. Its id may be from an engine that had more.
+pub(crate) fn core_of(id: RouteId, count: usize) -> usize {
+    (id.0 >> NUMBER_BITS) as usize % count
+}
+
 /// This engine's end of a route.
 pub(super) struct Route {
     pub lane: usize,
@@ -117,6 +122,7 @@ impl Switch {
     ) {
         match far {
             Far::Local { to, .. } => self.arrive(to, kind, word, payload),
+            Far::Held { id, .. } => self.hold_packet(id, kind, word, payload),
             // If the path has ended, the control thread is about to close the route.
             Far::Remote { to, path } => drop(network.send(
                 path,
@@ -138,8 +144,10 @@ impl Switch {
             route: id.0,
             word,
         };
-        let core = (id.0 >> NUMBER_BITS) as usize;
-        if core != self.index {
+        if (id.0 >> NUMBER_BITS) as usize != self.index
+            && let core = core_of(id, self.shared.cores.len())
+            && core != self.index
+        {
             return self.pass_on(core, label, payload);
         }
         let Some(route) = self.routes.get_mut(&id) else {
@@ -171,6 +179,9 @@ impl Switch {
 
     #[cold]
     fn keep_for_expected(&mut self, label: Label, payload: View<'_>) {
+        if self.holds.all.contains_key(&RouteId(label.route)) {
+            return self.take_for_closed_hold(label, payload);
+        }
         self.admit_new_routes();
         if let Some(early) = self.expected.get_mut(&RouteId(label.route))
             && early.bytes() <= 2 * WINDOW as usize * corelane::abi::ring::UNIT
@@ -182,6 +193,12 @@ impl Switch {
     /// Closes this end, telling its lane why.
     #[cold]
     pub fn close_route(&mut self, id: RouteId, cause: View<'_>) {
+        self.remove_route(id, cause);
+        self.holds.all.remove(&id);
+        (self.shared.report)(Report::RouteClosed(id));
+    }
+
+    fn remove_route(&mut self, id: RouteId, cause: View<'_>) {
         self.expected.remove(&id);
         self.draining.forget(id);
         if let Some(Route {
@@ -209,25 +226,27 @@ impl Switch {
                 },
                 cause,
             );
-            match far {
+            self.fail_held(id, Fault::PeerLost, |_| true);
+            match self.way_before_hold(id).unwrap_or(far) {
                 Far::Local { to, .. } => {
                     self.stop_jobs(lane, Fault::PeerLost, |job| job.transfer.to == to)
                 }
                 Far::Remote { to, path } => self.deferred.push_back(Deferred::CloseRoute(path, to)),
+                Far::Held { .. } => {}
             }
             self.fail_receipts(lane, receipts);
         }
-        (self.shared.report)(Report::RouteClosed(id));
     }
 
     /// Closes both ends, the other behind all that was sent to it.
     pub fn hang_up(&mut self, network: &mut Network, id: RouteId, cause: &str) {
         self.run_deferred(network);
         if let Some(far) = self.routes.get(&id).map(|route| route.far) {
-            self.close_route(
-                id,
-                b"cannot be reached, as this client's engine is stopping".into(),
-            );
+            let why = b"cannot be reached, as this client's engine is stopping";
+            match far.is_held() {
+                true => self.remove_route(id, why.into()),
+                false => self.close_route(id, why.into()),
+            }
             self.forward(network, far, record::CLOSE, 0, cause.into());
         }
     }

@@ -36,6 +36,16 @@ pub(super) enum Signal {
     Drained = 9,
     /// Withdraws the offer with this token. The sender's own packet may wait for the window.
     Withdraw = 10,
+    /// Asks the other end to hold its work back. The word is how many milliseconds it is to wait.
+    Suspend = 11,
+    /// The last packet before the route is parked.
+    Suspended = 12,
+}
+
+impl Signal {
+    pub fn of(payload: View<'_>) -> Option<Self> {
+        Self::try_read_from_bytes(&payload.load::<[u8; 1]>()?).ok()
+    }
 }
 
 /// What the switch wants of the network while the network is calling it.
@@ -55,6 +65,9 @@ impl Switch {
                 self.arrive(to, record::SIGNAL, word, signal.as_bytes().into())
             }
             Far::Remote { .. } => self.deferred.push_back(Deferred::Signal(far, signal, word)),
+            Far::Held { id, .. } => {
+                self.hold_packet(id, record::SIGNAL, word, signal.as_bytes().into())
+            }
         }
     }
 
@@ -73,19 +86,21 @@ impl Switch {
 
     /// Takes a signal for an open route.
     pub fn take_signal(&mut self, id: RouteId, word: u64, payload: View<'_>) {
-        let code = payload.load::<[u8; 1]>().unwrap_or_default();
-        match Signal::try_read_from_bytes(&code) {
-            Ok(Signal::AskReceipt) => self.owe_receipt(id, word),
-            Ok(Signal::Receipt) => self.take_receipt(id, word),
-            Ok(Signal::Taken) => self.tell_lane(id, record::OFFER_TAKEN, word),
-            Ok(Signal::Withdrawn) => self.tell_lane(id, record::OFFER_WITHDRAWN, word),
-            Ok(Signal::AskWindow) => self.owe_window(id, word),
-            Ok(Signal::GrantWindow) => self.take_window(id, word),
-            Ok(Signal::ReturnWindow) => self.take_window_back(id, word),
-            Ok(Signal::Withdraw) => self.take_withdrawal(id, word),
-            Ok(Signal::Drain) => self.owe_drain(id),
-            Ok(Signal::Drained) => self.draining.note_answer(id),
-            Err(_) => {}
+        let Some(signal) = Signal::of(payload) else {
+            return;
+        };
+        match signal {
+            Signal::AskReceipt => self.owe_receipt(id, word),
+            Signal::Receipt => self.take_receipt(id, word),
+            Signal::Taken => self.tell_lane(id, record::OFFER_TAKEN, word),
+            Signal::Withdrawn => self.tell_lane(id, record::OFFER_WITHDRAWN, word),
+            Signal::AskWindow => self.owe_window(id, word),
+            Signal::GrantWindow => self.take_window(id, word),
+            Signal::ReturnWindow => self.take_window_back(id, word),
+            Signal::Withdraw => self.take_withdrawal(id, word),
+            Signal::Drain => self.owe_drain(id),
+            Signal::Drained => self.draining.note_answer(id),
+            Signal::Suspend | Signal::Suspended => self.take_suspension(id, signal, word),
         }
     }
 }

@@ -21,6 +21,7 @@ use super::backlog::Backlog;
 use super::copying::Copiers;
 use super::directory::Cache;
 use super::draining::Draining;
+use super::holds::Holds;
 use super::lane::Lane;
 use super::pool::Pool;
 use super::routes::Route;
@@ -45,6 +46,7 @@ pub(super) struct Switch {
     /// Requests for receipts that have got through a backlog in this turn.
     receipts_due: Vec<Label>,
     pub draining: Draining,
+    pub holds: Holds,
     /// The lanes with copies to do, in the order of their turns.
     pub copying: VecDeque<usize>,
     pub spare_pieces: Pool<Piece>,
@@ -70,6 +72,7 @@ impl Switch {
             deferred: VecDeque::new(),
             receipts_due: Vec::new(),
             draining: Draining::default(),
+            holds: Holds::default(),
             copying: Default::default(),
             spare_pieces: Pool::default(),
             spare_bytes: Pool::default(),
@@ -212,7 +215,10 @@ impl Switch {
 
     /// Whether the core waits for something that will not wake it.
     pub fn awaits_other_threads(&self) -> bool {
-        !self.copying.is_empty() || !self.touched_cores.is_empty() || self.draining.owes_answers()
+        !self.copying.is_empty()
+            || !self.touched_cores.is_empty()
+            || self.draining.owes_answers()
+            || self.holds.is_settling()
     }
 
     /// Whether the lanes have nothing in flight, and nothing waits for room.

@@ -47,7 +47,7 @@ impl Share {
 
     /// Takes up to `wanted` more, and says how much that was.
     fn grow(&mut self, wanted: u64) -> u64 {
-        let take = |free: u64| (free > 0).then(|| free.saturating_sub(wanted));
+        let take = |free: u64| (free.cast_signed() > 0).then(|| free.saturating_sub(wanted));
         let taken = self
             .budget
             .0
@@ -56,6 +56,12 @@ impl Share {
             .min(wanted);
         self.units += taken;
         taken
+    }
+
+    /// Takes back what an earlier engine had promised, even if that overdraws the budget.
+    pub fn reclaim(&mut self, units: u64) {
+        self.budget.0.fetch_sub(units, Relaxed);
+        self.units += units;
     }
 
     #[inline]
@@ -89,7 +95,40 @@ pub(super) struct Window {
     wanted: u64,
 }
 
+pub(super) type SavedWindow = [u64; 6];
+
 impl Window {
+    pub fn save(&self) -> SavedWindow {
+        [
+            self.sent,
+            self.consumed,
+            self.growth,
+            self.share.units,
+            self.granted,
+            self.wanted,
+        ]
+    }
+
+    pub fn restore(saved: SavedWindow, budget: &Arc<Budget>) -> Self {
+        let [sent, consumed, growth, units, granted, wanted] = saved;
+        let mut share = Share::new(budget);
+        share.reclaim(units);
+        Self {
+            sent,
+            consumed,
+            threshold: 0,
+            growth,
+            share,
+            granted,
+            wanted,
+        }
+    }
+
+    /// Has the next packet call [`Switch::press_window`].
+    pub fn reconsider(&mut self) {
+        self.threshold = 0;
+    }
+
     pub fn new(budget: &Arc<Budget>) -> Self {
         Self {
             sent: 0,
@@ -132,7 +171,7 @@ impl Switch {
             window.threshold = WINDOW;
             return used <= WINDOW;
         }
-        let may_ask = window.share.units == window.growth && size < WIDEST_WINDOW;
+        let may_ask = window.share.units == window.growth && size < WIDEST_WINDOW && !far.is_held();
         window.threshold = if may_ask { size * 3 / 4 } else { size };
         if may_ask
             && used > window.threshold

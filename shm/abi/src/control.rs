@@ -6,6 +6,8 @@
 #![forbid(unsafe_code)]
 #![allow(missing_docs)]
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::address::{Address, LaneName};
@@ -25,6 +27,7 @@ pub enum Request {
     },
     /// Comes with the descriptors of the client's stage, and of its table of regions.
     Attach(Attach),
+    /// Comes with the descriptors of [`Reply::Parked`], to carry on with that lane.
     OpenLane {
         lane: u32,
         id: u64,
@@ -109,6 +112,18 @@ pub enum Reply {
         lane: u32,
         refusal: Option<String>,
     },
+    /// From a stopping engine: the next one can carry on with this lane. Comes with the core's end of
+    /// its rings.
+    Parked {
+        lane: u32,
+        terms: Parking,
+    },
+    /// In place of [`Reply::Lane`]: the parked lane carries on.
+    Resumed {
+        lane: u32,
+    },
+    /// In place of [`Reply::Attached`]: the next engine is to be asked.
+    Stopping,
     /// Comes with the rings, the wake-up socket, the control socket and the loans of a direct link.
     Joined {
         lane: u32,
@@ -145,6 +160,17 @@ pub enum Reply {
     },
     /// Comes with a file of JSON.
     Stat,
+}
+
+/// How a stopping engine has left a lane.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Parking {
+    /// Its `engine.restart_timeout`.
+    pub patience: Duration,
+    /// How far it has read the submission ring.
+    pub read_to: u64,
+    /// Whether it has read messages that only the next engine can deliver.
+    pub holds_messages: bool,
 }
 
 /// Who a client is.

@@ -45,7 +45,16 @@ pub fn create() -> io::Result<[[OwnedFd; 2]; 2]> {
 }
 
 /// Opens one end of a pair.
-pub fn open([segment, socket]: [OwnedFd; 2], side: Side) -> io::Result<(Outlet, Inlet)> {
+pub fn open(fds: [OwnedFd; 2], side: Side) -> io::Result<(Outlet, Inlet)> {
+    open_at(fds, side, [0, 0])
+}
+
+/// Opens an end whose earlier holder had read and written up to these positions.
+pub fn open_at(
+    [segment, socket]: [OwnedFd; 2],
+    side: Side,
+    [read, written]: [u64; 2],
+) -> io::Result<(Outlet, Inlet)> {
     let end = Arc::new(End {
         segment: Segment::map(segment.as_fd(), size_of::<Layout>())?,
         socket: Socket::from(socket),
@@ -64,11 +73,11 @@ pub fn open([segment, socket]: [OwnedFd; 2], side: Side) -> io::Result<(Outlet, 
     };
     Ok((
         Outlet {
-            ring: Producer::new(outgoing),
+            ring: Producer::at(outgoing, written),
             waker: waker.clone(),
         },
         Inlet {
-            ring: Consumer::new(incoming),
+            ring: Consumer::at(incoming, read),
             waker,
         },
     ))
@@ -109,6 +118,19 @@ impl Waker {
         if self.flag().must_wake(self.barrier) {
             self.rouse();
         }
+    }
+
+    /// See [`WakeFlag::is_leaving`].
+    pub fn is_leaving(&self) -> bool {
+        self.flag().is_leaving()
+    }
+
+    /// Whether the outgoing ring has a record at `position`.
+    pub fn has_sent_beyond(&self, position: u64) -> bool {
+        let (layout, side) = (self.end.layout(), 1 - self.end.mine);
+        // SAFETY: `end` keeps the mapping alive beyond this call, and so beyond the ring.
+        let ring = unsafe { Ring::new(&layout.rings[side], &layout.cursors[side]) };
+        Consumer::at(ring, position).is_ready()
     }
 
     #[inline(always)]

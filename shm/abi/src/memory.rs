@@ -21,7 +21,7 @@ use super::view::ViewMut;
 const WORTH_HELP: u64 = 1 << 20;
 
 /// Which way bytes move, seen from the one who accesses the memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Direction {
     /// Out of the memory.
     Read,
@@ -30,7 +30,7 @@ pub enum Direction {
 }
 
 /// An atomic operation on a 64-bit word. Its result is the word's previous value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Atomic {
     /// Adds, wrapping.
     FetchAdd(u64),

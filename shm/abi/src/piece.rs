@@ -10,6 +10,7 @@ pub const MAX_PIECES: usize = 1 << 22;
     Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
 )]
 #[repr(C)]
+#[derive(serde::Serialize, serde::Deserialize)]
 pub struct Piece {
     /// The offset in the local region.
     pub local: u64,

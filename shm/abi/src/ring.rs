@@ -52,7 +52,7 @@ pub enum Class {
 }
 
 /// What a record says besides its payload.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Label {
     /// From 1 to 31.
     pub kind: u8,
@@ -143,11 +143,9 @@ impl Ring {
     /// The ends of a ring that has already carried `position` units.
     #[cfg(test)]
     pub fn ends_at(self, position: u64) -> (Producer, Consumer) {
-        let (producer, mut consumer) = (Producer::new(self), Consumer::new(self));
-        producer.tail.store(position, Relaxed);
-        consumer.move_to(position);
+        let mut consumer = Consumer::at(self, position);
         consumer.store_cursors();
-        (producer, consumer)
+        (Producer::at(self, position), consumer)
     }
 
     #[inline]
@@ -212,16 +210,26 @@ pub struct Producer {
 impl Producer {
     /// The producer of a ring that nothing has been written to.
     pub fn new(ring: Ring) -> Self {
+        Self::at(ring, 0)
+    }
+
+    /// The successor of a producer that had come to `position`.
+    pub fn at(ring: Ring, position: u64) -> Self {
         Self {
             ring,
-            tail: AtomicU64::new(0),
+            tail: AtomicU64::new(position),
             limits: Default::default(),
         }
     }
 
     /// Whether no record has ever been claimed.
     pub fn is_unused(&self) -> bool {
-        self.tail.load(Relaxed) == 0
+        self.position() == 0
+    }
+
+    /// How many units have been claimed.
+    pub fn position(&self) -> u64 {
+        self.tail.load(Relaxed)
     }
 
     /// Claims room for a record of `len` bytes, or `None` if the ring has none just now.
@@ -446,6 +454,11 @@ unsafe impl Sync for Consumer {}
 impl Consumer {
     /// The consumer of a ring that nothing has been read from.
     pub fn new(ring: Ring) -> Self {
+        Self::at(ring, 0)
+    }
+
+    /// The successor of a consumer that had come to `position`.
+    pub fn at(ring: Ring, position: u64) -> Self {
         let mut consumer = Self {
             ring,
             next: ring.address(0),
@@ -456,8 +469,13 @@ impl Consumer {
             is_due: false,
             holding: false,
         };
-        consumer.move_to(0);
+        consumer.move_to(position);
         consumer
+    }
+
+    /// How many units have been consumed.
+    pub fn position(&self) -> u64 {
+        self.lap + self.offset()
     }
 
     fn move_to(&mut self, head: u64) {

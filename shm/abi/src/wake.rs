@@ -17,6 +17,8 @@ const SLEEPING: u32 = 1;
 const SLEEPER_PAYS: u32 = 2;
 /// The owner sleeps on the flag itself, as a futex, and not on its socket.
 const ON_FUTEX: u32 = 4;
+/// The owner is a core that leaves its ring to the next engine.
+const LEAVING: u32 = 8;
 
 /// How this process orders its stores before its loads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,9 +88,19 @@ pub struct WakeFlag(AtomicU32);
 impl WakeFlag {
     /// For the owner, once: tells the other end whether it must fence.
     pub fn declare(&self, barrier: Barrier) {
-        if barrier == Barrier::Asymmetric {
-            self.0.fetch_or(SLEEPER_PAYS, Relaxed);
-        }
+        let pays = barrier == Barrier::Asymmetric;
+        self.0.store(if pays { SLEEPER_PAYS } else { 0 }, Relaxed);
+    }
+
+    /// For a core, before it reads its ring for the last time.
+    pub fn announce_leaving(&self) {
+        self.0.fetch_or(LEAVING, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// For the other end, after a fence: whether what it has published may be left unread.
+    pub fn is_leaving(&self) -> bool {
+        self.0.load(Relaxed) & LEAVING != 0
     }
 
     /// For the owner: asks to be woken. [`Barrier::before_sleep`] comes next.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
+use super::parking::not_resumed;
 use super::{Context, Event, HEARD_AT_ONCE, State};
 use crate::abi::VERSION;
 use crate::abi::channel::{Channel, Incoming};
@@ -72,7 +73,10 @@ impl Context {
         // Regions go first, so that a peer that finds a lane also finds its keys working.
         state.regions.present_all(&channel);
         for (&lane, entry) in &state.lanes {
-            channel.send(&Request::OpenLane { lane, id: entry.id }, Vec::new());
+            channel.send(
+                &Request::OpenLane { lane, id: entry.id },
+                entry.parked_fds(),
+            );
             if let is_full @ true = entry.is_full {
                 channel.send(&Request::Full { lane, is_full }, Vec::new());
             }
@@ -155,10 +159,17 @@ impl Context {
                     false => refused(reason),
                 });
             }
+            Reply::Stopping => {
+                let why = "the engine is stopping; attach again when the next one is running";
+                state.lose_engine(Error::new(ErrorKind::NoEngine, why));
+            }
+            Reply::Parked { lane, terms } => state.park(lane, terms, fds),
+            Reply::Resumed { lane } => state.unpark(lane),
             Reply::Lane { lane, refusal } => {
                 let Some(entry) = state.lanes.get_mut(&lane) else {
                     return;
                 };
+                entry.give_up(&not_resumed());
                 let open = || {
                     let fds = fds.try_into().map_err(|_| out_of_descriptors());
                     fds.and_then(|fds| duplex::open(fds, Side::Near))
@@ -249,7 +260,11 @@ impl State {
         self.cut_kernel_lines();
         for entry in self.lanes.values_mut() {
             entry.verdict.get_or_insert(Ok(()));
-            entry.events.post(Event::EngineLost(cause.clone()));
+            if entry.parked.is_none() {
+                entry.events.post(Event::EngineLost(cause.clone()));
+            } else if cause.kind() == ErrorKind::Refused {
+                entry.give_up(&Error::new(ErrorKind::EngineLost, cause.to_string()));
+            }
         }
         self.absence = Some(cause);
     }

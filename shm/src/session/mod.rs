@@ -12,6 +12,7 @@ mod events;
 mod gpus;
 mod kernel_line;
 mod neighbour;
+mod parking;
 mod regions;
 mod service;
 mod word;
@@ -122,6 +123,7 @@ struct State {
     kernel_lines: BTreeMap<u64, kernel_line::LineEntry>,
     tokens_used: u64,
     is_stopping: bool,
+    service_thread: Option<thread::ThreadId>,
 }
 
 struct LaneEntry {
@@ -129,6 +131,7 @@ struct LaneEntry {
     events: Arc<EventQueue>,
     verdict: Option<Result<()>>,
     is_full: bool,
+    parked: Option<parking::Parked>,
 }
 
 impl State {
@@ -350,6 +353,7 @@ impl Context {
                 events,
                 verdict,
                 is_full: false,
+                parked: None,
             },
         );
         state.tell_engine(&Request::OpenLane { lane, id });
@@ -359,6 +363,7 @@ impl Context {
     }
 
     pub fn close_lane(&self, lane: u32) {
+        self.outwait_restart(lane);
         if let Ok(mut state) = self.enter() {
             state.lanes.remove(&lane);
             state.engine.as_mut().map(|it| it.wakers.remove(&lane));

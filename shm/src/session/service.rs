@@ -10,11 +10,14 @@ use crate::lane::Rounds;
 
 /// How often a client without an engine looks for one.
 const RETRY: Duration = Duration::from_millis(100);
+/// One whose lanes are parked starts with this.
+const FIRST_RETRY: Duration = Duration::from_millis(5);
 
 impl Context {
     /// Runs until the session ends. `daemon` is where to attach again; an embedded engine has no
     /// successor.
     pub(super) fn serve(&self, daemon: Option<Option<PathBuf>>) {
+        self.lock().service_thread = Some(std::thread::current().id());
         let mut tried_at = Instant::now();
         let mut timeout = None;
         let (mut ready, mut rounds) = (Vec::new(), Rounds::default());
@@ -37,10 +40,12 @@ impl Context {
             if state.is_stopping && !state.regions.has_foreign_with_engine() {
                 state.engine.take().inspect(|engine| engine.channel.close());
             }
+            let waited = state.expire_parked();
+            let pause = waited.map_or(RETRY, |it| (it / 4).clamp(FIRST_RETRY, RETRY));
             if let Some(path) = &daemon
                 && !state.is_stopping
                 && state.engine.is_none()
-                && tried_at.elapsed() >= RETRY
+                && tried_at.elapsed() >= pause
             {
                 tried_at = Instant::now();
                 if let Ok(socket) = folder::connect(path.as_deref()) {
@@ -53,7 +58,7 @@ impl Context {
                 .as_ref()
                 .map_or(daemon.is_none(), |it| !it.is_dying());
             let released = self.tend_regions(&mut state);
-            let retry = (!is_settled || state.is_stopping).then_some(RETRY);
+            let retry = (!is_settled || state.is_stopping).then_some(pause);
             timeout = state.regions.next_check().or(retry);
             drop(state);
             // Their owners' destructors are the application's code.

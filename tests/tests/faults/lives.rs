@@ -242,7 +242,7 @@ fn another_version_is_refused_with_both_named() {
 
 #[test]
 fn a_stopping_engine_delivers_what_it_had_accepted() {
-    let [near, far] = two_hosts("");
+    let [near, far] = two_hosts("[engine]\nrestart_timeout = '100ms'");
     let (sender, receiver) = (client(&near, "sender"), client(&far, "receiver"));
     let peer = sender.peer(&receiver.address()).unwrap();
     (0..1000u64).for_each(|tag| sender.send(&peer, tag, &tag.to_le_bytes()).unwrap());

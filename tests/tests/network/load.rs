@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::{self, ScopedJoinHandle};
 
-use corelane::{Client, Filter, Op, Piece};
+use corelane::{Client, Filter, Op, Options, Piece};
 use corelane_tests::daemon::Daemon;
 use corelane_tests::process::Signal;
 use corelane_tests::waiting::{PATIENCE, SetOnDrop, eventually};
@@ -49,14 +49,21 @@ impl Drop for KillOnFailure<'_> {
 /// Runs `body` while rounds of traffic follow each other. A round has a write of `len` bytes with a
 /// notification, a read as long, messages and an atomic, and none of them may fail.
 pub fn under_load(engines: &[Daemon; 2], len: usize, body: impl FnOnce(&Load<'_>)) {
+    with_traffic(engines.each_ref().map(|it| it.options()), len, |load| {
+        let _killer = KillOnFailure(engines);
+        body(load);
+    });
+}
+
+/// As [`under_load`], for engines that come and go.
+pub fn with_traffic(options: [Options; 2], len: usize, body: impl FnOnce(&Load<'_>)) {
     let (rounds, is_over) = (AtomicU64::new(0), AtomicBool::new(false));
-    let options = engines.each_ref().map(|engine| engine.options());
     thread::scope(|scope| {
         let thread = scope.spawn(|| {
             let clients = options.each_ref().map(|it| it.attach().unwrap());
             run(&clients, len, &rounds, &is_over);
         });
-        let _over = (SetOnDrop(&is_over), KillOnFailure(engines));
+        let _over = SetOnDrop(&is_over);
         let load = Load {
             rounds: &rounds,
             thread,

@@ -13,4 +13,5 @@ mod load;
 mod locked_memory;
 mod outages;
 mod rails;
+mod restarts;
 mod sockets;

@@ -29,8 +29,8 @@ pub(super) struct Acceptor {
     listener: Option<CloseOnFork<TcpListener>>,
     /// When each incoming handshake began to wait for its next step.
     pub pending: BTreeMap<usize, Instant>,
-    /// For each data socket that is expected, its round and its number there.
-    tickets: HashMap<Ticket, (Round, usize)>,
+    /// For each data socket that is expected, its round, its number there, and when it was announced.
+    tickets: HashMap<Ticket, (Round, usize, Instant)>,
     paused_until: Option<Instant>,
 }
 
@@ -115,16 +115,21 @@ impl ConnectionManager {
         }
     }
 
-    /// Also forgets the tickets of rounds that are over.
+    /// Also forgets old tickets. Those of a round that has just ended stay, as their sockets may still
+    /// come, and are no cause for a warning.
     pub(super) fn expect_sockets(&mut self, round: Round, first: usize, new: Vec<Ticket>) {
+        let (now, patience) = (self.context.clock.now, self.context.handshake_timeout());
         let mut tickets = std::mem::take(&mut self.acceptor.tickets);
-        tickets.extend(new.into_iter().zip((first..).map(|number| (round, number))));
-        tickets.retain(|_, (round, _)| self.is_running(*round));
+        tickets.extend(
+            new.into_iter()
+                .zip((first..).map(|number| (round, number, now))),
+        );
+        tickets.retain(|_, (round, _, since)| now - *since < patience || self.is_running(*round));
         self.acceptor.tickets = tickets;
     }
 
     pub(super) fn admit_socket(&mut self, framed: Framed, ticket: Ticket, at: SocketAddr) {
-        let Some((round, number)) = self.acceptor.tickets.remove(&ticket) else {
+        let Some((round, number, _)) = self.acceptor.tickets.remove(&ticket) else {
             let reason = "its data socket's ticket is unknown or has been used";
             return self.context.refuse(at, reason);
         };

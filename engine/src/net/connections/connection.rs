@@ -671,7 +671,11 @@ impl Connection {
         }
         if let State::SettingUp { verdict, .. } = self.state {
             let failure = verdict.unwrap_or(failure);
-            if self.endpoints.is_empty() && !failure.is_duplicate && !context.is_stopping {
+            if self.endpoints.is_empty()
+                && !failure.is_duplicate
+                && !failure.is_stop
+                && !context.is_stopping
+            {
                 context.refuse(name, &failure.reason);
             }
             return failure;

@@ -276,10 +276,11 @@ impl ConnectionManager {
         }
         self.context.is_stopping = true;
         for (_, connection) in self.connections.drain() {
-            connection.end(
-                Failure::passing("the engine is stopping"),
-                &mut self.context,
-            );
+            let failure = Failure {
+                is_stop: true,
+                ..Failure::passing("the engine is stopping")
+            };
+            connection.end(failure, &mut self.context);
         }
         // Their connections are gone, so they end at their next step.
         for thread in self.context.set_ups {
