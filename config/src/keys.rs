@@ -124,7 +124,8 @@ pub(crate) const KEYS: &[Key] = keys! {
         "The entry of the GID table to send from. Unset: chosen for each port.",
         example = "3";
     rdma.traffic_class = |text| number_up_to(text, 255),
-        "The traffic class on RoCE and routed InfiniBand: DSCP times 4, plus the ECN bits.",
+        "The traffic class on RoCE and routed InfiniBand: DSCP times 4, plus the ECN bits.\n\
+         Unset: on RoCE v2 the port's global class, or else 106.",
         example = "106";
     rdma.service_level = |text| number_up_to(text, 15),
         "The service level, 0 to 15.",
@@ -132,6 +133,11 @@ pub(crate) const KEYS: &[Key] = keys! {
     rdma.mtu = mtu,
         "The largest path MTU to use, 256 to 4096. Unset: the smaller of the two ports' MTUs.",
         example = "1024";
+    rdma.pkey = partition,
+        "The InfiniBand partition's P_Key. Unset: the first of which the port is a full member.",
+        example = "0x7fff";
+    rdma.relaxed_ordering = switch,
+        "Let a NIC's writes to a region pass each other on PCIe, which many hosts need for speed.";
 
     gda.retain_inactive_ctx = switch,
         "Let the probe for gda retain a CUDA context when the application has none active.";
@@ -283,6 +289,16 @@ fn number_up_to(text: &str, most: u8) -> Result<u8, InvalidValue> {
     number.ok_or_else(|| invalid!("{text:?} is not a whole number from 0 to {most}"))
 }
 
+/// The membership bit is the subnet manager's to give, so a key is taken with or without it.
+fn partition(text: &str) -> Result<u16, InvalidValue> {
+    let key = match text.trim().strip_prefix("0x") {
+        Some(digits) => u16::from_str_radix(digits, 16),
+        None => text.trim().parse(),
+    };
+    let partition = key.ok().map(|key| key & 0x7fff).filter(|&key| key != 0);
+    partition.ok_or_else(|| invalid!("{text:?} is not a P_Key, such as 0x8012"))
+}
+
 fn count(text: &str) -> Result<u32, InvalidValue> {
     let count = text.trim().parse().ok().filter(|&count| count > 0);
     count.ok_or_else(|| invalid!("{text:?} is not a whole number from 1 to {}", u32::MAX))
@@ -329,7 +345,7 @@ macro_rules! fields {
 }
 
 fields! {
-    bool, u8, u32 => |value| *value, list: false;
+    bool, u8, u16, u32 => |value| *value, list: false;
     usize => |bytes| format_size(*bytes), list: false;
     Duration => |duration| format_duration(*duration), list: false;
     Idle => |idle| idle.name(), list: false;

@@ -154,7 +154,7 @@ impl Default for Network {
             key_file: None,
             encrypt: true,
             handshake_timeout: Duration::from_secs(10),
-            link_timeout: Duration::from_secs(1),
+            link_timeout: Duration::from_secs(4),
             peer_timeout: Duration::from_secs(5),
         }
     }
@@ -174,8 +174,8 @@ pub struct Select {
     pub require_rdma: bool,
 }
 
-/// Overrides for RDMA addressing. `None` leaves the choice to the engine.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// Overrides for RDMA addressing and ordering. `None` leaves the choice to the engine.
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Rdma {
     /// The entry of each port's GID table to send from.
@@ -186,6 +186,23 @@ pub struct Rdma {
     pub service_level: Option<u8>,
     /// The largest path MTU to use, in bytes: 256, 512, 1024, 2048 or 4096.
     pub mtu: Option<u32>,
+    /// The InfiniBand partition: a P_Key without its membership bit.
+    pub pkey: Option<u16>,
+    /// Lets a NIC's writes to a region pass each other on PCIe.
+    pub relaxed_ordering: bool,
+}
+
+impl Default for Rdma {
+    fn default() -> Self {
+        Self {
+            gid_index: None,
+            traffic_class: None,
+            service_level: None,
+            mtu: None,
+            pkey: None,
+            relaxed_ordering: true,
+        }
+    }
 }
 
 /// GPU-initiated work.

@@ -44,6 +44,8 @@ gid_index = 3
 traffic_class = 0x6a
 service_level = 15
 mtu = "1KiB"
+pkey = 0x8012
+relaxed_ordering = false
 
 [gda]
 retain_inactive_ctx = true
@@ -110,7 +112,8 @@ fn every_key_is_read_and_shown() {
                     "link_timeout": "40ms", "peer_timeout": "300ms"},
         "select": {"transports": "rc_mlx5,shm", "drivers": "any", "nics": "^mlx5_1:2",
                    "require_rdma": true},
-        "rdma": {"gid_index": 3, "traffic_class": 106, "service_level": 15, "mtu": 1024},
+        "rdma": {"gid_index": 3, "traffic_class": 106, "service_level": 15, "mtu": 1024,
+                 "pkey": 18, "relaxed_ordering": false},
         "gda": {"retain_inactive_ctx": true},
         "limits": {"clients": 9, "lanes": 8, "regions": 7, "memory": "1GiB", "in_flight": 6,
                    "weights": "a=3"},

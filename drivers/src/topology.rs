@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{env, fmt, fs};
 
@@ -33,6 +34,19 @@ pub enum Distance {
     Unknown,
     /// On different NUMA nodes.
     Far,
+}
+
+impl Distance {
+    /// A number that sorts as the distance does, for another host to compare.
+    pub fn rank(self) -> u8 {
+        match self {
+            Self::SameSwitch { bridges } => bridges.min(100) as u8,
+            Self::SameRootComplex => 101,
+            Self::SameNumaNode => 102,
+            Self::Unknown => 103,
+            Self::Far => 104,
+        }
+    }
 }
 
 impl fmt::Display for Distance {
@@ -116,6 +130,46 @@ impl Location {
     }
 }
 
+/// Somewhere that a region can be.
+#[derive(Clone, Debug)]
+pub struct Memory {
+    /// Such as `GPU 0000:1b:00.0` or `NUMA node 0`.
+    pub name: String,
+    /// Where it is.
+    pub location: Location,
+}
+
+/// The host's NVIDIA GPUs, then the NUMA nodes that any of `nics` is on. CUDA is not asked, so this
+/// is quick, and finds GPUs that are hidden from this process too.
+pub fn memories(sysfs: &Path, nics: &[Location]) -> Vec<Memory> {
+    const NVIDIA: &str = "0x10de";
+    const DISPLAY_OR_3D: &str = "0x03";
+    let is_gpu = |device: &fs::DirEntry| {
+        let has = |file, start| {
+            fs::read_to_string(device.path().join(file)).is_ok_and(|text| text.starts_with(start))
+        };
+        has("vendor", NVIDIA) && has("class", DISPLAY_OR_3D)
+    };
+    let devices = fs::read_dir(sysfs.join("bus/pci/devices"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    let gpus: BTreeSet<_> = devices
+        .filter(is_gpu)
+        .map(|it| it.file_name().to_string_lossy().into_owned())
+        .collect();
+    let nodes: BTreeSet<_> = nics.iter().filter_map(Location::numa_node).collect();
+    let gpus = gpus.iter().map(|address| Memory {
+        name: format!("GPU {address}"),
+        location: Location::of_pci_device(sysfs, address),
+    });
+    let nodes = nodes.iter().map(|&node| Memory {
+        name: format!("NUMA node {node}"),
+        location: Location::of_numa_node(node),
+    });
+    gpus.chain(nodes).collect()
+}
+
 /// Whether `name` has the form `pci<domain>:<bus>`.
 fn is_host_bridge(name: &str) -> bool {
     let hex = |text| u32::from_str_radix(text, 16).is_ok();
@@ -165,7 +219,7 @@ mod tests {
             assert_eq!(gpu.distance(&at(path, node)), expected, "{path}");
             assert_eq!(at(path, node).distance(&gpu), expected, "{path}");
         }
-        assert!(nearest_first.is_sorted_by(|a, b| a.2 < b.2));
+        assert!(nearest_first.is_sorted_by(|a, b| a.2 < b.2 && a.2.rank() < b.2.rank()));
     }
 
     #[test]

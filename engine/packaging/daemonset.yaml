@@ -20,6 +20,10 @@ spec:
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       automountServiceAccountToken: false
+      tolerations:
+        - key: nvidia.com/gpu
+          operator: Exists
+          effect: NoSchedule
       containers:
         - name: engine
           # Any image with the Debian package, libibverbs1 and ibverbs-providers installed.
@@ -38,15 +42,14 @@ spec:
               value: "[$(NODE_IP)]:7471"
             - name: CORELANE_NETWORK_KEY_FILE
               value: /etc/corelane/secret/network.key
+            # The page has no authentication and names clients, so it stays on the node.
             - name: CORELANE_METRICS_LISTEN
-              value: "[$(NODE_IP)]:7472"
+              value: "127.0.0.1:7472"
             - name: CORELANE_LOG
               value: info,json
           ports:
             - name: engine
               containerPort: 7471
-            - name: metrics
-              containerPort: 7472
           readinessProbe:
             exec:
               command: [corelane, stat]

@@ -117,6 +117,8 @@ impl Gpu {
         fs::create_dir_all(&device).unwrap();
         fs::create_dir_all(&links).unwrap();
         symlink(&device, links.join(self.pci_address())).unwrap();
+        fs::write(device.join("vendor"), "0x10de\n").unwrap();
+        fs::write(device.join("class"), "0x030200\n").unwrap();
         let node = self.numa_node.map_or(-1, i64::from);
         fs::write(device.join("numa_node"), format!("{node}\n")).unwrap();
         fs::write(

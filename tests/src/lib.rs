@@ -13,6 +13,7 @@ pub mod namespaces;
 pub mod process;
 mod rerun;
 pub mod seccomp;
+pub mod server;
 pub mod skip;
 pub mod soft_roce;
 pub mod waiting;

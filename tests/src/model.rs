@@ -46,7 +46,7 @@ impl Fabric {
         }
     }
 
-    /// Adds a host with one to eight NICs, which are named `mlx5_0` and up.
+    /// Adds a host with one to sixteen NICs, which are named `mlx5_0` and up.
     pub fn host(&self, nics: impl IntoIterator<Item = Nic>) -> Host {
         let nics: Vec<String> = nics.into_iter().map(|nic| nic.0.join(",")).collect();
         assert!(!nics.is_empty(), "a host needs a NIC");
@@ -125,7 +125,8 @@ impl Nic {
         self.with("gbps", gbps).with("rtt_us", rtt_us)
     }
 
-    fn with(mut self, key: &str, value: impl Display) -> Self {
+    /// Any other key of `NIC_MODEL_NICS`.
+    pub fn with(mut self, key: &str, value: impl Display) -> Self {
         self.0.push(format!("{key}={value}"));
         self
     }
@@ -290,6 +291,12 @@ impl Controls {
             rnr_naks: panel.rnr_naks.load(SeqCst),
             registered_bytes: panel.registered_bytes.load(SeqCst),
             queue_pairs: panel.queue_pairs.load(SeqCst),
+            relaxed_registrations: panel.relaxed_registrations.load(SeqCst),
+            traffic_class: panel.traffic_class.load(SeqCst),
+            bytes_sent_by_link: panel
+                .bytes_sent_by_link
+                .each_ref()
+                .map(|it| it.load(SeqCst)),
         }
     }
 }
@@ -321,4 +328,10 @@ pub struct Counters {
     pub registered_bytes: u64,
     /// Queue pairs that exist now, counted in the same way.
     pub queue_pairs: u64,
+    /// Registrations so far that allowed relaxed ordering.
+    pub relaxed_registrations: u64,
+    /// The traffic class of the queue pair that was connected last.
+    pub traffic_class: u64,
+    /// Payload that left by each link of a bond.
+    pub bytes_sent_by_link: [u64; 2],
 }

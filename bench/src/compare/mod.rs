@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod fabric;
 mod mpi;
 mod peers;
 mod plan;

@@ -61,6 +61,7 @@ pub const GROUPS: &[Group] = &[
     once(group("link", MODEL, link)),
     once(group("link-trips", MODEL, link_trips)),
     once(group("chain", MODEL, python::chain)),
+    once(group("fabric", MODEL, fabric)),
     once(group("hosts", MANY, hosts)),
     once(group("instructions", COUNTED, instructions)),
     once(group("posting", COUNTED, posting)),
@@ -643,6 +644,14 @@ fn instructions() -> Vec<Comparison> {
         )
         .bound(AtMost(200.0)),
     ]
+}
+
+fn fabric() -> Vec<Comparison> {
+    let row = |(line, work)| {
+        let work = format!("4 µs, two GPU servers: share of {work}");
+        Comparison::new(work, LinkShare, Probe::Fabric(line)).bound(AtLeast(0.9))
+    };
+    super::fabric::LINES.map(row).into()
 }
 
 fn posting() -> Vec<Comparison> {

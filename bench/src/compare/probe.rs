@@ -4,9 +4,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::mpi::Mpi;
 use super::peers::{NixlWay, Peers};
-use super::posting;
 use super::python::Job;
 use super::ucx::{self, Ucx};
+use super::{fabric, posting};
 use crate::case::{Case, Setup, Test, Transport};
 use crate::cpus::Cpus;
 use crate::instructions::{self, Count, rdma};
@@ -47,6 +47,8 @@ pub enum Probe {
     Mpi(Mpi),
     /// The instructions of a post on the NIC model, by this line of the `posting` benchmark.
     Posting(&'static str),
+    /// Two modelled GPU servers, by this line of the `fabric` benchmark.
+    Fabric(&'static str),
     Nixl {
         transport: Transport,
         case: Case,
@@ -79,6 +81,7 @@ impl Probe {
             Self::Pipe => "pipe".into(),
             Self::Python(job) => job.name.into(),
             Self::Posting(line) => (*line).into(),
+            Self::Fabric(_) => "Corelane".into(),
             Self::Ucx(ucx) => format!("UCX {}", ucx.test),
             Self::UcxPages { endpoints: 1, .. } => "UCX, 1 endpoint".into(),
             Self::UcxPages { endpoints, .. } => format!("UCX, {endpoints} endpoints"),
@@ -141,6 +144,7 @@ impl Probe {
             } => ucx::pages(peers, *link, *read, *endpoints)?,
             Self::Posting(line) => posting::count(line)?,
             Self::Python(job) => job.run(peers, cpus, seconds)?,
+            Self::Fabric(line) => fabric::share(line)?,
             Self::Iceoryx2 => peers.iceoryx2(cpus, seconds)?,
             Self::Mpi(mpi) => mpi.run(peers, cpus, seconds)?,
             Self::Nixl {

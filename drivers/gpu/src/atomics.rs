@@ -10,10 +10,15 @@ use std::time::{Duration, Instant};
 
 use corelane::abi::memory::Atomic;
 use corelane_drivers::kernel::{AtomicRequest, Atomics};
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS,
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING,
+};
 
 use crate::allocation::{Allocation, Pinned};
 use crate::batch::{Batch, Event, Stream};
 use crate::context::Entered;
+use crate::cuda::call;
 use crate::module::Kernel;
 use crate::{Context, Error};
 
@@ -22,6 +27,11 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// A request is usually served within this, so the wait starts without sleeping.
 const SPIN: Duration = Duration::from_micros(200);
 const NAP: Duration = Duration::from_micros(50);
+
+const CURRENT_CONTEXT: u32 = 0;
+/// The scope of an ordering or a flush that is the GPU's own threads.
+const OWNER: u32 = 100;
+const HOST_CAN_FLUSH: i32 = 1;
 
 /// A context's one request, and the means to have it served.
 #[derive(Debug)]
@@ -32,6 +42,8 @@ pub(crate) struct AtomicServer {
     request: Pinned,
     turn: Allocation,
     last_number: u64,
+    /// Whether a running kernel can miss a NIC's writes until they are flushed, as before Hopper.
+    needs_flush: bool,
     context: Arc<Context>,
 }
 
@@ -44,6 +56,11 @@ impl AtomicServer {
             request: Pinned::new(context, size_of::<AtomicRequest>())?,
             turn: Allocation::new(context, Atomics::TURN_BYTES)?,
             last_number: 0,
+            needs_flush: context.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)
+                < OWNER as i32
+                && context.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)
+                    & HOST_CAN_FLUSH
+                    != 0,
             context: context.clone(),
         };
         let (entered, mut zeroing) = (context.enter()?, Batch::default());
@@ -78,6 +95,11 @@ impl AtomicServer {
             self.context.enter()?,
             self.kernel.as_ref().map_err(Error::clone)?,
         );
+        if self.needs_flush {
+            // The atomic may signal a running kernel that a NIC has written its data.
+            // SAFETY: it takes two numbers.
+            unsafe { call!(cuFlushGPUDirectRDMAWrites(CURRENT_CONTEXT, OWNER)) }?;
+        }
         let (is_swap, expected, operand) = match atomic {
             Atomic::FetchAdd(addend) => (0, 0, addend),
             Atomic::CompareSwap { expected, new } => (1, expected, new),

@@ -53,6 +53,7 @@ functions! {
     cuCtxPopCurrent_v2(*mut CUcontext);
     cuCtxGetId(CUcontext, *mut u64);
     cuCtxGetDevice(*mut CUdevice);
+    cuFlushGPUDirectRDMAWrites(c_uint, c_uint);
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
 
     cuPointerGetAttributes(c_uint, *const CUpointer_attribute, *const *mut c_void, CUdeviceptr);

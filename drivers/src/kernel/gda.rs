@@ -57,6 +57,8 @@ impl Domain {
             read: false,
             write: rights.contains(Rights::WRITE),
             atomic: rights.contains(Rights::ATOMIC),
+            // A signal is an atomic, which no write passes.
+            relaxed: self.site.relaxed_ordering,
         };
         let by_dma_buf = reach.dma_buf.map(|buf| {
             Registration::of_dma_buf(

@@ -18,6 +18,7 @@ pub struct Site {
     pub port: u8,
     pub(super) options: AddressOptions,
     pub(super) patience: Duration,
+    pub(super) relaxed_ordering: bool,
 }
 
 impl Site {
@@ -29,6 +30,7 @@ impl Site {
             port: port.parse().ok()?,
             options: (&config.rdma).into(),
             patience: config.network.peer_timeout,
+            relaxed_ordering: config.rdma.relaxed_ordering,
         })
     }
 }

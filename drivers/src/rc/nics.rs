@@ -26,6 +26,7 @@ type Callback = Box<dyn Fn() + Send + Sync>;
 /// The RDMA devices of one engine. Each is opened when it is first needed, and again after a reset.
 pub struct Nics {
     options: AddressOptions,
+    relaxed_ordering: bool,
     patience: Duration,
     stall_limit: Duration,
     open: Mutex<FxHashMap<String, Arc<OpenNic>>>,
@@ -37,6 +38,7 @@ impl Nics {
     pub fn new(config: &Config) -> Self {
         Self {
             options: (&config.rdma).into(),
+            relaxed_ordering: config.rdma.relaxed_ordering,
             patience: config.network.link_timeout,
             stall_limit: config.network.peer_timeout.max(config.network.link_timeout),
             open: Mutex::default(),
@@ -107,6 +109,7 @@ impl Nics {
             _watcher: Watcher::start(&device, move || report.get().map_or((), |report| report()))?,
             atomics: device.port(listed.port)?.limits.atomics,
             device,
+            relaxed_ordering: self.relaxed_ordering,
             cores: Mutex::default(),
         });
         open.insert(listed.device.clone(), nic.clone());
@@ -139,6 +142,7 @@ struct OfCore {
 pub(super) struct OpenNic {
     pub device: Arc<Device>,
     atomics: bool,
+    relaxed_ordering: bool,
     cores: Mutex<FxHashMap<(usize, TypeId), OfCore>>,
     _watcher: Watcher,
 }
@@ -178,6 +182,7 @@ impl OpenNic {
     fn access(&self) -> RemoteAccess {
         RemoteAccess {
             atomic: self.atomics,
+            relaxed: self.relaxed_ordering,
             ..RemoteAccess::ALL
         }
     }

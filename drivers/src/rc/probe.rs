@@ -1,6 +1,6 @@
 //! Finds out whether one port reaches another, by an empty write that needs no key.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -52,12 +52,10 @@ impl Probe {
 
     /// Aims the probe. An error means that the remote port cannot be reached.
     pub fn connect(&mut self, remote: &ProbeEndpoint, lookups: Lookups) -> Result<(), SetupError> {
-        (self.port).connect(
-            self.pair.handle(),
-            lookups,
-            &remote.0,
-            self.port.patience / 2,
-        )
+        // Set-up waits for each probe that fails, and a port that is wrongly left out is tried again.
+        let whole = self.port.patience;
+        let patience = (whole / 8).max(Duration::from_millis(500)).min(whole / 2);
+        (self.port).connect(self.pair.handle(), lookups, &remote.0, patience)
     }
 
     /// Sends the write, once both ends have connected. Later calls do nothing.

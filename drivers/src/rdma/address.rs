@@ -8,6 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use super::facts::{GidEntry, GidKind, LinkLayer, PortFacts};
 
+/// DSCP 26 with ECN: the class that RoCE fabrics commonly make lossless, and UCX's default.
+const LOSSLESS_CLASS: u8 = 106;
+/// The bit of a P_Key that makes its holder a full member of the partition.
+const FULL_MEMBER: u16 = 0x8000;
+const DEFAULT_PKEY: u16 = 0xffff;
+
 /// The user's overrides of automatic addressing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AddressOptions {
@@ -20,6 +26,8 @@ pub struct AddressOptions {
     pub service_level: Option<u8>,
     /// Use no MTU above this many bytes.
     pub mtu: Option<u32>,
+    /// The InfiniBand partition.
+    pub pkey: Option<u16>,
 }
 
 impl From<&corelane_config::Rdma> for AddressOptions {
@@ -29,6 +37,7 @@ impl From<&corelane_config::Rdma> for AddressOptions {
             traffic_class,
             service_level,
             mtu,
+            pkey,
             ..
         } = *settings;
         Self {
@@ -36,6 +45,7 @@ impl From<&corelane_config::Rdma> for AddressOptions {
             traffic_class,
             service_level,
             mtu,
+            pkey,
         }
     }
 }
@@ -49,6 +59,26 @@ pub struct PortAddress {
     pub lid: u16,
     /// The largest MTU that the port will use, in bytes.
     pub mtu: u32,
+    /// The chosen entry of the P_Key table.
+    pub pkey: u16,
+    /// Its position in the table.
+    pub pkey_index: u16,
+    /// Whether packets to and from the port need a global route header.
+    pub needs_grh: bool,
+    /// The class of the port's own packets that have one.
+    pub traffic_class: u8,
+}
+
+impl PortAddress {
+    /// The part of the address that names its subnet, as far as that can be told. The rest is a
+    /// host's number, or a GUID from the factory.
+    pub fn subnet(&self) -> u128 {
+        let gid = self.gid.gid;
+        match gid.to_ipv4_mapped() {
+            Some(_) => gid.to_bits() >> 8 << 8,
+            None => (gid.to_bits() >> 64 << 64) ^ (u128::from(flid(&self.gid)) << 80),
+        }
+    }
 }
 
 /// The settings of a queue pair's path to a remote port.
@@ -56,8 +86,10 @@ pub struct PortAddress {
 pub struct PathSettings {
     /// The MTU in bytes, which both ends compute alike.
     pub mtu: u32,
-    /// The remote LID; 0 on RoCE.
+    /// The remote LID, or its FLID in another subnet; 0 on RoCE.
     pub remote_lid: u16,
+    /// The local entry of the P_Key table.
+    pub pkey_index: u16,
     /// The service level.
     pub service_level: u8,
     /// Present where packets carry a global route header.
@@ -106,11 +138,21 @@ pub enum AddressError {
         local: &'static str,
         remote: &'static str,
     },
+    #[error("{port} is in no partition{}; its P_Keys are {present:04x?}, so check the subnet manager and rdma.pkey", wanted.map(|key| format!(" {key:#06x}")).unwrap_or_default())]
+    NoPartition {
+        port: String,
+        wanted: Option<u16>,
+        present: Vec<u16>,
+    },
+    #[error(
+        "the local port has the P_Key {local:#06x} and the remote one {remote:#06x}; set rdma.pkey to a partition that both are in, one of them as a full member"
+    )]
+    OtherPartition { local: u16, remote: u16 },
     #[error("an MTU of {0} bytes is below RDMA's least, 256")]
     MtuTooSmall(u32),
 }
 
-/// Picks the GID and MTU that `port` offers to remote engines.
+/// Picks the GID, partition and MTU that `port` offers to remote engines.
 pub fn choose_address(
     port: &PortFacts,
     options: &AddressOptions,
@@ -129,8 +171,17 @@ pub fn choose_address(
             .min_by_key(|entry| (drawbacks(entry), entry.index))
             .ok_or_else(|| AddressError::NoGid { port: port.name() })?,
     };
+    let (pkey_index, pkey) = choose_pkey(port, options)?;
+    let usual_class = match gid.kind {
+        GidKind::RoceV2 => port.traffic_class.unwrap_or(LOSSLESS_CLASS),
+        _ => 0,
+    };
     Ok(PortAddress {
         gid: *gid,
+        pkey,
+        pkey_index,
+        needs_grh: port.needs_grh,
+        traffic_class: options.traffic_class.unwrap_or(usual_class),
         lid: if port.link_layer == LinkLayer::InfiniBand {
             port.lid
         } else {
@@ -138,6 +189,35 @@ pub fn choose_address(
         },
         mtu: valid_mtu(port.mtu.min(options.mtu.unwrap_or(u32::MAX)))?,
     })
+}
+
+/// A tenant's port is often only a limited member of the partition at index 0, in which it can
+/// reach the subnet manager and no other tenant.
+fn choose_pkey(port: &PortFacts, options: &AddressOptions) -> Result<(u16, u16), AddressError> {
+    if port.pkeys.is_empty() {
+        return Ok((0, DEFAULT_PKEY));
+    }
+    let partition = |key: u16| key & !FULL_MEMBER;
+    let entries = (0..).zip(port.pkeys.iter().copied());
+    entries
+        .filter(|&(_, key)| {
+            partition(key) != 0 && options.pkey.is_none_or(|it| it == partition(key))
+        })
+        .min_by_key(|&(index, key)| (key & FULL_MEMBER == 0, index))
+        .ok_or_else(|| AddressError::NoPartition {
+            port: port.name(),
+            wanted: options.pkey,
+            present: port.pkeys.clone(),
+        })
+}
+
+/// The LID by which routers take an InfiniBand packet to this GID from another subnet; 0 if there
+/// is none. It lies in a site-local prefix, between 22 zero bits and the subnet's number.
+fn flid(entry: &GidEntry) -> u16 {
+    match (entry.kind, entry.gid.segments()) {
+        (GidKind::InfiniBand, [0xfe80 | 0xfec0, 0, flid, ..]) => flid,
+        _ => 0,
+    }
 }
 
 /// Works out the path from `local` to `remote`, or why there can be none.
@@ -153,13 +233,28 @@ pub fn choose_path(
             remote: theirs,
         });
     }
-    let subnet = |address: &PortAddress| address.gid.gid.to_bits() >> 64;
-    let by_lid =
-        local.gid.kind == GidKind::InfiniBand && remote.lid != 0 && subnet(local) == subnet(remote);
+    if (local.pkey ^ remote.pkey) & !FULL_MEMBER != 0
+        || (local.pkey | remote.pkey) & FULL_MEMBER == 0
+    {
+        return Err(AddressError::OtherPartition {
+            local: local.pkey,
+            remote: remote.pkey,
+        });
+    }
+    let is_near = local.subnet() == remote.subnet();
+    let by_lid = local.gid.kind == GidKind::InfiniBand
+        && remote.lid != 0
+        && is_near
+        && !local.needs_grh
+        && !remote.needs_grh;
     let level = options.service_level.unwrap_or(0);
     Ok(PathSettings {
         mtu: valid_mtu(local.mtu.min(remote.mtu))?,
-        remote_lid: remote.lid,
+        remote_lid: match flid(&remote.gid) {
+            flid @ 1.. if !is_near => flid,
+            _ => remote.lid,
+        },
+        pkey_index: local.pkey_index,
         service_level: match local.gid.kind {
             GidKind::InfiniBand => level & 0xf,
             GidKind::RoceV1 => level & 0x7,
@@ -168,7 +263,7 @@ pub fn choose_path(
         global: (!by_lid).then_some(GlobalRoute {
             local_index: local.gid.index,
             remote: remote.gid.gid,
-            traffic_class: options.traffic_class.unwrap_or(0),
+            traffic_class: options.traffic_class.unwrap_or(local.traffic_class),
         }),
     })
 }
@@ -177,7 +272,7 @@ pub fn choose_path(
 /// families nearly always routes that one.
 fn drawbacks(entry: &GidEntry) -> (bool, bool, bool) {
     if entry.kind == GidKind::InfiniBand {
-        return (false, false, false);
+        return (false, flid(entry) == 0, false);
     }
     let v4 = entry.gid.to_ipv4_mapped();
     let link_local = v4.map_or(entry.gid.is_unicast_link_local(), |v4| v4.is_link_local());

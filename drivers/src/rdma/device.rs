@@ -15,11 +15,13 @@ use rdma_sys::{
 use rustix::process::{Resource, getrlimit};
 
 use super::error::SetupError;
-use super::facts::{Absence, GidEntry, GidKind, Limits, LinkLayer, PortFacts, PortState};
+use super::facts::{Absence, GidEntry, GidKind, Limits, LinkLayer, PcieLink, PortFacts, PortState};
 use super::library::{Libibverbs, libibverbs, libmlx5};
 use super::mlx5::barrier;
+use crate::topology::sysfs_root;
 
 const LINK_LAYER_ETHERNET: u8 = 2;
+const GRH_REQUIRED: u8 = 1;
 /// The `board_id` by which the NIC model tells itself from hardware.
 const MODEL_BOARD_ID: &str = "CORELANE_MODEL";
 
@@ -274,6 +276,22 @@ impl Context {
             LinkLayer::InfiniBand
         };
         let table = (0..=u8::MAX).take(attributes.gid_tbl_len as usize);
+        let gids: Vec<_> = table
+            .filter_map(|index| self.gid(port, index, link_layer))
+            .collect();
+        let read = |path: String| fs::read_to_string(self.sysfs.join(path)).ok();
+        // Only NVIDIA's own driver has this file.
+        let classes = read(format!("tc/{port}/traffic_class")).unwrap_or_default();
+        let class = classes
+            .lines()
+            .find_map(|line| line.strip_prefix("Global tclass="));
+        // Unlike the verb's fields, this has room for 800 Gb/s.
+        let gbps = leading_number(&self.sysfs.join(format!("ports/{port}/rate")));
+        let bonded_links = gids.first().and_then(|entry| {
+            let interface = read(format!("ports/{port}/gid_attrs/ndevs/{}", entry.index))?;
+            let interface = sysfs_root().join("class/net").join(interface.trim());
+            leading_number(&interface.join("bonding/ad_num_ports"))
+        });
         Ok(PortFacts {
             device: self.name.clone(),
             port,
@@ -290,15 +308,35 @@ impl Context {
             link_layer,
             mtu: 128 << attributes.active_mtu.clamp(1, 5),
             lid: attributes.lid,
-            gids: table
-                .filter_map(|index| self.gid(port, index, link_layer))
-                .collect(),
+            gids,
+            pkeys: match link_layer {
+                LinkLayer::InfiniBand => self.pkeys(port, attributes.pkey_tbl_len),
+                LinkLayer::Ethernet => Vec::new(),
+            },
+            needs_grh: attributes.flags & GRH_REQUIRED != 0,
+            traffic_class: class.and_then(|class| class.trim().parse().ok()),
+            mbps: (gbps.unwrap_or(0.0) * 1e3).round() as u32,
+            bonded_links: bonded_links.unwrap_or(0.0) as u8,
+            pcie: pcie_link(&self.sysfs.join("device")),
             limits: self.limits(&attributes),
             pci_path: fs::canonicalize(self.sysfs.join("device")).ok(),
             mlx5_direct: self.mlx5_direct,
             is_model: fs::read_to_string(self.sysfs.join("board_id"))
                 .is_ok_and(|id| id.trim() == MODEL_BOARD_ID),
         })
+    }
+
+    /// The table up to its last entry in use.
+    fn pkeys(&self, port: u8, len: u16) -> Vec<u16> {
+        let entry = |index: u16| {
+            let mut key = 0;
+            // SAFETY: the context is open. A failure leaves the key at 0.
+            unsafe { (self.verbs.ibv_query_pkey)(self.raw.as_ptr(), port, index.into(), &mut key) };
+            u16::from_be(key)
+        };
+        let mut table: Vec<_> = (0..len).map(entry).collect();
+        while table.pop_if(|key| *key == 0).is_some() {}
+        table
     }
 
     fn limits(&self, port: &ibv_port_attr) -> Limits {
@@ -367,6 +405,27 @@ impl Drop for Context {
         // SAFETY: nothing made in the context is left.
         unsafe { (self.verbs.ibv_close_device)(self.raw.as_ptr()) };
     }
+}
+
+/// The number that a file such as `400 Gb/sec (4X NDR)` starts with.
+fn leading_number(file: &Path) -> Option<f64> {
+    fs::read_to_string(file)
+        .ok()?
+        .split_whitespace()
+        .next()?
+        .parse()
+        .ok()
+}
+
+/// A virtual function has no link of its own, and shows a width of 0 or 255.
+fn pcie_link(device: &Path) -> Option<PcieLink> {
+    let number = |name| leading_number(&device.join(name));
+    let link = PcieLink {
+        lanes: number("current_link_width")? as u8,
+        max_lanes: number("max_link_width")? as u8,
+        mt_per_s: (number("current_link_speed")? * 1e3) as u32,
+    };
+    (1..=32).contains(&link.lanes).then_some(link)
 }
 
 /// Soft-RoCE has no driver of its own in sysfs, and on older kernels shows its Ethernet card's;

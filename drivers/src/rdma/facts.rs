@@ -44,6 +44,18 @@ pub struct PortFacts {
     pub lid: u16,
     /// The entries of the GID table that are in use.
     pub gids: Vec<GidEntry>,
+    /// The P_Key table, with 0 for an unused entry. Empty on RoCE.
+    pub pkeys: Vec<u16>,
+    /// Whether every packet needs a global route header, as on a virtual function.
+    pub needs_grh: bool,
+    /// The traffic class that the administrator has set for all of the port's RoCE packets.
+    pub traffic_class: Option<u8>,
+    /// The rate of each link in Mb/s; 0 when sysfs does not say.
+    pub mbps: u32,
+    /// How many links a bond joins in this port; 0 if it is no bond.
+    pub bonded_links: u8,
+    /// The device's PCIe link, where sysfs describes one.
+    pub pcie: Option<PcieLink>,
     /// What the device can do.
     pub limits: Limits,
     /// The device's folder under `/sys/devices`, whose ancestors are its PCIe bridges.
@@ -58,6 +70,45 @@ impl PortFacts {
     /// The port as users write it: `mlx5_0:1`.
     pub fn name(&self) -> String {
         format!("{}:{}", self.device, self.port)
+    }
+
+    /// How many links the port has. One queue pair uses only one of them.
+    pub fn links(&self) -> u8 {
+        self.bonded_links.max(1)
+    }
+
+    /// The rate of all of its links together, in Mb/s.
+    pub fn total_mbps(&self) -> u64 {
+        u64::from(self.mbps) * u64::from(self.links())
+    }
+}
+
+/// A PCIe link as it has trained.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PcieLink {
+    /// Its width.
+    pub lanes: u8,
+    /// The width that the device is built for.
+    pub max_lanes: u8,
+    /// Millions of transfers a second, on each lane.
+    pub mt_per_s: u32,
+}
+
+impl PcieLink {
+    /// An upper bound on its rate in each direction, in Mb/s.
+    pub fn mbps(self) -> u64 {
+        u64::from(self.lanes) * u64::from(self.mt_per_s) * 128 / 130
+    }
+}
+
+impl fmt::Display for PcieLink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "PCIe x{} at {} GT/s",
+            self.lanes,
+            f64::from(self.mt_per_s) / 1e3
+        )
     }
 }
 

@@ -47,6 +47,7 @@ macro_rules! entry_points {
 entry_points! {
     /// The functions of libibverbs that are not inline in its header.
     Libibverbs from "libibverbs.so.1" {
+        fn ibv_fork_init() -> c_int;
         fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
         fn ibv_free_device_list(*mut *mut ibv_device);
         fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
@@ -54,6 +55,7 @@ entry_points! {
         fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
         fn ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
         fn ibv_query_gid(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
+        fn ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
         fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
         fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
         fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_uint) -> *mut ibv_mr;
@@ -72,6 +74,7 @@ entry_points! {
         fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
         fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
     } optional {
+        fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
         fn ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
         fn _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
     }
@@ -88,8 +91,18 @@ entry_points! {
 }
 
 pub(super) fn libibverbs() -> Result<&'static Libibverbs, Absence> {
-    static LOADED: LazyLock<Result<Libibverbs, Absence>> =
-        LazyLock::new(|| Libibverbs::load().map_err(|error| Absence::NoLibrary(error.to_string())));
+    static LOADED: LazyLock<Result<Libibverbs, Absence>> = LazyLock::new(|| {
+        let verbs = Libibverbs::load().map_err(|error| Absence::NoLibrary(error.to_string()))?;
+        // Before Linux 5.12, copy-on-write after a fork parts a process from the pages that its
+        // NIC has. This keeps them out of the child there, and does nothing on later kernels.
+        // SAFETY: it has no preconditions.
+        if unsafe { (verbs.ibv_fork_init)() } != 0 {
+            tracing::warn!(
+                "ibv_fork_init failed, so on this kernel a fork can corrupt registered memory; set RDMAV_FORK_SAFE=1"
+            );
+        }
+        Ok(verbs)
+    });
     LOADED.as_ref().map_err(Clone::clone)
 }
 

@@ -30,7 +30,7 @@ pub use address::{
 };
 pub use error::{Fault, SetupError};
 pub use facts::{
-    Absence, GidEntry, GidKind, Limits, LinkLayer, PairEndpoint, PortFacts, PortState,
+    Absence, GidEntry, GidKind, Limits, LinkLayer, PairEndpoint, PcieLink, PortFacts, PortState,
 };
 #[cfg(feature = "rdma")]
 #[doc(hidden)]

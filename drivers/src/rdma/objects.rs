@@ -304,13 +304,15 @@ impl PairHandle {
             | Mask::IBV_QP_DEST_QPN
             | Mask::IBV_QP_RQ_PSN
             | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
-            | Mask::IBV_QP_MIN_RNR_TIMER;
+            | Mask::IBV_QP_MIN_RNR_TIMER
+            | Mask::IBV_QP_PKEY_INDEX;
         let outcome = self.enter(
             ibv_qp_state::IBV_QPS_RTR,
             mask,
             "find a route to the remote port",
             |attributes| {
                 attributes.path_mtu = path.mtu.clamp(256, 4096).ilog2() - 7;
+                attributes.pkey_index = path.pkey_index;
                 attributes.dest_qp_num = remote.number;
                 attributes.rq_psn = remote.first_packet;
                 attributes.max_dest_rd_atomic = self.limits.max_reads_in;

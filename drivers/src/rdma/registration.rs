@@ -19,6 +19,8 @@ pub struct RemoteAccess {
     pub read: bool,
     pub write: bool,
     pub atomic: bool,
+    /// Whether writes may land in any order. A completion, a read or an atomic still follows them.
+    pub relaxed: bool,
 }
 
 impl RemoteAccess {
@@ -27,12 +29,14 @@ impl RemoteAccess {
         read: false,
         write: false,
         atomic: false,
+        relaxed: false,
     };
     /// Reads, writes and atomics.
     pub const ALL: Self = Self {
         read: true,
         write: true,
         atomic: true,
+        relaxed: false,
     };
 
     pub(super) fn flags(self) -> u32 {
@@ -40,6 +44,7 @@ impl RemoteAccess {
         flag(self.read, ibv_access_flags::IBV_ACCESS_REMOTE_READ)
             | flag(self.write, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)
             | flag(self.atomic, ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC)
+            | flag(self.relaxed, ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING)
     }
 }
 
@@ -59,7 +64,7 @@ unsafe impl Send for Registration {}
 unsafe impl Sync for Registration {}
 
 impl Registration {
-    /// Registers `len` bytes at `start`. Ordering is not relaxed, so writes land in the order sent.
+    /// Registers `len` bytes at `start`.
     ///
     /// # Safety
     /// Until the registration is dropped the memory must stay mapped, and whoever holds a key may
@@ -70,15 +75,31 @@ impl Registration {
         len: usize,
         access: RemoteAccess,
     ) -> Result<Self, SetupError> {
-        let flags = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 | access.flags();
+        let flags =
+            |access: RemoteAccess| ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 | access.flags();
+        let (verbs, domain) = (device.verbs(), device.domain());
         // SAFETY: the domain is live, and the caller answers for the memory.
-        let raw = unsafe { (device.verbs().ibv_reg_mr)(device.domain(), start.cast(), len, flags) };
+        let raw = unsafe {
+            match verbs.ibv_reg_mr_iova2 {
+                // It came with relaxed ordering, and leaves that out where the kernel has none.
+                Some(register) => register(domain, start.cast(), len, start as u64, flags(access)),
+                None => (verbs.ibv_reg_mr)(
+                    domain,
+                    start.cast(),
+                    len,
+                    flags(RemoteAccess {
+                        relaxed: false,
+                        ..access
+                    }),
+                ),
+            }
+        };
         let raw = device.created(raw, || format!("register {}", in_units(len as u64)))?;
         Ok(Self::of(device, raw, start as u64, len))
     }
 
     /// Registers `len` bytes of GPU memory at `offset` of a DMA-BUF, to be named from `address` on,
-    /// which must lie as far into its page as `offset` does. Ordering is not relaxed.
+    /// which must lie as far into its page as `offset` does.
     pub fn of_dma_buf(
         device: &Arc<Device>,
         fd: BorrowedFd<'_>,

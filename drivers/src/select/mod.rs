@@ -18,6 +18,12 @@ const TCP: u8 = 20;
 /// Soft-RoCE and its like are slower than the TCP stack that they run beside.
 const RDMA_ON_UNLISTED_DRIVER: u8 = 19;
 
+/// Whether a port of this rate is used beside the `fastest`. One of half its rate or less is taken
+/// to be on a network for storage or management, and is used only if no faster one works.
+pub fn keeps_up(rate: u64, fastest: u64) -> bool {
+    rate >= fastest || rate > fastest / 2
+}
+
 /// What the asking process knows about CUDA, on which `gda` depends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

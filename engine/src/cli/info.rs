@@ -23,6 +23,7 @@ pub(super) fn show(config: &Config, as_json: bool) -> Outcome {
             "gpus": placement.gpus(),
             "cores": placement.cores(),
             "nics": survey.nics,
+            "nearest": survey.nearest(),
             "transports": survey.transports,
         }));
     }
@@ -33,12 +34,20 @@ pub(super) fn show(config: &Config, as_json: bool) -> Outcome {
     let gpus = placement.gpus().iter().map(ToString::to_string);
     let cores = placement.cores().iter().enumerate();
     let cores = cores.map(|(index, core)| format!("corelane-poll{index} on {core}"));
-    let nics = survey.nics.iter().map(|port| describe(port, config));
+    let (_, slow) = survey.by_speed();
+    let nics = survey
+        .nics
+        .iter()
+        .map(|port| describe(port, config, slow.contains(&port)));
+    let mut nearest = Table::new(["MEMORY", "NEAREST NICS", "REASON"]);
+    for choice in survey.nearest() {
+        nearest.row([choice.memory, choice.nics.join(", "), choice.reason]);
+    }
     let sections = [
         section("GPUs", gpus, &no_gpu),
         section("Cores", cores, "none"),
         section("RDMA NICs", nics, "none"),
-        transports(&survey),
+        format!("{nearest}{}", transports(&survey)),
     ];
     output::print(&format!("{}\n", sections.join("\n").trim_end()))
 }
@@ -56,7 +65,7 @@ fn section(title: &str, lines: impl Iterator<Item = String>, if_none: &str) -> S
     )
 }
 
-fn describe(port: &PortFacts, config: &Config) -> String {
+fn describe(port: &PortFacts, config: &Config, is_slow: bool) -> String {
     let pci_address = port.pci_path.as_ref().and_then(|path| path.file_name());
     let address = choose_address(port, &(&config.rdma).into());
     let details = [
@@ -66,11 +75,15 @@ fn describe(port: &PortFacts, config: &Config) -> String {
             "{}, {}, MTU {}",
             port.link_layer, port.state, port.mtu
         )),
+        (port.mbps > 0).then(|| format!("{} Gb/s", port.total_mbps() as f64 / 1e3)),
+        (port.links() > 1).then(|| format!("a bond of {} links", port.links())),
         pci_address.map(|address| format!("PCI {}", address.display())),
+        port.pcie.map(|link| link.to_string()),
         address.ok().map(|address| match port.link_layer {
-            LinkLayer::InfiniBand => format!("LID {}", address.lid),
+            LinkLayer::InfiniBand => format!("LID {}, P_Key {:#06x}", address.lid, address.pkey),
             LinkLayer::Ethernet => format!("GID {} is {}", address.gid.index, address.gid.gid),
         }),
+        is_slow.then(|| "used only if no faster port works".into()),
     ];
     let details: Vec<String> = details.into_iter().flatten().collect();
     format!("{}: {}", port.name(), details.join(", "))

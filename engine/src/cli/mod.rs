@@ -109,8 +109,26 @@ enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Checks every operation on each transport, NIC and GPU of this host, with engines of its own
+    /// Checks every operation on each transport, NIC and GPU of this host, or the way to another
     Selftest {
+        /// Checks the data and speed between this host and one that runs "selftest --serve"
+        #[arg(long, value_name = "HOST[:PORT]", value_parser = doctor::engine_address, conflicts_with = "case")]
+        peer: Option<String>,
+        /// Serves one "selftest --peer", at this address or else at network.listen
+        #[arg(long, value_name = "ADDRESS", num_args = 0..=1, default_missing_value = "")]
+        #[arg(conflicts_with_all = ["peer", "path", "case", "json"])]
+        serve: Option<String>,
+        /// With --peer, how long each speed is measured
+        #[arg(long, value_name = "SECONDS", default_value = "0.5", value_parser = parse_seconds, requires = "peer")]
+        seconds: Duration,
+        /// With --peer, where the report is written
+        #[arg(
+            long,
+            value_name = "FILE",
+            default_value = "corelane-selftest.json",
+            requires = "peer"
+        )]
+        report: PathBuf,
         /// Checks only the paths whose names contain this, such as "mlx5_0" or "gpu"
         #[arg(
             long,
@@ -197,10 +215,34 @@ impl Command {
             Self::Send { peer, timeout } => stream::send(&peer, timeout),
             Self::Recv { name, timeout } => stream::recv(&name, timeout.unwrap_or(Duration::MAX)),
             Self::Selftest {
+                serve: Some(address),
+                file,
+                ..
+            } => selftest::peer::serve(file.load()?, &address),
+            Self::Selftest {
+                peer: Some(address),
+                path,
+                seconds,
+                report,
+                file,
+                format,
+                ..
+            } => {
+                let check = selftest::peer::Check {
+                    address: &address,
+                    filter: &path,
+                    time: seconds,
+                    report: &report,
+                    as_json: format.json,
+                };
+                check.run(file.load()?)
+            }
+            Self::Selftest {
                 path,
                 case,
                 file,
                 format,
+                ..
             } => selftest::run(&file.load()?, &path, &case, format.json),
             Self::Stat(format) => stat::show(format.json),
             Self::Top { interval, count } => top::watch(interval, count),

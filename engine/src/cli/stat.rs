@@ -237,18 +237,32 @@ fn health(stat: &Value) -> Table<6> {
     table
 }
 
-fn rails(stat: &Value) -> Table<6> {
-    let mut table = Table::new(["ENGINE", "CORE", "RAIL", "WRITTEN", "READ", "REQUESTS"]);
+/// A rail's two ports. Those that cross between the connection's own are many, so one has no name
+/// until it has been used.
+pub(super) fn rail_name(connection: &Value, rail: &Value) -> Option<String> {
+    let name = format!("{} -> {}", word(&rail["name"]), word(&rail["remote"]));
+    let is_listed = items(&connection["rails"]).iter().any(|it| *it == name);
+    (is_listed || rail["requests"] != 0 || rail["bytes_read"] != 0).then_some(name)
+}
+
+fn rails(stat: &Value) -> Table<7> {
+    let mut table = Table::new([
+        "ENGINE", "CORE", "RAIL", "WRITTEN", "READ", "REQUESTS", "REASON",
+    ]);
     for connection in items(&stat["network"]["connections"]) {
         for path in items(&connection["paths"]) {
             for rail in items(&path["rails"]) {
+                let Some(name) = rail_name(connection, rail) else {
+                    continue;
+                };
                 table.row([
                     word(&connection["address"]),
                     word(&path["core"]),
-                    word(&rail["name"]),
+                    name,
                     size(&rail["bytes_written"]),
                     size(&rail["bytes_read"]),
                     word(&rail["requests"]),
+                    word(&rail["reason"]),
                 ]);
             }
         }

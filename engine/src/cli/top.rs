@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use super::output::{self, Table, bytes, items, nanos, scaled, word};
-use super::stat::{engines, figure, headline, latency_buckets, silent};
+use super::stat::{engines, figure, headline, latency_buckets, rail_name, silent};
 use super::{Outcome, waits};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
@@ -221,11 +221,14 @@ impl Change<'_> {
                 figure(connection.now, "window_bytes", bytes),
             ]);
             for path in &paths {
-                for rail in path.each("rails", &["name"]) {
+                for rail in path.each("rails", &["name", "remote"]) {
+                    let Some(name) = rail_name(connection.now, rail.now) else {
+                        continue;
+                    };
                     rails.row([
                         connection.word("address"),
                         path.word("core"),
-                        rail.word("name"),
+                        name,
                         bytes(rail.rate("bytes_written")),
                         bytes(rail.rate("bytes_read")),
                         count(rail.rate("requests")),

@@ -58,6 +58,7 @@ impl Control {
             let counters = &core.counters;
             json!({
                 "cpu": self.inline_core().is_none().then(|| self.placement.cores()[index].cpu),
+                "numa_node": self.placement.cores()[index].numa_node,
                 "lanes": self.loads[index],
                 "packets": counters.traffic.packets.get(),
                 "transfers": counters.traffic.transfers.get(),

@@ -12,27 +12,64 @@ pub(super) fn headroom() -> Option<u64> {
         Some((field(&text, "MemAvailable:")? + field(&text, "SwapFree:").unwrap_or(0)) << 10)
     });
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own = groups
-        .lines()
-        .find_map(|line| line.strip_prefix("0::/"))
-        .unwrap_or_default();
-    let root = Path::new("/sys/fs/cgroup");
-    let limits = Path::new(own)
-        .ancestors()
-        .filter_map(|group| left_in(&root.join(group)));
-    limits.chain(host).min()
+    left_in_groups(Path::new("/sys/fs/cgroup"), &groups)
+        .into_iter()
+        .chain(host)
+        .min()
 }
 
-/// For a version 2 control group. Its page cache counts as free, since the kernel can take it back.
-fn left_in(group: &Path) -> Option<u64> {
+/// Where one version of control groups keeps its figures for memory.
+struct Version {
+    /// The controller's name in `/proc/self/cgroup`, which is also its folder's.
+    controller: &'static str,
+    limit: &'static str,
+    usage: &'static str,
+    /// The lines of `memory.stat` for the page cache of the group and those below it.
+    cache: [&'static str; 2],
+}
+
+const VERSIONS: [Version; 2] = [
+    Version {
+        controller: "memory",
+        limit: "memory.limit_in_bytes",
+        usage: "memory.usage_in_bytes",
+        cache: ["total_inactive_file", "total_active_file"],
+    },
+    Version {
+        controller: "",
+        limit: "memory.max",
+        usage: "memory.current",
+        cache: ["inactive_file", "active_file"],
+    },
+];
+
+/// The least that is left in the `groups` of `/proc/self/cgroup` and above them. A container often
+/// has its own group mounted as the root, so folders that are missing are passed over.
+fn left_in_groups(root: &Path, groups: &str) -> Option<u64> {
+    let least = |line: &str| {
+        let (controllers, own) = line.split_once(':')?.1.split_once(":/")?;
+        let version = VERSIONS
+            .iter()
+            .find(|it| controllers.split(',').any(|name| name == it.controller))?;
+        let root = root.join(version.controller);
+        Path::new(own)
+            .ancestors()
+            .filter_map(|group| left_in(&root.join(group), version))
+            .min()
+    };
+    groups.lines().filter_map(least).min()
+}
+
+/// A group's page cache counts as free, since the kernel can take it back.
+fn left_in(group: &Path, version: &Version) -> Option<u64> {
     let read = |name| fs::read_to_string(group.join(name)).ok();
     let number = |name| read(name)?.trim().parse::<u64>().ok();
     let (limit, used, stat) = (
-        number("memory.max")?,
-        number("memory.current")?,
+        number(version.limit)?,
+        number(version.usage)?,
         read("memory.stat")?,
     );
-    let cache = field(&stat, "inactive_file")? + field(&stat, "active_file")?;
+    let cache = field(&stat, version.cache[0])? + field(&stat, version.cache[1])?;
     Some(limit.saturating_sub(used.saturating_sub(cache)))
 }
 
@@ -57,8 +94,24 @@ mod tests {
             "anon 500\nfile 400\ninactive_file 100\nactive_file 200\n",
         );
         write("memory.max", "1000\n");
-        assert_eq!(super::left_in(group.path()), Some(400));
+        assert_eq!(super::left_in_groups(group.path(), "0::/\n"), Some(400));
         write("memory.max", "max\n");
-        assert_eq!(super::left_in(group.path()), None);
+        assert_eq!(super::left_in_groups(group.path(), "0::/\n"), None);
+    }
+
+    #[test]
+    fn a_version_1_group_limits_a_container_that_sees_it_as_the_root() {
+        let root = tempfile::tempdir().unwrap();
+        let group = root.path().join("memory");
+        fs::create_dir(&group).unwrap();
+        let write = |name, text| fs::write(group.join(name), text).unwrap();
+        write("memory.limit_in_bytes", "1000\n");
+        write("memory.usage_in_bytes", "900\n");
+        write(
+            "memory.stat",
+            "inactive_file 1\nactive_file 2\ntotal_inactive_file 100\ntotal_active_file 200\n",
+        );
+        let groups = "5:cpu,cpuacct:/docker/a\n4:memory:/docker/a\n0::/docker/a\n";
+        assert_eq!(super::left_in_groups(root.path(), groups), Some(400));
     }
 }

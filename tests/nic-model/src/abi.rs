@@ -17,7 +17,7 @@ macro_rules! layouts {
 
 pub mod command {
     //! Command numbers.
-    pub const GET_CONTEXT: u32 = 0;
+
     pub const QUERY_DEVICE: u32 = 1;
     pub const QUERY_PORT: u32 = 2;
     pub const ALLOC_PD: u32 = 3;
@@ -37,6 +37,14 @@ pub mod command {
 }
 
 pub const VERBS_IOCTL: u32 = 0xc018_1b01;
+pub const OBJECT_DEVICE: u16 = 0;
+pub const DEVICE_GET_CONTEXT: u16 = 3;
+pub const CONTEXT_VECTORS: u16 = 0;
+pub const CONTEXT_CORE_SUPPORT: u16 = 1;
+pub const DRIVER_IN: u16 = 0x1000;
+pub const DRIVER_OUT: u16 = 0x1001;
+pub const OBJECT_ASYNC_EVENT: u16 = 16;
+pub const ASYNC_EVENT_ALLOC: u16 = 0;
 pub const OBJECT_MR: u16 = 7;
 pub const MR_REG_DMABUF: u16 = 4;
 pub const OBJECT_UAR: u16 = 0x1008;

@@ -1,5 +1,6 @@
 //! A queue pair's state and attributes, and the rules for changing them.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::abi::{Destination, ModifyQp, QpAttributes};
@@ -69,7 +70,7 @@ impl Attributes {
         }
         take! {
             ACCESS => access in 0..=15,
-            PKEY_INDEX => pkey_index in 0..=0,
+            PKEY_INDEX => pkey_index in 0..=nic.settings.pkeys.len() as u16 - 1,
             PORT => port in 1..=1,
             PATH_MTU => path_mtu in 1..=5,
             TIMEOUT => timeout in 0..=31,
@@ -90,7 +91,10 @@ impl Attributes {
         if mask & ADDRESS != 0 {
             self.destination = change.destination;
             self.route = route(&change.destination, nic)?;
+            let class = change.destination.traffic_class;
+            nic.panel.traffic_class.store(class.into(), Relaxed);
         }
+        self.route.pkey = nic.settings.pkeys[usize::from(self.values.pkey_index)];
         Ok(self)
     }
 
@@ -151,8 +155,10 @@ fn route(to: &Destination, nic: &Nic) -> Result<Route, String> {
         ));
     }
     if to.global == 0 {
-        if !nic.port.is_infiniband() {
-            return Err("an address on Ethernet needs a global route header".into());
+        if nic.port.needs_grh {
+            return Err(
+                "an address on Ethernet or a virtual function needs a global route header".into(),
+            );
         }
         return Ok(nic.port.route(to.lid, None));
     }

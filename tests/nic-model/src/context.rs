@@ -49,6 +49,8 @@ pub struct Context {
     pub pages: BTreeMap<u32, DoorbellPage>,
     /// Holds the doorbell pages, each at the offset of its number.
     pub page_file: File,
+    /// The program's descriptor for asynchronous events.
+    pub events_fd: RawFd,
     port_changes_reported: u64,
     /// The NIC's resets when this was opened.
     resets: u64,
@@ -56,11 +58,10 @@ pub struct Context {
 }
 
 impl Context {
-    /// Returns the context and the program's descriptor for its asynchronous events.
-    pub fn new(nic: &'static Nic) -> io::Result<(Self, RawFd)> {
+    pub fn new(nic: &'static Nic) -> io::Result<Self> {
         let page_file = memfd_create("nic-model-doorbells", MemfdFlags::CLOEXEC)?.into();
         let (events, events_fd) = AsyncEvents::new()?;
-        let context = Self {
+        Ok(Self {
             resources: Resources {
                 nic,
                 regions: Regions::default(),
@@ -72,11 +73,11 @@ impl Context {
             qps: BTreeMap::new(),
             pages: BTreeMap::new(),
             page_file,
+            events_fd,
             port_changes_reported: nic.panel.port_changes.load(Relaxed),
             resets: nic.panel.resets.load(Relaxed),
             has_reported_reset: false,
-        };
-        Ok((context, events_fd))
+        })
     }
 
     /// Whether the NIC has been reset. Its queues then do and report nothing, and can only be destroyed.

@@ -3,12 +3,13 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::address::Port;
 use crate::panel::{self, MappedPanel};
 use crate::settings::{NicSettings, Settings};
-use crate::timing::{self, Time, Timing};
+use crate::timing::{self, Crossing, Time, Timing};
 
 pub struct Host {
     pub settings: Settings,
@@ -21,12 +22,17 @@ pub struct Nic {
     pub port: Port,
     pub panel: MappedPanel,
     pub timing: Timing,
+    pub crossing: Option<Arc<Crossing>>,
     violations: PathBuf,
 }
 
 impl Host {
     pub fn new(settings: Settings) -> io::Result<Self> {
         std::fs::create_dir_all(&settings.fabric)?;
+        let first_panel = MappedPanel::open(&settings.fabric, settings.host, 0)?;
+        let crossing = settings
+            .crossing_mbps
+            .map(|mbps| Arc::new(Crossing::new(mbps, settings.slowdown, first_panel)));
         let nic = |(index, nic): (usize, &NicSettings)| {
             Ok(Nic {
                 index,
@@ -34,6 +40,7 @@ impl Host {
                 port: Port::new(settings.host, index as u8, nic),
                 panel: MappedPanel::open(&settings.fabric, settings.host, index)?,
                 timing: Timing::new(nic, settings.slowdown),
+                crossing: crossing.clone(),
                 violations: settings.fabric.join(panel::VIOLATIONS_FILE),
             })
         };

@@ -70,12 +70,8 @@ fn nic_of(fd: RawFd) -> Option<&'static Nic> {
 unsafe fn nic_at(path: *const c_char) -> Option<&'static Nic> {
     // SAFETY: by the caller's promise.
     let path = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) })?;
-    match path.to_bytes().strip_prefix(DEVICE_PREFIX)? {
-        [digit] => runtime::host()?
-            .nics
-            .get(usize::from(digit.checked_sub(b'0')?)),
-        _ => None,
-    }
+    let number = str::from_utf8(path.to_bytes().strip_prefix(DEVICE_PREFIX)?).ok()?;
+    runtime::host()?.nics.get(number.parse::<usize>().ok()?)
 }
 
 fn fail<T: From<i8>>(errno: Errno) -> T {

@@ -98,12 +98,14 @@ impl Model {
     fn hold(&mut self, arrival: Arrival) {
         let due = match &arrival {
             Arrival::Packet(link, Packet { header, payload }) => {
-                let qpn = match link {
-                    LinkId::Dialled(_) => header.requester,
-                    LinkId::Accepted(_) => header.responder,
+                let (qpn, key) = match link {
+                    LinkId::Dialled(_) => (header.requester, header.local_key),
+                    LinkId::Accepted(_) => (header.responder, header.remote_key),
                 };
-                let nic = self.find_qp(qpn).map(|(_, resources)| resources.nic);
-                nic.map_or(0, |nic| nic.arrive(header.reaches_at, payload.len()))
+                self.find_qp(qpn).map_or(0, |(qp, resources)| {
+                    let passage = qp.passage(payload.len(), key, resources);
+                    resources.nic.arrive(header.reaches_at, passage)
+                })
             }
             Arrival::Gone(_) => 0,
         };
@@ -184,8 +186,9 @@ impl Model {
         let reply = match self.find_live_qp(header.responder) {
             Some((qp, resources)) => {
                 let mut reply = qp.respond(request, resources).into_reply(header);
+                let passage = qp.passage(reply.payload.len(), header.remote_key, resources);
                 (qp.responder.ready_at, reply.header.reaches_at) =
-                    resources.nic.depart(arrived_at, reply.payload.len());
+                    resources.nic.depart(arrived_at, passage);
                 reply
             }
             None => Answer::Lost(Loss::NoQueuePair).into_reply(header),

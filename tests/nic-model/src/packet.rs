@@ -39,6 +39,7 @@ pub enum Loss {
     WrongAddress,
     NotRoutable,
     OtherPeer,
+    OtherPartition,
     WrongPsn,
 }
 
@@ -54,6 +55,7 @@ impl Loss {
             Self::WrongAddress => "the peer's port has no such LID, or GID of this RoCE version",
             Self::NotRoutable => "the peer is on another subnet and the address is not routable",
             Self::OtherPeer => "the peer's queue pair is connected to another address",
+            Self::OtherPartition => "the P_Keys are of two partitions, or both limited",
             Self::WrongPsn => "the peer expects another PSN",
         }
     }
@@ -72,6 +74,9 @@ pub struct Header {
     pub swap_or_add: u64,
     pub compare: u64,
     pub remote_key: u32,
+    /// That of the requester's first segment, whose socket the reply has to reach.
+    pub local_key: u32,
+    pub reserved: u32,
     pub immediate: u32,
     pub requester: u32,
     pub responder: u32,

@@ -51,9 +51,18 @@ pub struct Panel {
     pub registered_bytes: AtomicU64,
     pub queue_pairs: AtomicU64,
 
-    /// The times up to which the two directions of the link are taken.
-    pub egress_free_at: AtomicU64,
-    pub ingress_free_at: AtomicU64,
+    pub relaxed_registrations: AtomicU64,
+    /// That of the queue pair that was connected last.
+    pub traffic_class: AtomicU64,
+    /// Queue pairs that have been given to one of a bond's links, which take turns.
+    pub bond_turns: AtomicU64,
+    /// Payload that has left by each of those links.
+    pub bytes_sent_by_link: [AtomicU64; 2],
+
+    /// The times up to which the two directions of each link are taken.
+    pub links_free_at: [[AtomicU64; 2]; 2],
+    /// The same for the way between the host's sockets. Only the first NIC's panel has it.
+    pub crossing_free_at: [AtomicU64; 2],
 }
 
 /// A mapping of a [`Panel`].

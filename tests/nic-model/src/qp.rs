@@ -11,6 +11,7 @@ use crate::dma::Span;
 use crate::events::AsyncEvent;
 use crate::requester::Requester;
 use crate::responder::Responder;
+use crate::timing::Passage;
 
 /// What is fixed when a queue pair is created.
 pub struct Shape {
@@ -18,6 +19,8 @@ pub struct Shape {
     pub created: abi::CreateQp,
     pub user_index: u32,
     pub doorbell_page: u32,
+    /// Which of a bond's links it uses.
+    pub link: usize,
     pub send_ring: Span,
     pub receive_ring: Span,
     pub receive_size: usize,
@@ -80,6 +83,17 @@ impl Qp {
         self.responder.land_all();
         self.flush_sends(resources);
         self.flush_receives(resources);
+    }
+
+    /// How so many bytes of the memory of `key` pass the NIC.
+    pub fn passage(&self, bytes: usize, key: u32, resources: &Resources) -> Passage {
+        let own = resources.nic.settings.numa;
+        Passage {
+            bytes,
+            mtu: self.attributes.mtu,
+            link: self.shape.link,
+            crosses: own >= 0 && resources.regions.node(key).is_some_and(|node| node != own),
+        }
     }
 
     pub fn raise(&mut self, event: AsyncEvent, resources: &Resources) {

@@ -67,7 +67,7 @@ pub fn device(nic: &Nic) -> abi::Device {
         max_srq: 1 << 23,
         max_srq_wr: MAX_RING_ENTRIES - 1,
         max_srq_sge: MAX_SRQ_SEGMENTS,
-        max_pkeys: 1,
+        max_pkeys: nic.settings.pkeys.len() as u16,
         ack_delay: 16,
         ports: 1,
         ..Default::default()
@@ -96,11 +96,11 @@ pub fn port(nic: &Nic) -> abi::Port {
         false => DOWN_AND_DISABLED,
     };
     let infiniband = nic.port.is_infiniband();
-    let (width, speed) = width_and_speed(nic.settings.mbps.unwrap_or(100_000));
+    let (width, speed) = width_and_speed(nic.settings.nominal_mbps());
     abi::Port {
         max_message: MAX_MESSAGE as u32,
         gid_table_len: GID_TABLE_LEN as u32,
-        pkey_table_len: 1,
+        pkey_table_len: nic.settings.pkeys.len() as u16,
         lid: nic.port.lid,
         sm_lid: infiniband.into(),
         state,
@@ -111,7 +111,7 @@ pub fn port(nic: &Nic) -> abi::Port {
         speed,
         physical_state,
         link_layer: if infiniband { 1 } else { 2 },
-        flags: if infiniband { 0 } else { GRH_REQUIRED },
+        flags: if nic.port.needs_grh { GRH_REQUIRED } else { 0 },
         ..Default::default()
     }
 }

@@ -2,9 +2,8 @@
 
 use std::collections::HashMap;
 
-use memmap2::MmapRaw;
-
 use crate::dma::Span;
+use crate::gpu::GpuMemory;
 use crate::wqe::Segment;
 
 pub const LOCAL_READ: u32 = 0;
@@ -12,6 +11,7 @@ pub const LOCAL_WRITE: u32 = 1;
 pub const REMOTE_WRITE: u32 = 2;
 pub const REMOTE_READ: u32 = 4;
 pub const REMOTE_ATOMIC: u32 = 8;
+pub const RELAXED_ORDERING: u32 = 1 << 20;
 
 pub struct Region {
     pub pd: u32,
@@ -20,7 +20,7 @@ pub struct Region {
     pub memory: Span,
     pub access: u32,
     /// What `memory` lies in, if that is a GPU's. It does not count as locked.
-    pub gpu: Option<MmapRaw>,
+    pub gpu: Option<GpuMemory>,
 }
 
 /// A context's regions by key. As on mlx5, a region's lkey and rkey are equal.
@@ -28,6 +28,21 @@ pub struct Region {
 pub struct Regions(pub HashMap<u32, Region>);
 
 impl Regions {
+    pub fn is_relaxed(&self, key: u32) -> bool {
+        self.0
+            .get(&key)
+            .is_some_and(|region| region.access & RELAXED_ORDERING != 0)
+    }
+
+    /// The NUMA node of a key's memory. All of the host's memory counts as node 0's.
+    pub fn node(&self, key: u32) -> Option<i32> {
+        self.0
+            .get(&key)?
+            .gpu
+            .as_ref()
+            .map_or(Some(0), |gpu| gpu.node)
+    }
+
     /// The memory that `segment` names, or the rule that forbids the access.
     pub fn translate(&self, pd: u32, segment: Segment, right: u32) -> Result<Span, String> {
         let Segment { key, address, len } = segment;

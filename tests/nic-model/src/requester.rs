@@ -224,8 +224,8 @@ impl Qp {
             self.lose(Loss::PortDown);
             return false;
         }
-        (self.requester.ready_at, packet.header.reaches_at) =
-            nic.depart(ready_at, packet.payload.len());
+        let passage = self.passage(packet.payload.len(), packet.header.local_key, resources);
+        (self.requester.ready_at, packet.header.reaches_at) = nic.depart(ready_at, passage);
         if fabric.request(&packet).is_err() {
             self.lose(Loss::NoProcess);
             return false;
@@ -276,6 +276,7 @@ impl Qp {
             swap_or_add: request.swap_or_add,
             compare: request.compare,
             remote_key: request.remote_key,
+            local_key: request.list.first().map_or(0, |segment| segment.key),
             immediate: request.immediate,
             requester: self.shape.qpn,
             responder: self.attributes.values.dest_qpn,

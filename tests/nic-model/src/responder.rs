@@ -23,6 +23,8 @@ struct Landing {
     acknowledged_at: Time,
     target: Span,
     bytes: Vec<u8>,
+    /// Whether it may pass the writes before it.
+    is_relaxed: bool,
 }
 
 #[derive(Default)]
@@ -55,10 +57,13 @@ impl Responder {
         self.land_while(|_| true);
     }
 
+    /// Each relaxed write passes all that it may: the others that land now.
     fn land_while(&mut self, is_due: impl Fn(&Landing) -> bool) {
-        while let Some(landing) = self.landings.front().filter(|it| is_due(it)) {
+        let due = self.landings.iter().take_while(|it| is_due(it)).count();
+        let (relaxed, strict): (Vec<_>, Vec<_>) =
+            self.landings.drain(..due).partition(|it| it.is_relaxed);
+        for landing in relaxed.iter().rev().chain(&strict) {
             landing.target.write(0, &landing.bytes);
-            self.landings.pop_front();
         }
     }
 }
@@ -103,6 +108,9 @@ impl Qp {
         {
             return Err(Loss::OtherPeer);
         }
+        if !attributes.route.shares_partition(&header.route) {
+            return Err(Loss::OtherPartition);
+        }
         Ok(())
     }
 
@@ -126,8 +134,10 @@ impl Qp {
             let timer = self.attributes.values.min_rnr_timer;
             return Ok(Answer::NotReady { timer });
         }
-        let lands_late =
-            opcode == Opcode::Write && resources.nic.panel.landing_delay_ns.load(Relaxed) != 0;
+        let is_relaxed = resources.regions.is_relaxed(header.remote_key);
+        // With no delay, a relaxed write waits for the others of this turn, and lands before its reply leaves.
+        let lands_late = opcode == Opcode::Write
+            && (is_relaxed || resources.nic.panel.landing_delay_ns.load(Relaxed) != 0);
         if !lands_late {
             self.responder.land_all();
         }
@@ -145,6 +155,7 @@ impl Qp {
                         acknowledged_at: timing::now(),
                         target,
                         bytes: payload,
+                        is_relaxed,
                     }),
                     Some(target) => target.write(0, &payload),
                     None => {}

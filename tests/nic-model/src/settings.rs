@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use crate::address::GidKind;
 
-const MAX_NICS: usize = 8;
+pub const MAX_NICS: usize = 16;
 pub const GID_TABLE_LEN: usize = 16;
 
 #[derive(Hash)]
@@ -18,6 +18,8 @@ pub struct Settings {
     pub memlock: Option<u64>,
     pub sysfs: Option<PathBuf>,
     pub slowdown: u32,
+    /// The rate in each direction between NICs and the memory of other sockets; `None` is no limit.
+    pub crossing_mbps: Option<u64>,
     pub quiet: bool,
 }
 
@@ -34,9 +36,27 @@ pub struct NicSettings {
     pub gids: Vec<Option<GidKind>>,
     pub rail: u8,
     pub subnet: u8,
+    /// The LID by which other InfiniBand subnets reach the port; 0 is none.
+    pub flid: u16,
+    pub pkeys: Vec<u16>,
+    /// An SR-IOV function shares its LID, so only a GID tells its packets apart.
+    pub is_virtual: bool,
+    /// How many links are bonded into the port.
+    pub lag: usize,
+    /// The lanes of a PCIe link that has trained below its 16.
+    pub lanes: Option<u8>,
+    /// The class that the administrator has set for RoCE.
+    pub traffic_class: Option<u8>,
     /// The rate of payload in each direction; `None` is no limit.
     pub mbps: Option<u64>,
     pub rtt_ns: u64,
+}
+
+impl NicSettings {
+    /// The rate that the port reports for each of its links.
+    pub fn nominal_mbps(&self) -> u64 {
+        self.mbps.unwrap_or(100_000)
+    }
 }
 
 impl Settings {
@@ -50,6 +70,7 @@ impl Settings {
             memlock: variable("NIC_MODEL_MEMLOCK", number)?,
             sysfs: variable("NIC_MODEL_SYSFS", folder)?,
             slowdown: variable("NIC_MODEL_SLOWDOWN", number)?.map_or(1, NonZeroU32::get),
+            crossing_mbps: variable("NIC_MODEL_CROSSING_GBPS", |text| thousandths(text, 0.001))?,
             quiet: variable("NIC_MODEL_QUIET", number::<u8>)?.is_some_and(|it| it != 0),
         })
     }
@@ -99,7 +120,11 @@ fn nic(index: usize, text: &str) -> Result<NicSettings, String> {
     use GidKind::{V1Ipv4, V1Local, V2Ipv4, V2Local};
     let mut nic = NicSettings {
         name: format!("mlx5_{index}"),
-        pci: format!("pci0000:e0/0000:e0:0{0}.0/0000:e{0}:00.0", index + 1),
+        pci: format!(
+            "pci0000:e0/0000:e0:{:02x}.0/0000:{:02x}:00.0",
+            index + 1,
+            index + 0xe1
+        ),
         numa: 0,
         driver: "mlx5_core".into(),
         mtu: 4096,
@@ -107,6 +132,12 @@ fn nic(index: usize, text: &str) -> Result<NicSettings, String> {
         gids: [V1Local, V2Local, V1Ipv4, V2Ipv4].map(Some).into(),
         rail: 0,
         subnet: 0,
+        flid: 0,
+        pkeys: vec![0xffff],
+        is_virtual: false,
+        lag: 1,
+        lanes: None,
+        traffic_class: None,
         mbps: None,
         rtt_ns: 0,
     };
@@ -121,6 +152,15 @@ fn nic(index: usize, text: &str) -> Result<NicSettings, String> {
             ("numa", node) => nic.numa = number(node)?,
             ("rail", rail) => nic.rail = number(rail)?,
             ("subnet", subnet) => nic.subnet = number(subnet)?,
+            ("flid", lid) => nic.flid = number(lid)?,
+            ("pkeys", list) => nic.pkeys = list.split('+').map(pkey).collect::<Result<_, _>>()?,
+            ("function", kind @ ("physical" | "virtual")) => nic.is_virtual = kind == "virtual",
+            ("function", _) => return Err("function is physical or virtual".into()),
+            ("lag", links @ ("1" | "2")) => nic.lag = number(links)?,
+            ("lag", _) => return Err("lag is 1 or 2".into()),
+            ("lanes", lanes @ ("1" | "2" | "4" | "8")) => nic.lanes = Some(number(lanes)?),
+            ("lanes", _) => return Err("lanes is 1, 2, 4 or 8".into()),
+            ("tclass", class) => nic.traffic_class = Some(number(class)?),
             ("gbps", rate) => nic.mbps = Some(thousandths(rate, 0.001)?),
             ("rtt_us", time) => nic.rtt_ns = thousandths(time, 0.0)?,
             ("mtu", mtu @ ("256" | "512" | "1024" | "2048" | "4096")) => nic.mtu = number(mtu)?,
@@ -131,7 +171,7 @@ fn nic(index: usize, text: &str) -> Result<NicSettings, String> {
             (key, _) => {
                 return Err(format!(
                     "unknown key `{key}`; the keys are name, pci, numa, driver, mtu, link, gids, \
-                     rail, subnet, gbps and rtt_us"
+                     rail, subnet, flid, pkeys, function, lag, lanes, tclass, gbps and rtt_us"
                 ));
             }
         }
@@ -150,6 +190,10 @@ fn file_name(text: &str) -> Result<String, String> {
         return Err(format!("`{text}` cannot be a name in sysfs"));
     }
     Ok(text.into())
+}
+
+fn pkey(text: &str) -> Result<u16, String> {
+    u16::from_str_radix(text, 16).map_err(|_| format!("`{text}` is not a P_Key, such as ffff"))
 }
 
 fn gid(text: &str) -> Result<Option<GidKind>, String> {

@@ -11,6 +11,7 @@ use crate::host::{Host, Nic};
 use crate::panel;
 use crate::queries::{DEVICE_ID, VENDOR_ID};
 use crate::settings::GID_TABLE_LEN;
+use crate::timing::PCIE_GT_PER_S;
 
 /// Makes the tree unless another process has, and returns its root.
 pub fn build(host: &Host) -> io::Result<PathBuf> {
@@ -40,6 +41,13 @@ fn add_nic(root: &Path, nic: &Nic) -> io::Result<()> {
     put(&pci, "vendor", format!("{VENDOR_ID:#06x}"))?;
     put(&pci, "device", format!("{DEVICE_ID:#06x}"))?;
     put(&pci, "numa_node", settings.numa)?;
+    put(&pci, "max_link_width", 16)?;
+    put(&pci, "current_link_width", settings.lanes.unwrap_or(16))?;
+    put(
+        &pci,
+        "current_link_speed",
+        format!("{PCIE_GT_PER_S:.1} GT/s PCIe"),
+    )?;
     let modalias = format!("pci:v{VENDOR_ID:08X}d{DEVICE_ID:08X}sv000015B3sd00000000bc02sc00i00");
     put(&pci, "modalias", modalias)?;
     let driver = root.join("bus/pci/drivers").join(&settings.driver);
@@ -56,6 +64,25 @@ fn add_nic(root: &Path, nic: &Nic) -> io::Result<()> {
     link(&device, "device", &pci)?;
     link(&root.join("class/infiniband"), &settings.name, &device)?;
     add_port(&device.join("ports/1"), nic)?;
+    if let Some(class) = settings.traffic_class {
+        put(
+            &device,
+            "tc/1/traffic_class",
+            format!("Global tclass={class}"),
+        )?;
+    }
+    if settings.lag > 1 {
+        // libibverbs insists on an interface that exists.
+        let bond = "lo";
+        for index in 0..GID_TABLE_LEN {
+            put(&device, &format!("ports/1/gid_attrs/ndevs/{index}"), bond)?;
+        }
+        put(
+            root,
+            &format!("class/net/{bond}/bonding/ad_num_ports"),
+            settings.lag,
+        )?;
+    }
 
     let verbs = root.join(format!("class/infiniband_verbs/uverbs{}", nic.index));
     put(&verbs, "ibdev", &settings.name)?;
@@ -68,7 +95,11 @@ fn add_port(port: &Path, nic: &Nic) -> io::Result<()> {
     let infiniband = nic.port.is_infiniband();
     let link_layer = if infiniband { "InfiniBand" } else { "Ethernet" };
     put(port, "link_layer", link_layer)?;
-    put(port, "pkeys/0", "0xffff")?;
+    let gbps = nic.settings.nominal_mbps() as f64 / 1e3;
+    put(port, "rate", format!("{gbps} Gb/sec"))?;
+    for (index, pkey) in nic.settings.pkeys.iter().enumerate() {
+        put(port, &format!("pkeys/{index}"), format!("{pkey:#06x}"))?;
+    }
     for index in 0..GID_TABLE_LEN {
         let entry = nic.port.gids.get(index).copied().flatten();
         let gid = entry.map(|entry| entry.gid).unwrap_or_default();

@@ -10,13 +10,22 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::host::Nic;
+use crate::host::{Nic, count};
+use crate::panel::MappedPanel;
 use crate::settings::NicSettings;
 
 /// Nanoseconds of the monotonic clock, which the processes of a fabric share.
 pub type Time = u64;
 
 const GAPS_REMEMBERED: usize = 256;
+/// PCIe 5.
+pub const PCIE_GT_PER_S: f64 = 32.0;
+/// What is left of that after the line code and the headers of transactions.
+const PCIE_EFFICIENCY: f64 = 0.89;
+/// The headers and gaps that go with each packet of RoCE v2.
+const PACKET_OVERHEAD: f64 = 82.0;
+const OUT: usize = 0;
+const IN: usize = 1;
 
 pub fn now() -> Time {
     let time = clock_gettime(ClockId::Monotonic);
@@ -28,18 +37,55 @@ pub struct Timing {
     /// Zero if the rate has no limit.
     per_byte: f64,
     pub round_trip: Time,
-    egress: Direction,
-    ingress: Direction,
+    /// Out and in, for each link of a bond.
+    links: [[Direction; 2]; 2],
+}
+
+/// The way between a host's sockets, which all of its NICs share.
+pub struct Crossing {
+    per_byte: f64,
+    directions: [Direction; 2],
+    panel: MappedPanel,
+}
+
+impl Crossing {
+    pub fn new(mbps: u64, slowdown: u32, panel: MappedPanel) -> Self {
+        Self {
+            per_byte: 8e3 * f64::from(slowdown) / mbps as f64,
+            directions: Default::default(),
+            panel,
+        }
+    }
+
+    fn pass(&self, way: usize, ready: Time, bytes: usize) -> Time {
+        let length = (bytes as f64 * self.per_byte) as Time;
+        self.directions[way].reserve(&self.panel.crossing_free_at[way], ready, length)
+    }
+}
+
+/// A payload on its way through a NIC.
+#[derive(Clone, Copy)]
+pub struct Passage {
+    pub bytes: usize,
+    pub mtu: u32,
+    /// The link of a bond that its queue pair uses.
+    pub link: usize,
+    /// Whether its memory is on another socket than the NIC.
+    pub crosses: bool,
 }
 
 impl Timing {
     pub fn new(nic: &NicSettings, slowdown: u32) -> Self {
         let slowdown = f64::from(slowdown);
+        let bus = nic.lanes.map_or(f64::MAX, |lanes| {
+            f64::from(lanes) * PCIE_GT_PER_S * PCIE_EFFICIENCY * 1e3 / nic.lag as f64
+        });
         Self {
-            per_byte: nic.mbps.map_or(0.0, |it| 8e3 * slowdown / it as f64),
+            per_byte: nic
+                .mbps
+                .map_or(0.0, |it| 8e3 * slowdown / bus.min(it as f64)),
             round_trip: (nic.rtt_ns as f64 * slowdown) as Time,
-            egress: Direction::default(),
-            ingress: Direction::default(),
+            links: Default::default(),
         }
     }
 
@@ -52,25 +98,35 @@ impl Timing {
         (self.per_byte > 0.0).then(|| self.round_trip as f64 / self.per_byte)
     }
 
-    fn of(&self, bytes: usize) -> Time {
-        (bytes as f64 * self.per_byte).ceil() as Time
+    /// The link's rate is that of packets of 4,096 bytes. Smaller ones have more headers.
+    fn of(&self, passage: Passage) -> Time {
+        let with_headers = |mtu: u32| 1.0 + PACKET_OVERHEAD / f64::from(mtu.max(256));
+        let bytes = passage.bytes as f64 * with_headers(passage.mtu) / with_headers(4096);
+        (bytes * self.per_byte).ceil() as Time
     }
 }
 
 impl Nic {
     /// Sends a payload that was `ready` then. Returns when it has left, and when it reaches the
     /// other port.
-    pub fn depart(&self, ready: Time, bytes: usize) -> (Time, Time) {
-        let (timing, free_at) = (&self.timing, &self.panel.egress_free_at);
-        let left = timing.egress.reserve(free_at, ready, timing.of(bytes));
-        (left, left + timing.round_trip / 2)
+    pub fn depart(&self, ready: Time, passage: Passage) -> (Time, Time) {
+        count(&self.panel.bytes_sent_by_link[passage.link], passage.bytes);
+        let left = self.pass(OUT, ready, passage);
+        (left, left + self.timing.round_trip / 2)
     }
 
     /// When a payload that `reaches` this port has come in, behind those of other senders.
-    pub fn arrive(&self, reaches: Time, bytes: usize) -> Time {
-        let (length, free_at) = (self.timing.of(bytes), &self.panel.ingress_free_at);
-        let first_byte = reaches.saturating_sub(length);
-        self.timing.ingress.reserve(free_at, first_byte, length)
+    pub fn arrive(&self, reaches: Time, passage: Passage) -> Time {
+        self.pass(IN, reaches.saturating_sub(self.timing.of(passage)), passage)
+    }
+
+    /// A payload streams through the link and between the sockets at once, so the slower decides.
+    fn pass(&self, way: usize, ready: Time, passage: Passage) -> Time {
+        let (timing, link) = (&self.timing, passage.link);
+        let free_at = &self.panel.links_free_at[link][way];
+        let end = timing.links[link][way].reserve(free_at, ready, timing.of(passage));
+        let crossing = self.crossing.as_ref().filter(|_| passage.crosses);
+        crossing.map_or(end, |it| end.max(it.pass(way, ready, passage.bytes)))
     }
 }
 

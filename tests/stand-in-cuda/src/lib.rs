@@ -3,7 +3,7 @@
 //! Each function has the signature and the contract of its namesake in cuda.h, and is as strict as
 //! that contract allows. A broken rule is recorded as a line that starts with `violation:`.
 //! `STAND_IN_LACKS` lists, with commas, what the GPUs cannot do: `ipc`, `dma_buf`, `gpu_direct`,
-//! `peer_memory`, `io_memory`, and `room`, for any kernel of Corelane's library.
+//! `peer_memory`, `io_memory`, `ordered_writes`, and `room`, for any kernel of Corelane's library.
 
 #![allow(non_snake_case, missing_docs, clippy::missing_safety_doc)]
 
@@ -179,12 +179,15 @@ pub extern "C" fn cuDeviceGetAttribute(
     device: c_int,
 ) -> Status {
     const GPU_DIRECT_RDMA_SUPPORTED: c_int = 116;
+    const GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS: c_int = 117;
     const GPU_DIRECT_RDMA_WRITES_ORDERING: c_int = 118;
     const DMA_BUF_SUPPORTED: c_int = 124;
     const ORDERING_OWNER: c_int = 100;
     with_device("cuDeviceGetAttribute", device, |_| match attribute {
         GPU_DIRECT_RDMA_SUPPORTED => put(value, has("gpu_direct").into()),
-        GPU_DIRECT_RDMA_WRITES_ORDERING => put(value, ORDERING_OWNER),
+        GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS => put(value, 1),
+        GPU_DIRECT_RDMA_WRITES_ORDERING if has("ordered_writes") => put(value, ORDERING_OWNER),
+        GPU_DIRECT_RDMA_WRITES_ORDERING => put(value, 0),
         DMA_BUF_SUPPORTED => put(value, has("dma_buf").into()),
         _ => INVALID_VALUE,
     })

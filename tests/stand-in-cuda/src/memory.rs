@@ -146,7 +146,11 @@ impl State {
 }
 
 pub fn backing(len: usize) -> File {
-    let file = File::from(memfd_create("stand-in-gpu", MemfdFlags::CLOEXEC).expect("a memfd"));
+    named_backing("stand-in-gpu", len)
+}
+
+fn named_backing(name: &str, len: usize) -> File {
+    let file = File::from(memfd_create(name, MemfdFlags::CLOEXEC).expect("a memfd"));
     file.set_len(len.next_multiple_of(rustix::param::page_size()) as u64)
         .expect("a memfd can grow");
     file
@@ -155,7 +159,13 @@ pub fn backing(len: usize) -> File {
 fn allocate(call: &str, origin: Origin, address: &mut u64, len: usize) -> Status {
     in_context(call, |state, context| {
         require(len > 0, INVALID_VALUE, "an allocation cannot be empty")?;
-        *address = state.place(context, origin, len, backing(len));
+        // The NIC model tells from the name which socket the memory is on.
+        let devices = crate::DEVICES.get().expect("there is a context");
+        let name = format!(
+            "stand-in-gpu@{}",
+            devices[state.contexts[&context].device as usize].gpu.pci
+        );
+        *address = state.place(context, origin, len, named_backing(&name, len));
         Ok(())
     })
 }

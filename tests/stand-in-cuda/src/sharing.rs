@@ -174,3 +174,14 @@ pub extern "C" fn standInPeerMemory(address: u64, len: usize) -> c_int {
     file.inspect(|_| record("standInPeerMemory"))
         .map_or(-1, File::into_raw_fd)
 }
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuFlushGPUDirectRDMAWrites(target: u32, scope: u32) -> Status {
+    in_context("cuFlushGPUDirectRDMAWrites", |_, _| {
+        require(
+            target == 0 && [100, 200].contains(&scope),
+            INVALID_VALUE,
+            "a flush is of the current context, for its GPU or for all",
+        )
+    })
+}

@@ -3,6 +3,7 @@
 mod any_gpu;
 mod application;
 mod copies;
+mod flushing;
 mod probe;
 mod programs;
 mod regions;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use corelane::{ErrorKind, Filter, Op};
 use corelane_tests::gpus::{Gpu, StandIns};
 use corelane_tests::model::{Fabric, Nic};
+use corelane_tests::server::behind_switch;
 use corelane_tests::waiting::eventually;
 
 use crate::hosts::{
@@ -84,18 +85,6 @@ fn a_notification_never_overtakes_a_delayed_rail_and_the_other_rail_does_the_res
 
 /// A host whose GPU `n` shares a PCIe switch with NIC `nic_of(n)` alone, which is on rail `n`.
 fn with_eight_gpus(fabric: &Fabric, nic_of: fn(usize) -> usize) -> (Node, StandIns) {
-    let behind_switch = |switch: usize, port: usize| {
-        let (root, bus) = (
-            0x80 * (switch / 4),
-            0x80 * (switch / 4) + 0x10 * (switch % 4) + 1,
-        );
-        format!(
-            "pci0000:{root:02x}/0000:{root:02x}:0{switch}.0/0000:{bus:02x}:00.0/\
-             0000:{:02x}:0{port}.0/0000:{:02x}:00.0",
-            bus + 1,
-            bus + 2 + port
-        )
-    };
     let gpu = |n: usize| {
         Gpu::new(n as u8)
             .pci(&behind_switch(n, 0))

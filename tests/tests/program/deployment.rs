@@ -19,6 +19,8 @@ fn the_unit_verifies_and_its_config_checks() {
     let group = settings["engine"]["group"].as_str().unwrap();
     assert!(UNIT.contains(&format!("\nGroup={group}\n")));
 
+    assert!(UNIT.contains("\nExecStartPre=-+/usr/bin/nvidia-modprobe -u"));
+
     if skip::is_missing("systemd-analyze") {
         skip!("systemd-analyze is not installed");
     }
@@ -35,6 +37,7 @@ fn the_unit_verifies_and_its_config_checks() {
 
 #[test]
 fn an_engine_starts_with_the_daemon_set_s_environment() {
+    const NODE_IP: &str = "127.0.0.2";
     let mut site = Site::new();
     site.make_key("network.key");
     let group = rustix::process::getegid().as_raw();
@@ -44,7 +47,7 @@ fn an_engine_starts_with_the_daemon_set_s_environment() {
             pair[0].strip_prefix("- name: CORELANE_"),
             pair[1].strip_prefix("value: "),
         ) {
-            let value = (value.trim_matches('"').replace("$(NODE_IP)", "127.0.0.1"))
+            let value = (value.trim_matches('"').replace("$(NODE_IP)", NODE_IP))
                 .replace(":7471", ":0")
                 .replace(":7472", ":0")
                 .replace("7471", &group.to_string())
@@ -53,7 +56,13 @@ fn an_engine_starts_with_the_daemon_set_s_environment() {
         }
     }
     let daemon = site.start();
-    assert_ne!(daemon.address(), daemon.metrics_address());
+    assert!(daemon.address().starts_with(NODE_IP));
+    assert!(daemon.metrics_address().starts_with("127.0.0.1:"));
+    assert!(
+        lines
+            .windows(3)
+            .any(|it| it == ["tolerations:", "- key: nvidia.com/gpu", "operator: Exists"])
+    );
     let socket = daemon.socket().metadata().unwrap();
     assert_eq!((socket.mode() & 0o777, socket.gid()), (0o660, group));
     run(&mut daemon.command(&["stat"])).success();

@@ -1,10 +1,11 @@
 //! Listing ports, and registering memory.
 
 use std::process::Command;
+use std::time::Duration;
 
 use corelane_drivers::rdma::{
-    self, AddressOptions, Buffer, Device, GidKind, LinkLayer, Mlx5, PortState, RemoteAccess,
-    choose_address,
+    self, AddressOptions, Buffer, Device, GidKind, LinkLayer, Mlx5, PortState, Registration,
+    RemoteAccess, choose_address,
 };
 use corelane_tests::model::{self, Fabric, Nic};
 
@@ -114,4 +115,54 @@ fn a_program_with_the_driver_links_no_rdma_library() {
             .all(|name| !libraries.contains(name)),
         "{libraries}"
     );
+}
+
+#[test]
+fn relaxed_writes_pass_each_other_but_not_a_read() {
+    model::inside([Nic::default(), Nic::default()], |host| {
+        let (mut a, b) = connected::<Mlx5, Mlx5>();
+        host.nic(1).set_landing_delay(Duration::MAX);
+        for (relaxed, last) in [(false, b"two"), (true, b"one")] {
+            let access = RemoteAccess {
+                relaxed,
+                ..RemoteAccess::ALL
+            };
+            let target = Buffer::new(&b.device, 4096, access).unwrap();
+            let to = target.registration().remote(0);
+            for bytes in [b"one", b"two"] {
+                a.run(rdma::Request::Write {
+                    payload: rdma::Payload::Inline(bytes),
+                    to,
+                    immediate: None,
+                });
+            }
+            a.run(rdma::Request::Read {
+                into: a.local(0, 3),
+                from: to,
+            });
+            assert_eq!(a.load(0, 3), last);
+        }
+    });
+}
+
+/// The model has no netlink, so to libibverbs its kernel is one from before 5.12.
+#[test]
+fn on_an_old_kernel_registered_memory_is_kept_out_of_forked_children() {
+    model::inside([Nic::default()], |_| {
+        let mut pages = memmap2::MmapMut::map_anon(1 << 16).unwrap();
+        let (device, start) = (Device::open("mlx5_0").unwrap(), pages.as_mut_ptr());
+        // SAFETY: the pages outlive the registration, and are not read.
+        let _registration =
+            unsafe { Registration::new(&device, start, pages.len(), RemoteAccess::ALL) }.unwrap();
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let holds_them = |line: &str| {
+            let (from, to) = line.split(' ').next()?.split_once('-')?;
+            let range =
+                usize::from_str_radix(from, 16).ok()?..usize::from_str_radix(to, 16).ok()?;
+            range.contains(&start.addr()).then_some(())
+        };
+        let mut lines = maps.lines().skip_while(|line| holds_them(line).is_none());
+        let flags = lines.find(|line| line.starts_with("VmFlags")).unwrap();
+        assert!(flags.contains(" dc"), "{flags}");
+    });
 }

@@ -1,6 +1,7 @@
 //! One end of a bare connection, with blocking helpers for tests.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use corelane_drivers::rdma::{
@@ -22,6 +23,7 @@ pub struct End<B: Backend> {
     pub completions: B::Completions,
     pub address: PortAddress,
     memory: Buffer,
+    pub device: Arc<Device>,
 }
 
 pub fn connected<A: Backend, B: Backend>() -> (End<A>, End<B>) {
@@ -63,6 +65,7 @@ impl<B: Backend> End<B> {
             completions,
             address: choose_address(&port, &AddressOptions::default()).unwrap(),
             memory: Buffer::new(&device, MEMORY, RemoteAccess::ALL).unwrap(),
+            device,
         }
     }
 

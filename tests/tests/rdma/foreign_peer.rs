@@ -61,6 +61,7 @@ fn our_driver_and_plain_libibverbs_agree_on_every_byte() {
             },
             lid: 0,
             mtu: 1024,
+            ..end.address
         };
         end.connect(
             &port,

@@ -4,6 +4,7 @@
 
 mod gpu;
 mod paths;
+pub(super) mod peer;
 
 use std::time::Duration;
 

@@ -44,6 +44,8 @@ pub(super) struct Resources {
     pub cores: Vec<Location>,
     pub nics: Nics,
     selection: Mutex<Option<(Instant, Selection)>>,
+    /// When the fabric was last found to route nothing between rails.
+    isolated_at: Mutex<Option<Instant>>,
 }
 
 impl Resources {
@@ -53,6 +55,7 @@ impl Resources {
             config,
             cores,
             selection: Mutex::default(),
+            isolated_at: Mutex::default(),
         }
     }
 
@@ -84,7 +87,9 @@ pub(super) struct Round {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Rank {
     priority: u8,
-    /// At both ends together.
+    /// The rate of the fastest rail.
+    mbps: u64,
+    /// At both ends together, with one for each link of a bond.
     pub ports: usize,
 }
 
@@ -136,8 +141,8 @@ pub(super) struct Built {
 struct Links {
     paths: Vec<(Wires, Vec<RailPlan>)>,
     rails: Vec<String>,
-    /// How many RDMA ports they use, at both ends together.
-    ports: usize,
+    /// As in [`Rank`]: the rate of the fastest rail, and the RDMA ports in use.
+    strength: (u64, usize),
     encrypted: bool,
     /// The ports that could have had a rail and have none, and why.
     left_out: Option<String>,
@@ -219,16 +224,17 @@ impl SetUp<'_> {
 
         let mut setback = None;
         for choice in choices {
-            let rank = |ports| Rank {
+            let rank = |(mbps, ports)| Rank {
                 priority: choice.priority,
+                mbps,
                 ports,
             };
-            let is_wanted = |ports| Some(rank(ports)) > self.plan.to_beat;
+            let is_wanted = |strength| Some(rank(strength)) > self.plan.to_beat;
             let links = match choice.is_rc() {
-                true if is_wanted(usize::MAX) => {
+                true if is_wanted((u64::MAX, 0)) => {
                     self.rc_links(selection.verdict(choice.local), &cores, is_wanted)?
                 }
-                false if is_wanted(0) => Ok(self.tcp_links(cores.len(), &ours, &theirs)?),
+                false if is_wanted((0, 0)) => Ok(self.tcp_links(cores.len(), &ours, &theirs)?),
                 _ => continue,
             };
             match links {
@@ -243,7 +249,7 @@ impl SetUp<'_> {
                     let ours = cores.iter().map(|pair| pair[self.plan.end()]);
                     return Ok(Some(Built {
                         transport: choice.local,
-                        rank: rank(links.ports),
+                        rank: rank(links.strength),
                         rails: links.rails,
                         encrypted: links.encrypted,
                         lacks_a_rail,

@@ -3,6 +3,53 @@
 
 use std::cmp::Reverse;
 
+use corelane_drivers::protocol::MAX_PORTS;
+use corelane_drivers::rdma::PortAddress;
+use serde::{Deserialize, Serialize};
+
+/// The most links of a bond that are used.
+const MOST_LINKS: u8 = 4;
+
+/// A port as the other engine is told of it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Port {
+    pub name: String,
+    pub address: PortAddress,
+    /// Its PCI address, or nothing.
+    pub slot: String,
+    /// The rate of all of its links together.
+    pub mbps: u32,
+    pub links: u8,
+    /// From each of its engine's cores.
+    pub distances: Vec<u8>,
+}
+
+impl Port {
+    fn links(&self) -> usize {
+        self.links.clamp(1, MOST_LINKS).into()
+    }
+}
+
+/// A GPU or a NUMA node as the other engine is told of it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Memory {
+    pub name: String,
+    /// From each port.
+    pub distances: Vec<u8>,
+}
+
+impl Memory {
+    /// The nearest of the ports that `rails` use at `end`, which is this memory's.
+    pub fn nearest(&self, rails: &[Pair], end: usize) -> Vec<usize> {
+        let mut ports: Vec<_> = rails.iter().map(|rail| rail[end]).collect();
+        let least = ports.iter().map(|&port| self.distances.get(port)).min();
+        ports.retain(|&port| Some(self.distances.get(port)) == least);
+        ports.sort_unstable();
+        ports.dedup();
+        ports
+    }
+}
+
 /// One thing at each end of a connection. The first is that of the engine with the lower id.
 pub(super) type Pair = [usize; 2];
 
@@ -13,16 +60,23 @@ pub(super) fn core_pairs(cores: [usize; 2]) -> Vec<Pair> {
         .collect()
 }
 
-/// Orders every pair of ports by how likely it is to work, given their GIDs: ports of one subnet
-/// first, then ports at the same place in their hosts' lists.
-pub(super) fn likeliest_first(gids: [&[u128]; 2]) -> Vec<Pair> {
-    // The last byte tells the hosts of a subnet apart, and so says nothing of the fabric.
-    let shared_bytes = |[a, b]: Pair| ((gids[0][a] ^ gids[1][b]) | 0xff).leading_zeros() / 8;
-    let mut pairs: Vec<Pair> = (0..gids[0].len())
-        .flat_map(|a| (0..gids[1].len()).map(move |b| [a, b]))
+/// Orders every pair of ports by how likely it is to be cabled as a rail: ports of one subnet
+/// first, then ports in the same slot, then ports at the same place in their hosts' lists.
+pub(super) fn likeliest_first(ports: [&[Port]; 2]) -> Vec<Pair> {
+    let mut pairs: Vec<Pair> = (0..ports[0].len())
+        .flat_map(|a| (0..ports[1].len()).map(move |b| [a, b]))
         .collect();
-    pairs.sort_by_key(|&[a, b]| (Reverse(shared_bytes([a, b])), a.abs_diff(b)));
+    pairs.sort_by_key(|&[a, b]| {
+        let (one, other) = (&ports[0][a], &ports[1][b]);
+        let shared_bytes = (one.address.subnet() ^ other.address.subnet()).leading_zeros() / 8;
+        (Reverse(shared_bytes), one.slot != other.slot, a.abs_diff(b))
+    });
     pairs
+}
+
+/// The rate of a pair's slower port.
+pub(super) fn rate(ports: [&[Port]; 2], pair: Pair) -> u64 {
+    ports[0][pair[0]].mbps.min(ports[1][pair[1]].mbps).into()
 }
 
 /// Whether one of `rails` uses the port that `pair` has at `end`.
@@ -30,15 +84,16 @@ fn in_use(rails: &[Pair], pair: Pair, end: usize) -> bool {
     rails.iter().any(|rail| rail[end] == pair[end])
 }
 
-/// How many ports `rails` use, at both ends together.
-pub(super) fn ports_in_use(rails: &[Pair]) -> usize {
-    let is_first_use = |index: usize, end| !in_use(&rails[..index], rails[index], end);
-    let at = |end| {
-        (0..rails.len())
-            .filter(|&index| is_first_use(index, end))
-            .count()
+/// The rate of the fastest of `rails`, and how many links they use at both ends together.
+pub(super) fn strength(ports: [&[Port]; 2], rails: &[Pair]) -> (u64, usize) {
+    let at = |end: usize| {
+        let used = (0..)
+            .zip(ports[end])
+            .filter(|&(index, _)| in_use(rails, [index; 2], end));
+        used.map(|(_, port)| port.links()).sum::<usize>()
     };
-    at(0) + at(1)
+    let fastest = rails.iter().map(|&rail| rate(ports, rail)).max();
+    (fastest.unwrap_or(0), at(0) + at(1))
 }
 
 /// Whether `pair` would bring a port into use that none of `rails` has.
@@ -83,6 +138,71 @@ pub(super) fn find_rails<E>(
     Ok(cover(&proven))
 }
 
+/// Drops the last of `rails` until the rest have no more than [`MAX_PORTS`] links.
+pub(super) fn keep_within_limit(ports: [&[Port]; 2], rails: &mut Vec<Pair>) {
+    while rails.iter().map(|&rail| links(ports, rail)).sum::<usize>() > MAX_PORTS {
+        rails.pop();
+    }
+}
+
+fn links(ports: [&[Port]; 2], rail: Pair) -> usize {
+    ports[0][rail[0]].links().max(ports[1][rail[1]].links())
+}
+
+/// The `candidates` that would join ports of `rails` crosswise, so that a memory at each end can
+/// use the ports that are nearest to it.
+pub(super) fn crossings(
+    rails: &[Pair],
+    candidates: &[Pair],
+    memories: [&[Memory]; 2],
+) -> Vec<Pair> {
+    let [here, there] = [0, 1].map(|end| {
+        let mut sets: Vec<_> = memories[end]
+            .iter()
+            .map(|it| it.nearest(rails, end))
+            .collect();
+        sets.sort_unstable();
+        sets.dedup();
+        sets
+    });
+    let mut wanted = Vec::new();
+    for (ours, theirs) in here
+        .iter()
+        .flat_map(|ours| there.iter().map(move |theirs| (ours, theirs)))
+    {
+        let joins = |pair: &&Pair| ours.contains(&pair[0]) && theirs.contains(&pair[1]);
+        // What there is comes first, so that nothing is added where that is enough.
+        let known = rails.iter().chain(&wanted);
+        let pairs: Vec<_> = known.chain(candidates).filter(joins).copied().collect();
+        let mut new = cover(&pairs);
+        new.retain(|pair| !rails.contains(pair) && !wanted.contains(pair));
+        wanted.extend(new);
+    }
+    wanted
+}
+
+/// Repeats each of `rails` for each link of a bond, as a queue pair uses only one. Beside it are
+/// numbers for its two ends, which tell all of the links in use apart.
+pub(super) fn on_each_link(ports: [&[Port]; 2], rails: &[Pair]) -> Vec<(Pair, Pair)> {
+    let mut seen = [Vec::new(), Vec::new()];
+    let mut number = |rail: Pair, turn: usize, end: usize| {
+        let link = (rail[end], turn % ports[end][rail[end]].links());
+        if !seen[end].contains(&link) {
+            seen[end].push(link);
+        }
+        seen[end]
+            .iter()
+            .position(|&it| it == link)
+            .expect("it was just added")
+    };
+    let turns = rails
+        .iter()
+        .flat_map(|&rail| (0..links(ports, rail)).map(move |turn| (rail, turn)));
+    turns
+        .map(|(rail, turn)| (rail, [0, 1].map(|end| number(rail, turn, end))))
+        .collect()
+}
+
 /// The rail for the messages of path number `path`: the nearest, with paths taking turns on a tie.
 pub(super) fn nearest(rails: &[Pair], path: usize, distance: impl Fn(Pair) -> u32) -> Pair {
     let least = rails.iter().map(|&rail| distance(rail)).min();
@@ -92,11 +212,40 @@ pub(super) fn nearest(rails: &[Pair], path: usize, distance: impl Fn(Pair) -> u3
 
 #[cfg(test)]
 mod tests {
+    use corelane_drivers::rdma::{GidEntry, GidKind, PortFacts, choose_address};
+
     use super::*;
+
+    fn port(gid: &str, kind: GidKind, slot: usize) -> Port {
+        let gids = vec![GidEntry {
+            index: 0,
+            gid: gid.parse().unwrap(),
+            kind,
+        }];
+        let facts = PortFacts {
+            gids,
+            mtu: 4096,
+            ..PortFacts::default()
+        };
+        Port {
+            name: String::new(),
+            address: choose_address(&facts, &Default::default()).unwrap(),
+            slot: slot.to_string(),
+            mbps: 0,
+            links: 1,
+            distances: Vec::new(),
+        }
+    }
+
+    fn alike(count: usize) -> Vec<Port> {
+        (0..count)
+            .map(|slot| port("fe80::1", GidKind::InfiniBand, slot))
+            .collect()
+    }
 
     /// The rails found between hosts with so many ports, and how many pairs were probed.
     fn rails(ports: [usize; 2], reaches: impl Fn(Pair) -> bool) -> (Vec<Pair>, usize) {
-        let candidates = likeliest_first([&vec![1; ports[0]], &vec![2; ports[1]]]);
+        let candidates = likeliest_first([&alike(ports[0]), &alike(ports[1])]);
         let mut probes = 0;
         let found = find_rails(&candidates, |pairs| {
             probes += pairs.len();
@@ -129,14 +278,69 @@ mod tests {
     #[test]
     fn the_host_with_more_ports_spreads_them_evenly() {
         let (found, _) = rails([2, 8], |_| true);
-        assert_eq!((found.len(), ports_in_use(&found)), (8, 10));
+        assert_eq!(
+            (found.len(), strength([&alike(2), &alike(8)], &found).1),
+            (8, 10)
+        );
         assert_eq!(found.iter().filter(|rail| rail[0] == 0).count(), 4);
     }
 
     #[test]
     fn ports_of_one_subnet_are_tried_first() {
-        let pairs = likeliest_first([&[0x0a00_0105, 0x0a00_0205], &[0x0a00_0206, 0x0a00_0106]]);
-        assert_eq!(cover(&pairs), [[0, 1], [1, 0]]);
+        let host = |gids: [&str; 2]| [0, 1].map(|slot| port(gids[slot], GidKind::RoceV2, slot));
+        let (a, b) = (
+            host(["::ffff:10.0.1.5", "::ffff:10.0.2.5"]),
+            host(["::ffff:10.0.2.6", "::ffff:10.0.1.6"]),
+        );
+        assert_eq!(cover(&likeliest_first([&a, &b])), [[0, 1], [1, 0]]);
+    }
+
+    #[test]
+    fn infiniband_ports_pair_by_slot_whatever_their_guids() {
+        let host = |gids: [&str; 2]| [0, 1].map(|slot| port(gids[slot], GidKind::InfiniBand, slot));
+        let a = host(["fe80::a088:c203:1:10", "fe80::946d:ae03:2:20"]);
+        let b = host(["fe80::946d:ae03:2:21", "fe80::a088:c203:1:11"]);
+        assert_eq!(cover(&likeliest_first([&a, &b])), [[0, 0], [1, 1]]);
+        // The first port of one host is down.
+        assert_eq!(cover(&likeliest_first([&a, &b[1..]]))[0], [1, 0]);
+    }
+
+    #[test]
+    fn rails_cross_only_where_a_memory_gains() {
+        let (ports, straight) = (alike(4), [[0, 0], [1, 1], [2, 2], [3, 3]]);
+        let candidates = likeliest_first([&ports, &ports]);
+        let crossings = |distances: &[[u8; 4]]| {
+            let memory = |distances: &[u8; 4]| Memory {
+                name: String::new(),
+                distances: distances.into(),
+            };
+            let memories: Vec<_> = distances.iter().map(memory).collect();
+            crossings(&straight, &candidates, [&memories, &memories]).len()
+        };
+        assert_eq!(crossings(&[[1; 4]]), 0);
+        assert_eq!(crossings(&[[1, 1, 2, 2], [2, 2, 1, 1]]), 4);
+        assert_eq!(
+            crossings(&[[0, 1, 2, 2], [1, 0, 2, 2], [2, 2, 0, 1], [2, 2, 1, 0]]),
+            12
+        );
+    }
+
+    #[test]
+    fn bonds_of_any_claimed_width_stay_within_the_port_numbers() {
+        let (plain, mut bonded) = (alike(9), alike(9));
+        bonded.iter_mut().for_each(|port| port.links = u8::MAX);
+        let mut rails = cover(&likeliest_first([&plain, &bonded]));
+        keep_within_limit([&plain, &bonded], &mut rails);
+        let numbers: Vec<_> = on_each_link([&plain, &bonded], &rails)
+            .iter()
+            .map(|it| it.1)
+            .collect();
+        assert_eq!(
+            numbers,
+            (0..MAX_PORTS)
+                .map(|link| [link / 4, link])
+                .collect::<Vec<_>>()
+        );
     }
 
     #[test]

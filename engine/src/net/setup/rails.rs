@@ -1,104 +1,170 @@
 //! Sets up an RC connection: proves which ports reach which, then opens each path's queue pairs.
 
+use std::cmp::Reverse;
+use std::sync::PoisonError;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use corelane_drivers::protocol::{MAX_RAILS, Pairing};
 use corelane_drivers::rc::{Probe, ProbeEndpoint};
-use corelane_drivers::rdma::{Lookups, PortAddress, PortFacts, choose_address, choose_path};
-use corelane_drivers::select::Verdict;
-use corelane_drivers::topology::{Distance, Location, sysfs_root};
+use corelane_drivers::rdma::{Lookups, PortFacts, choose_address, choose_path};
+use corelane_drivers::select::{Verdict, keeps_up};
+use corelane_drivers::topology::{self, Location, sysfs_root};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::pairing::{self, Pair};
+use super::pairing::{self, Memory, Pair, Port};
 use super::{Links, SetUp};
 use crate::net::error::{Failure, one_line};
 
 const MOST_PORTS: usize = 32;
-const MOST_RAILS: usize = 8;
+const MOST_MEMORIES: usize = 32;
+/// For how long a fabric that routed nothing between rails is not tried again. Each try holds a
+/// connection up until its probes have failed.
+const ISOLATION_LIFE: Duration = Duration::from_secs(600);
 
 /// A step's result, or why RDMA is no use between these engines. Both ends get the same variant.
 type Agreed<T> = Result<T, String>;
 
 type Proven = (Vec<Pair>, Option<String>);
 
-/// A port as the other engine is told of it.
+/// What each end tells the other before ports are paired.
 #[derive(Serialize, Deserialize)]
-struct Port {
-    name: String,
-    address: PortAddress,
-    /// From each of its engine's cores.
-    distances: Vec<u8>,
+struct Layout {
+    ports: Vec<Port>,
+    memories: Vec<Memory>,
+    /// Whether its fabric has lately routed nothing between rails.
+    is_isolated: bool,
 }
 
 impl SetUp<'_> {
-    /// `is_wanted` judges the rails by the number of ports that they use.
+    /// `is_wanted` judges the rails by their [`pairing::strength`].
     pub(super) fn rc_links(
         self,
         ours: &Verdict,
         cores: &[Pair],
-        is_wanted: impl Fn(usize) -> bool,
+        is_wanted: impl Fn((u64, usize)) -> bool,
     ) -> Result<Agreed<Links>, Failure> {
-        let (facts, local): (Vec<_>, Vec<_>) = (ours.ports.iter())
-            .filter_map(|port| Some((port, self.describe(port)?)))
-            .take(MOST_PORTS)
-            .unzip();
+        let (facts, local) = self.describe(&ours.ports);
         let mut remote = self.exchange.swap(&local)?;
-        remote.truncate(MOST_PORTS);
-        let ports = self.plan.order(&local[..], &remote[..]);
-        let (rails, left_out) = match self.prove_rails(&facts, ports)? {
+        remote.ports.truncate(MOST_PORTS);
+        remote.memories.truncate(MOST_MEMORIES);
+        let layouts = self.plan.order(&local, &remote);
+        let ports = layouts.map(|it| &it.ports[..]);
+        let (straight, left_out) = match self.prove_rails(&facts, ports)? {
             Ok(proven) => proven,
             Err(reason) => return Ok(Err(reason)),
         };
-        let in_use = pairing::ports_in_use(&rails);
-        if !is_wanted(in_use) {
+        let strength = pairing::strength(ports, &straight);
+        if !is_wanted(strength) {
             return Ok(Err("no better rails are to be had".into()));
         }
+        let (crossings, are_all) = self.prove_crossings(&facts, layouts, &straight)?;
+        let mut rails = pairing::on_each_link(ports, &[&straight[..], &crossings].concat());
+        rails.truncate(MAX_RAILS);
+        let pairs: Vec<_> = rails.iter().map(|&(pair, _)| pair).collect();
 
         let end = self.plan.end();
-        let prepare = |(path, cores): (usize, &Pair)| {
+        let order = |(path, cores): (usize, &Pair)| {
             let distance = |rail: Pair| {
                 let at = |end: usize| ports[end][rail[end]].distances.get(cores[end]).copied();
                 u32::from(at(0).unwrap_or(0)) + u32::from(at(1).unwrap_or(0))
             };
             // The path's wires run on its first rail.
             let mut order = rails.clone();
-            let nearest = pairing::nearest(&rails, path, distance);
-            order.sort_by_key(|&rail| rail != nearest);
-            let ports: Vec<_> = order.iter().map(|rail| facts[rail[end]]).collect();
+            let nearest = pairing::nearest(&pairs, path, distance);
+            order.sort_by_key(|&(rail, _)| rail != nearest);
+            order
+        };
+        let orders: Vec<_> = cores.iter().enumerate().map(order).collect();
+        let prepare = |(cores, order): (&Pair, &Vec<(Pair, Pair)>)| {
+            let ports: Vec<_> = order.iter().map(|(rail, _)| facts[rail[end]]).collect();
             self.resources.nics.prepare(cores[end], ours.name, &ports)
         };
-        let prepared = cores.iter().enumerate().map(prepare).collect();
+        let prepared = cores.iter().zip(&orders).map(prepare).collect();
         let (halves, endpoints): (Vec<_>, Vec<_>) = match self.agree(prepared)? {
             Ok(prepared) => prepared,
             Err(reason) => return Ok(Err(reason)),
         };
         let endpoints = self.exchange.swap_each(&endpoints)?;
         let paths = halves.into_iter().zip(&endpoints);
-        let paths = paths.map(|(half, remote)| half.connect(remote)).collect();
-        Ok(self.agree(paths)?.map(|paths| Links {
-            paths,
-            rails: rails.iter().map(|&rail| self.name(ports, rail)).collect(),
-            ports: in_use,
-            encrypted: false,
-            left_out,
+        let paths: Result<Vec<_>, _> = paths.map(|(half, remote)| half.connect(remote)).collect();
+        Ok(self.agree(paths)?.map(|mut paths| {
+            for ((_, plans), order) in paths.iter_mut().zip(orders) {
+                for (plan, (rail, numbers)) in plans.iter_mut().zip(order) {
+                    plan.pairing = Pairing {
+                        ports: [numbers[end], numbers[1 - end]],
+                        remote: one_line(&ports[1 - end][rail[1 - end]].name),
+                        reason: self.explain(layouts, &straight, rail, are_all),
+                    };
+                }
+            }
+            Links {
+                paths,
+                rails: straight
+                    .iter()
+                    .map(|&rail| self.name(ports, rail))
+                    .collect(),
+                strength,
+                encrypted: false,
+                left_out,
+            }
         }))
     }
 
-    fn describe(self, port: &PortFacts) -> Option<Port> {
-        let location = Location::of_nic(&sysfs_root(), &port.device);
-        let distance = |core: &Location| match core.distance(&location) {
-            Distance::SameSwitch { .. } => 0,
-            Distance::SameRootComplex => 1,
-            Distance::SameNumaNode => 2,
-            Distance::Unknown => 3,
-            _ => 4,
+    /// The ports that have an address, fastest first, and this end's account of them.
+    fn describe(self, usable: &[PortFacts]) -> (Vec<&PortFacts>, Layout) {
+        let (resources, sysfs) = (self.resources, sysfs_root());
+        let options = (&resources.config.rdma).into();
+        let mut found: Vec<_> = usable
+            .iter()
+            .filter_map(|port| Some((port, choose_address(port, &options).ok()?)))
+            .collect();
+
+        // Hosts of one make are cabled alike by slot, whatever their NICs are called.
+        found.sort_by_key(|(port, _)| (Reverse(port.total_mbps()), &port.pci_path));
+        found.truncate(MOST_PORTS);
+        let locations: Vec<_> = found
+            .iter()
+            .map(|(port, _)| Location::of_nic(&sysfs, &port.device))
+            .collect();
+        let ranks = |from: &Location, to: &[Location]| {
+            to.iter().map(|it| from.distance(it).rank()).collect()
         };
-        Some(Port {
-            name: port.name(),
-            address: choose_address(port, &(&self.resources.config.rdma).into()).ok()?,
-            distances: self.resources.cores.iter().map(distance).collect(),
-        })
+        let ports = found
+            .iter()
+            .zip(&locations)
+            .map(|(&(port, address), location)| {
+                let slot = port.pci_path.as_ref().and_then(|path| path.file_name());
+                Port {
+                    name: port.name(),
+                    address,
+                    slot: slot.unwrap_or_default().to_string_lossy().into(),
+                    mbps: port.total_mbps().try_into().unwrap_or(u32::MAX),
+                    links: port.links(),
+                    distances: ranks(location, &resources.cores),
+                }
+            });
+        // With one port there is nothing to choose, and no need to search the bus.
+        let memories = (found.len() > 1).then(|| topology::memories(&sysfs, &locations));
+        let memories = memories
+            .into_iter()
+            .flatten()
+            .take(MOST_MEMORIES)
+            .map(|memory| Memory {
+                distances: ranks(&memory.location, &locations),
+                name: memory.name,
+            });
+        let isolated_at = *resources
+            .isolated_at
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let layout = Layout {
+            ports: ports.collect(),
+            memories: memories.collect(),
+            is_isolated: isolated_at.is_some_and(|then| then.elapsed() < ISOLATION_LIFE),
+        };
+        (found.into_iter().map(|(port, _)| port).collect(), layout)
     }
 
     fn name(self, ports: [&[Port]; 2], rail: Pair) -> String {
@@ -107,51 +173,115 @@ impl SetUp<'_> {
         one_line(&format!("{local} -> {remote}"))
     }
 
-    /// Also gives [`Links::left_out`].
+    /// What `rail` is there for.
+    fn explain(
+        self,
+        layouts: [&Layout; 2],
+        straight: &[Pair],
+        rail: Pair,
+        has_all_crossings: bool,
+    ) -> String {
+        let near = |(end, side): (usize, &str)| {
+            let mut memories = layouts[end].memories.iter();
+            let memory = memories.find(|it| it.nearest(straight, end).contains(&rail[end]))?;
+            Some(format!("{} {side}", memory.name))
+        };
+        let sides = [(self.plan.end(), "here"), (1 - self.plan.end(), "there")];
+        let near: Vec<_> = sides.into_iter().filter_map(near).collect();
+        let mut reason = match near.is_empty() {
+            true => "the ports reach each other".to_owned(),
+            false => format!("nearest to {}", near.join(" and ")),
+        };
+        if !has_all_crossings {
+            reason += "; the fabric does not join all rails";
+        }
+        one_line(&reason)
+    }
+
+    /// The pairs of ports whose addresses allow a path, likeliest first. `note` hears of the others.
+    fn candidates(self, ports: [&[Port]; 2], mut note: impl FnMut(Pair, String)) -> Vec<Pair> {
+        let mut candidates = pairing::likeliest_first(ports);
+        candidates.retain(|&rail| {
+            let [local, remote] = self.plan.order(0, 1).map(|end| &ports[end][rail[end]]);
+            // No option decides whether two addresses match, and the ends' options may differ.
+            let path = choose_path(&local.address, &remote.address, &Default::default());
+            path.map_err(|error| note(rail, error.to_string())).is_ok()
+        });
+        candidates
+    }
+
+    /// Finds a rail for each of the fastest ports that work. Also gives [`Links::left_out`].
     fn prove_rails(
         self,
         facts: &[&PortFacts],
         ports: [&[Port]; 2],
     ) -> Result<Agreed<Proven>, Failure> {
-        let gid = |port: &Port| port.address.gid.gid.to_bits();
-        let gids = ports.map(|ports| ports.iter().map(gid).collect::<Vec<_>>());
         let mut last_setback = String::from("no port is usable");
-        let mut works = |rail: Pair, outcome: Agreed<()>| {
-            let note = |why| last_setback = format!("{}: {why}", self.name(ports, rail));
-            outcome.map_err(note).is_ok()
-        };
-
-        let mut candidates = pairing::likeliest_first([&gids[0], &gids[1]]);
-        candidates.retain(|&rail| {
-            let [local, remote] = self.plan.order(0, 1).map(|end| &ports[end][rail[end]]);
-            // No option decides whether two addresses match, and the ends' options may differ.
-            let path = choose_path(&local.address, &remote.address, &Default::default());
-            works(rail, path.map(drop).map_err(|error| error.to_string()))
-        });
-        let mut rails = pairing::find_rails(&candidates, |pairs| {
-            let outcomes = pairs.iter().zip(self.probe(facts, pairs)?);
-            let proven =
-                outcomes.filter_map(|(&rail, outcome)| works(rail, outcome).then_some(rail));
-            Ok::<_, Failure>(proven.collect())
-        })?;
+        let mut note =
+            |rail: Pair, why| last_setback = format!("{}: {why}", self.name(ports, rail));
+        let mut untried = self.candidates(ports, &mut note);
+        let (mut rails, mut tried) = (Vec::new(), Vec::new());
+        let rate = |&pair: &Pair| pairing::rate(ports, pair);
+        while rails.is_empty()
+            && let Some(fastest) = untried.iter().map(rate).max()
+        {
+            let candidates: Vec<_> = untried
+                .extract_if(.., |pair| keeps_up(rate(pair), fastest))
+                .collect();
+            rails = pairing::find_rails(&candidates, |pairs| {
+                let outcomes = pairs.iter().zip(self.probe(facts, pairs)?);
+                let proven = outcomes.filter_map(|(&rail, outcome)| {
+                    outcome.map(|()| rail).map_err(|why| note(rail, why)).ok()
+                });
+                Ok::<_, Failure>(proven.collect())
+            })?;
+            tried.extend(candidates);
+        }
         let mut idle = Vec::new();
         for (end, whose) in [(self.plan.end(), ""), (1 - self.plan.end(), "its ")] {
             let uses = |pairs: &[Pair], port| pairs.iter().any(|pair| pair[end] == port);
-            let is_idle = |&port: &usize| uses(&candidates, port) && !uses(&rails, port);
+            let is_idle = |&port: &usize| uses(&tried, port) && !uses(&rails, port);
             let names = (0..ports[end].len())
                 .filter(is_idle)
                 .map(|port| &ports[end][port].name);
             idle.extend(names.map(|name| format!("{whose}{name}")));
         }
-        let left_out = (!idle.is_empty() && rails.len() < MOST_RAILS)
+        let proven = rails.len();
+        pairing::keep_within_limit(ports, &mut rails);
+        let left_out = (!idle.is_empty() && rails.len() == proven)
             .then(|| one_line(&format!("{} ({last_setback})", idle.join(", "))));
-        rails.truncate(MOST_RAILS);
         Ok(match rails.is_empty() {
             true => Err(format!(
                 "no pair of ports reaches each other; {last_setback}"
             )),
             false => Ok((rails, left_out)),
         })
+    }
+
+    /// The [`pairing::crossings`] that the fabric routes, and whether that is all of them.
+    fn prove_crossings(
+        self,
+        facts: &[&PortFacts],
+        layouts: [&Layout; 2],
+        rails: &[Pair],
+    ) -> Result<(Vec<Pair>, bool), Failure> {
+        let candidates = self.candidates(layouts.map(|it| &it.ports[..]), |_, _| ());
+        let mut wanted = pairing::crossings(rails, &candidates, layouts.map(|it| &it.memories[..]));
+        wanted.truncate(MAX_RAILS);
+        if wanted.is_empty() || layouts.iter().all(|it| it.is_isolated) {
+            return Ok((Vec::new(), wanted.is_empty()));
+        }
+        let outcomes = wanted.iter().zip(self.probe(facts, &wanted)?);
+        let proven: Vec<_> = outcomes
+            .filter_map(|(&pair, outcome)| outcome.ok().map(|()| pair))
+            .collect();
+        *self
+            .resources
+            .isolated_at
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) = proven.is_empty().then(Instant::now);
+        let are_all = proven.len() == wanted.len();
+        Ok((proven, are_all))
     }
 
     /// Sends an empty write each way over each pair of ports, all at the same time.

@@ -7,7 +7,6 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use memmap2::MmapRaw;
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -16,6 +15,7 @@ use crate::attributes::State;
 use crate::context::Context;
 use crate::dma::Span;
 use crate::events::CompletionEvents;
+use crate::gpu::GpuMemory;
 use crate::host::Nic;
 use crate::model::Model;
 use crate::regions::LOCAL_WRITE;
@@ -150,7 +150,6 @@ pub fn write(fd: RawFd, nic: &'static Nic, bytes: &[u8]) -> Result<(), Errno> {
 fn dispatch(fd: RawFd, nic: &'static Nic, command: &Command) -> Outcome {
     let handle = || command.argument::<u32>();
     match command.number {
-        GET_CONTEXT => locked(|model| get_context(model, fd, nic, command)),
         QUERY_DEVICE => command.reply(queries::device(nic)),
         QUERY_PORT if command.argument::<u8>()? == 1 => command.reply(queries::port(nic)),
         QUERY_PORT => Err(Errno::INVAL.into()),
@@ -213,17 +212,6 @@ fn locked<T>(action: impl FnOnce(&mut Model) -> Outcome<T>) -> Outcome<T> {
     runtime::with_model(action)?
 }
 
-fn get_context(model: &mut Model, fd: RawFd, nic: &'static Nic, command: &Command) -> Outcome {
-    const COMPLETION_VECTORS: i32 = 1;
-    // The only flag asks for DEVX; libmlx5 tries again without it.
-    if command.argument::<abi::Mlx5GetContext>()?.flags != 0 {
-        return Err(Errno::OPNOTSUPP.into());
-    }
-    let (context, events_fd) = Context::new(nic)?;
-    model.contexts.insert(fd, context);
-    command.reply_with([events_fd, COMPLETION_VECTORS], queries::context())
-}
-
 fn create_channel(model: &mut Model) -> Outcome<RawFd> {
     let (channel, fd) = CompletionEvents::new()?;
     interpose::watch_channel(fd)?;
@@ -231,7 +219,7 @@ fn create_channel(model: &mut Model) -> Outcome<RawFd> {
     Ok(fd)
 }
 
-fn register_gpu(fd: RawFd, region: &abi::RegisterMr, memory: MmapRaw) -> Outcome<u32> {
-    let span = Span::of_argument(memory.as_ptr() as u64, memory.len())?;
+fn register_gpu(fd: RawFd, region: &abi::RegisterMr, memory: GpuMemory) -> Outcome<u32> {
+    let span = Span::of_argument(memory.pages.as_ptr() as u64, memory.pages.len())?;
     locked(|model| model.register(fd, region, span, Some(memory)))
 }

@@ -11,11 +11,12 @@ use crate::context::{Context, Resources};
 use crate::cq::Cq;
 use crate::dma::Span;
 use crate::fabric::QPN_INDEX_BITS;
+use crate::gpu::GpuMemory;
 use crate::host::count;
 use crate::model::Model;
 use crate::qp::{Qp, Shape};
 use crate::queries::{MAX_CQ_ENTRIES, MAX_QPS, MAX_RING_ENTRIES, MAX_SRQ_SEGMENTS};
-use crate::regions::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_WRITE, Region};
+use crate::regions::{LOCAL_WRITE, RELAXED_ORDERING, REMOTE_ATOMIC, REMOTE_WRITE, Region};
 use crate::srq::Srq;
 use crate::wqe::{BLOCK, SEGMENT};
 
@@ -83,7 +84,7 @@ impl Model {
         fd: RawFd,
         region: &abi::RegisterMr,
         memory: Span,
-        gpu: Option<memmap2::MmapRaw>,
+        gpu: Option<GpuMemory>,
     ) -> Outcome<u32> {
         const ON_DEMAND: u32 = 1 << 6;
         let &abi::RegisterMr {
@@ -112,7 +113,12 @@ impl Model {
         let key = (self.new_handle() + 0x1000) << 8 | self.fabric.slot.0 & 0xff;
         let context = self.context(fd)?;
         known(context.pds.contains(&pd), "protection domain")?;
-        count(&context.resources.nic.panel.registered_bytes, memory.len());
+        let panel = &context.resources.nic.panel;
+        count(&panel.registered_bytes, memory.len());
+        count(
+            &panel.relaxed_registrations,
+            (access & RELAXED_ORDERING != 0).into(),
+        );
         context.resources.regions.0.insert(
             key,
             Region {
@@ -254,8 +260,10 @@ impl Model {
             "shared receive queue",
         )?;
         let scatters = flags & QP_SCATTER_TO_CQE != 0;
+        let nic = context.resources.nic;
         let shape = Shape {
             qpn,
+            link: nic.panel.bond_turns.fetch_add(1, Relaxed) as usize % nic.settings.lag,
             created: *qp,
             user_index: driver.user_index,
             doorbell_page: driver.doorbell_page,

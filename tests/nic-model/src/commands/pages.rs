@@ -1,4 +1,4 @@
-//! The `ioctl` commands for doorbell pages and DMA-BUF. libibverbs falls back to `write` for all the others.
+//! The `ioctl` commands for contexts, doorbell pages and DMA-BUF. libibverbs falls back to `write` for all the others.
 
 use std::os::fd::{AsRawFd, RawFd};
 
@@ -7,11 +7,12 @@ use zerocopy::IntoBytes;
 
 use super::{Outcome, locked, register_gpu};
 use crate::abi::{self, IoctlAttribute, IoctlHeader};
+use crate::context::Context;
 use crate::dma::Span;
-use crate::gpu;
 use crate::host::Nic;
+use crate::{gpu, queries};
 
-pub fn ioctl(fd: RawFd, nic: &Nic, request: u32, argument: u64) -> Result<(), Errno> {
+pub fn ioctl(fd: RawFd, nic: &'static Nic, request: u32, argument: u64) -> Result<(), Errno> {
     if request != abi::VERBS_IOCTL {
         return Err(Errno::NOTTY);
     }
@@ -21,6 +22,25 @@ pub fn ioctl(fd: RawFd, nic: &Nic, request: u32, argument: u64) -> Result<(), Er
     let mut attributes = (0..usize::from(header.attributes))
         .map(|index| command.part(size_of::<IoctlHeader>() + index * size, size));
     match (header.object, header.method) {
+        (abi::OBJECT_DEVICE, abi::DEVICE_GET_CONTEXT) => {
+            attributes.try_for_each(describe_context)?;
+            let opened = locked(|model| Ok(model.contexts.insert(fd, Context::new(nic)?)));
+            opened.map(drop).map_err(|refusal| refusal.report(nic))
+        }
+        (abi::OBJECT_ASYNC_EVENT, abi::ASYNC_EVENT_ALLOC) => {
+            let slot = attributes.next().ok_or(Errno::INVAL)?;
+            let events = locked(|model| Ok(model.context(fd)?.events_fd));
+            let data = events.map_err(|refusal| refusal.report(nic))? as u64;
+            slot.write(
+                0,
+                IoctlAttribute {
+                    data,
+                    ..slot.read(0)
+                }
+                .as_bytes(),
+            );
+            Ok(())
+        }
         (abi::OBJECT_UAR, abi::UAR_ALLOC) => {
             let page = locked(|model| Ok(model.context(fd)?.add_page()?));
             let page = page.map_err(|refusal| refusal.report(nic))?;
@@ -75,6 +95,29 @@ fn register_dma_buf(fd: RawFd, slots: &[Span]) -> Outcome {
     handle_slot.write(0, handle.as_bytes());
     for output in [lkey, rkey] {
         Span::of_argument(output.data, output.len.into())?.write(0, key.as_bytes());
+    }
+    Ok(())
+}
+
+/// Only this form of the command can say that the kernel takes optional access flags. Unless it
+/// does, libibverbs drops the flag for relaxed ordering.
+fn describe_context(slot: Span) -> Result<(), Errno> {
+    const OPTIONAL_MR_ACCESS: u64 = 1;
+    let attribute: IoctlAttribute = slot.read(0);
+    let bytes = Span::of_argument(attribute.data, attribute.len.into())?;
+    match attribute.id {
+        abi::CONTEXT_VECTORS => bytes.write(0, 1_u32.as_bytes()),
+        abi::CONTEXT_CORE_SUPPORT => bytes.write(0, OPTIONAL_MR_ACCESS.as_bytes()),
+        // The only flag asks for DEVX; libmlx5 tries again without it.
+        abi::DRIVER_IN if bytes.read::<abi::Mlx5GetContext>(0).flags != 0 => {
+            return Err(Errno::OPNOTSUPP);
+        }
+        abi::DRIVER_OUT => {
+            let mut answer = queries::context().as_bytes().to_vec();
+            answer.resize(bytes.len(), 0);
+            bytes.write(0, &answer);
+        }
+        _ => {}
     }
     Ok(())
 }
