@@ -29,6 +29,7 @@ test:
 	@.ci/nvrtc || echo "without NVRTC, the CUDA header is compiled for the host only" >&2
 	@.ci/promtool || echo "without promtool, the format of the metrics is not checked" >&2
 	@.ci/python || echo "without NumPy, the tests of the Python package will print \"skipped\"" >&2
+	@.ci/nixl || echo "without NIXL's wheels, the tests of its plugin will print \"skipped\"" >&2
 	cargo build --workspace --lib --bins --tests
 	CORELANE_TEST_PREBUILT=1 cargo test --workspace --no-fail-fast
 

@@ -4,12 +4,11 @@
 PREFIX ?= /usr/local
 TOOLS := $(TARGET)/python-tools/bin
 MODEL_ENV := $(TARGET)/python-model
-NIXL_VERSION ?= 1.4.0
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # A Python with PyTorch and transformers. By default one is made in the target folder.
 MODEL_PYTHON ?= $(MODEL_ENV)/bin/python
 
-.PHONY: c-library install-c fabric test-fabric wheel test-wheel bench-python split-example model-example nixl nixl-wheel test-nixl bench-nixl
+.PHONY: c-library install-c fabric test-fabric wheel test-wheel bench-python split-example model-example nixl test-nixl bench-nixl vllm-example
 
 c-library:
 	@.ci/setup rust rdma
@@ -30,9 +29,8 @@ test-fabric: fabric build
 
 wheel:
 	@.ci/setup rust rdma
-	@.ci/python maturin==1.16.0
 	rm -rf "$(TARGET)/wheels" "$(TARGET)/wheel-unpacked"
-	"$(TOOLS)/maturin" build --release --manifest-path bindings/python/Cargo.toml --out "$(TARGET)/wheels"
+	bindings/python/build-wheel "$(TARGET)/wheels"
 	"$(TOOLS)/python" -m zipfile --extract "$(TARGET)"/wheels/*.whl "$(TARGET)/wheel-unpacked"
 
 # The second installs the last commit, not the working tree.
@@ -57,14 +55,18 @@ model-example: wheel $(filter $(MODEL_ENV)/%,$(MODEL_PYTHON))
 nixl: c-library
 	bindings/nixl/build "$(TARGET)/release/libcorelane_c.a" "$(TARGET)/nixl"
 
-# Without its dependencies, which are PyTorch and CUDA.
-nixl-wheel:
-	@test -d "$(NIXL_INCLUDE_DIR)" || { echo "set NIXL_INCLUDE_DIR; see docs/nixl.md" >&2; false; }
-	@.ci/python --no-deps nixl-cu12==$(NIXL_VERSION)
+# On every version of NIXL that the plugin accepts; `make test` takes the oldest and the newest.
+test-nixl:
+	@.ci/nixl $$(cat bindings/nixl/versions)
+	cargo test -p corelane-tests --test bindings nixl::
 
-test-nixl: nixl-wheel
-	NIXL_INCLUDE_DIR="$(abspath $(NIXL_INCLUDE_DIR))" cargo test -p corelane-tests --test bindings nixl::
-
-bench-nixl: nixl-wheel nixl
+bench-nixl: export PYTHONPATH = $(TARGET)/nixl-wheels/1.4.0
+bench-nixl: nixl
+	@.ci/nixl 1.4.0
 	"$(TOOLS)/python" bindings/nixl/examples/read_speed.py UCX
 	NIXL_PLUGIN_DIR="$(TARGET)/nixl" "$(TOOLS)/python" bindings/nixl/examples/read_speed.py CORELANE
+
+# Installs nothing into that Python. VLLM_ARGS goes to both servers.
+vllm-example: nixl
+	@test -n "$(VLLM_PYTHON)" || { echo "set VLLM_PYTHON to a Python that has vLLM and NIXL" >&2; false; }
+	NIXL_PLUGIN_DIR="$(abspath $(TARGET))/nixl" "$(VLLM_PYTHON)" bindings/nixl/examples/vllm_split.py "$(MODEL)" $(VLLM_ARGS)

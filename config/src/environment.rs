@@ -13,7 +13,13 @@ const PREFIX: &str = "CORELANE_";
 const SOCKET: &str = "SOCKET";
 
 /// Read by other parts of Corelane.
-const NOT_KEYS: [&str; 2] = ["NAMESPACE", "LOG"];
+const NOT_KEYS: [&str; 5] = [
+    "NAMESPACE",
+    "LOG",
+    "NIXL_GPU",
+    "NIXL_TIMEOUT",
+    "NIXL_VERSION",
+];
 
 /// Starts the names by which test suites steer their child processes.
 const FOR_TESTS: &str = "TEST_";

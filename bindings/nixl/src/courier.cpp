@@ -31,6 +31,10 @@ void require(corelane_status status) {
     if (status != CORELANE_OK) throw Failure(corelane_last_error());
 }
 
+bool is_loss(corelane_status status) {
+    return status == CORELANE_PEER_LOST || status == CORELANE_ENGINE_LOST || status == CORELANE_UNREACHABLE;
+}
+
 corelane_client *attach(corelane_options options) {
     corelane_client *client;
     options.thread_mode = CORELANE_THREAD_SERIALIZED;
@@ -68,11 +72,15 @@ std::string Courier::address() const {
     return corelane_address(lane);
 }
 
-Peer Courier::peer_at(const std::string &address) {
+std::shared_ptr<Peer> Courier::peer_at(const std::string &address, bool may_return) {
     std::lock_guard lock(mutex);
+    return std::make_shared<Peer>(Peer{address, may_return, look_up(address)});
+}
+
+PeerHandle Courier::look_up(const std::string &address) {
     corelane_peer *peer;
     require(corelane_peer_at(lane, address.c_str(), &peer));
-    return Peer(peer, corelane_peer_free);
+    return PeerHandle(peer, corelane_peer_free);
 }
 
 std::shared_ptr<Region> Courier::add_region(uintptr_t start, size_t len) {
@@ -101,18 +109,33 @@ std::optional<corelane_status> Courier::start(const std::shared_ptr<Transfer> &t
                                               const std::string *notification) {
     std::lock_guard lock(mutex);
     if (!active.emplace(transfer.get(), transfer).second) return std::nullopt;
-    transfer->posted.clear();
-    transfer->status = CORELANE_OK;
-    transfer->owes_notice = notification != nullptr;
+    transfer->has_notice = notification != nullptr;
+    transfer->may_retry = transfer->peer->may_return;
     if (notification) {
         uint32_t len = htole32(agent.size());
         transfer->notice.assign(reinterpret_cast<char *>(&len), sizeof len);
         transfer->notice.append(agent).append(*notification);
     }
-    // Behind the blocked ones, so that notifications keep their order.
-    blocked.push_back(transfer.get());
+    begin(*transfer);
     progress();
     return outcome(*transfer);
+}
+
+void Courier::begin(Transfer &transfer) {
+    transfer.posted.clear();
+    transfer.status = CORELANE_OK;
+    transfer.owes_notice = transfer.has_notice;
+    transfer.handle = transfer.peer->handle;
+    // Behind the blocked ones, so that notifications keep their order.
+    blocked.push_back(&transfer);
+}
+
+void Courier::end(Transfer &transfer) {
+    if (is_loss(transfer.status) && std::exchange(transfer.may_retry, false)) return begin(transfer);
+    if (transfer.status != CORELANE_OK && !transfer.why.empty()) {
+        report("work for " + transfer.peer->address + " failed: " + transfer.why);
+    }
+    active.erase(&transfer);
 }
 
 std::optional<corelane_status> Courier::check(Transfer &transfer) {
@@ -124,7 +147,8 @@ std::optional<corelane_status> Courier::check(Transfer &transfer) {
 void Courier::abort(Transfer &transfer) {
     std::unique_lock lock(mutex);
     if (outcome(transfer)) return;
-    fail(transfer, CORELANE_CANCELLED, nullptr);
+    transfer.may_retry = false;
+    fail(transfer, CORELANE_CANCELLED, "");
     for (progress(); !outcome(transfer); progress()) {
         lock.unlock();
         std::this_thread::sleep_for(NAP);
@@ -132,7 +156,7 @@ void Courier::abort(Transfer &transfer) {
     }
 }
 
-Courier::Notifications Courier::take_notifications() {
+Notifications Courier::take_notifications() {
     std::lock_guard lock(mutex);
     progress();
     return std::exchange(notifications, {});
@@ -166,7 +190,7 @@ void Courier::progress() {
     int rounds = 256;
     do {
         if (receive_due && *receive_due <= Clock::now()) post_receive();
-        std::unordered_set<corelane_peer *> full;
+        std::unordered_set<Peer *> full;
         for (size_t left = blocked.size(); left > 0; left--) {
             Transfer &transfer = *blocked.front();
             blocked.pop_front();
@@ -175,7 +199,7 @@ void Courier::progress() {
                 full.insert(transfer.peer.get());
                 blocked.push_back(&transfer);
             } else if (transfer.in_flight == 0) {
-                active.erase(&transfer);
+                end(transfer);
             }
         }
         require(corelane_wait(lane, 0, completions, std::size(completions), &count));
@@ -185,6 +209,7 @@ void Courier::progress() {
                 continue;
             }
             auto &transfer = *reinterpret_cast<Transfer *>(it->context);
+            transfer.may_retry &= it->status != CORELANE_OK && !it->outcome_is_unknown;
             if (it->status != CORELANE_OK) fail(transfer, it->status, it->error);
             if (--transfer.in_flight == 0) advance(transfer);
         }
@@ -197,7 +222,7 @@ void Courier::advance(Transfer &transfer) {
     if (transfer.status == CORELANE_OK && transfer.owes_notice) {
         blocked.push_back(&transfer);
     } else {
-        active.erase(&transfer);
+        end(transfer);
     }
 }
 
@@ -208,14 +233,15 @@ bool Courier::post_steps(Transfer &transfer) {
     corelane_op notice = {
         .data = transfer.notice.data(), .len = transfer.notice.size(), .tag = NOTIFICATION};
     while (transfer.status == CORELANE_OK && transfer.posted.size() < transfer.batches.size()) {
-        const Batch &batch = transfer.batches[transfer.posted.size()];
+        std::vector<corelane_part> parts;
+        for (const Part &it : transfer.batches[transfer.posted.size()]) {
+            parts.push_back({it.local->handle, &it.key, it.pieces.data(), it.pieces.size()});
+        }
         corelane_op op = carries_notice ? notice : corelane_op{};
         op.kind = transfer.kind;
         op.flags = carries_notice ? CORELANE_NOTIFY : 0;
-        op.region = batch.local->handle;
-        op.key = &batch.key;
-        op.pieces = batch.pieces.data();
-        op.count = batch.pieces.size();
+        op.parts = parts.data();
+        op.part_count = parts.size();
         if (!post(transfer, op)) return false;
         transfer.owes_notice &= !carries_notice;
     }
@@ -229,7 +255,7 @@ bool Courier::post_steps(Transfer &transfer) {
 
 bool Courier::post(Transfer &transfer, corelane_op op) {
     op.size = sizeof op;
-    op.peer = transfer.peer.get();
+    op.peer = transfer.handle.get();
     op.context = reinterpret_cast<uintptr_t>(&transfer);
     uint64_t id;
     corelane_status status = corelane_post(lane, &op, &id);
@@ -245,8 +271,9 @@ bool Courier::post(Transfer &transfer, corelane_op op) {
 void Courier::fail(Transfer &transfer, corelane_status status, const char *why) {
     if (transfer.status != CORELANE_OK) return;
     transfer.status = status;
-    std::string address = corelane_peer_address(transfer.peer.get());
-    if (why) report("work for " + address + " failed: " + why);
+    transfer.why = why;
+    Peer &peer = *transfer.peer;
+    if (is_loss(status) && peer.may_return && peer.handle == transfer.handle) peer.handle = look_up(peer.address);
     for (uint64_t id : transfer.posted) corelane_cancel(lane, id);
 }
 

@@ -16,6 +16,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "interface.h"
+
 namespace corelane::nixl {
 
 void report(const std::string &text);
@@ -25,7 +27,16 @@ struct Failure : std::runtime_error {
     using std::runtime_error::runtime_error;
 };
 
-using Peer = std::shared_ptr<corelane_peer>;
+using PeerHandle = std::shared_ptr<corelane_peer>;
+
+// Another agent.
+struct Peer {
+    const std::string address;
+    // Whether it may still be running when it is lost.
+    const bool may_return;
+    // A lost handle stays lost, so the courier replaces it.
+    PeerHandle handle;
+};
 
 // Registered memory. Its handle is null once it is deregistered.
 struct Region {
@@ -33,44 +44,51 @@ struct Region {
     corelane_key key = {};
 };
 
-// The pieces between one local and one remote region, which move as one operation.
-struct Batch {
+// The pieces between one local and one remote region.
+struct Part {
     std::shared_ptr<Region> local;
     corelane_key key;
     std::vector<corelane_piece> pieces;
 };
 
+// The parts that move as one operation. Only a transfer beyond an operation's limits has several.
+using Batch = std::vector<Part>;
+
 // Batches and then a notification, either of which may be missing. It can be started again once it
 // has ended.
 class Transfer {
 public:
-    Transfer(Peer peer, uint32_t kind, std::vector<Batch> batches)
+    Transfer(std::shared_ptr<Peer> peer, uint32_t kind, std::vector<Batch> batches)
         : peer(std::move(peer)), kind(kind), batches(std::move(batches)) {}
+
+    const std::shared_ptr<Peer> peer;
 
 private:
     friend class Courier;
 
-    const Peer peer;
     const uint32_t kind;
     const std::vector<Batch> batches;
     std::string notice;
-    bool owes_notice = false;
+    bool has_notice = false, owes_notice = false;
+    // The peer as it was when the transfer began.
+    PeerHandle handle;
+    // It begins again once, if the peer turns out to have been lost before it had any effect.
+    bool may_retry = false;
     // The ids of the operations posted so far, batches first.
     std::vector<uint64_t> posted;
     size_t in_flight = 0;
     corelane_status status = CORELANE_OK;
+    std::string why;
 };
 
 // Any thread may call it. A thread of its own finishes what the application does not ask about.
 class Courier {
 public:
-    using Notifications = std::vector<std::pair<std::string, std::string>>;
-
     Courier(std::string agent, corelane_options options);
     ~Courier();
 
     std::string address() const;
-    Peer peer_at(const std::string &address);
+    std::shared_ptr<Peer> peer_at(const std::string &address, bool may_return);
 
     std::shared_ptr<Region> add_region(uintptr_t start, size_t len);
     // Returns once nothing can touch the memory, however long a paused process delays that.
@@ -84,7 +102,6 @@ public:
     // Stops a transfer, and returns once it no longer touches local memory.
     void abort(Transfer &transfer);
 
-    // Each with the name of the agent that sent it.
     Notifications take_notifications();
 
 private:
@@ -92,7 +109,10 @@ private:
 
     void serve();
     void progress();
+    PeerHandle look_up(const std::string &address);
+    void begin(Transfer &transfer);
     void advance(Transfer &transfer);
+    void end(Transfer &transfer);
     bool post_steps(Transfer &transfer);
     bool post(Transfer &transfer, corelane_op op);
     void fail(Transfer &transfer, corelane_status status, const char *why);

@@ -3,114 +3,99 @@
 #include <endian.h>
 
 #include <cstring>
-#include <filesystem>
-#include <fstream>
-#include <sstream>
+#include <map>
 
-#include "backend/backend_plugin.h"
 #include "courier.h"
+#include "interface.h"
 #include "settings.h"
+#include "version.h"
+#include "whereabouts.h"
 
 namespace corelane::nixl {
 
+struct Request {
+    const std::shared_ptr<Transfer> transfer;
+};
+
 namespace {
 
-constexpr size_t MOST_PIECES = 1 << 22;
-constexpr const char *FORMAT = "corelane-1";
-constexpr const char *KEY_ADVICE =
-    "Make a key with \"corelane keygen cluster.key\", copy it to every host, and give its path to "
-    "every agent as CORELANE_NETWORK_KEY_FILE or the parameter network.key_file; a daemon needs "
-    "network.listen too";
+// Of one operation.
+constexpr size_t MOST_PARTS = 4096, MOST_PIECES = 1 << 22;
 
-struct LocalMemory : nixlBackendMD {
-    LocalMemory(uintptr_t start, std::shared_ptr<Region> region)
-        : nixlBackendMD(true), start(start), region(std::move(region)) {}
+struct LocalMemory : Metadata {
+    LocalMemory(uintptr_t start, std::shared_ptr<Region> region) : start(start), region(std::move(region)) {}
 
     const uintptr_t start;
     const std::shared_ptr<Region> region;
 };
 
-struct RemoteMemory : nixlBackendMD {
-    RemoteMemory(uintptr_t start, corelane_key key) : nixlBackendMD(false), start(start), key(key) {}
+struct RemoteMemory : Metadata {
+    RemoteMemory(uintptr_t start, corelane_key key) : start(start), key(key) {}
 
     const uintptr_t start;
     const corelane_key key;
 };
 
-struct Request : nixlBackendReqH {
-    explicit Request(std::shared_ptr<Transfer> transfer) : transfer(std::move(transfer)) {}
-
-    const std::shared_ptr<Transfer> transfer;
-};
-
-// Where an agent runs, so that one which does not listen can be told from one that is slow.
-struct Place {
-    std::string boot = "unknown", network = "unknown";
-
-    static Place here() {
-        Place place;
-        std::ifstream("/proc/sys/kernel/random/boot_id") >> place.boot;
-        std::error_code error;
-        auto network = std::filesystem::read_symlink("/proc/self/ns/net", error);
-        if (!error) place.network = network;
-        return place;
-    }
-};
-
-nixl_status_t translate(std::optional<corelane_status> status) {
-    if (!status) return NIXL_IN_PROG;
+Status translate(const Transfer &transfer, std::optional<corelane_status> status) {
+    if (!status) return Status::in_progress;
     switch (*status) {
     case CORELANE_OK:
-        return NIXL_SUCCESS;
+        return Status::success;
     case CORELANE_PEER_LOST:
     case CORELANE_ENGINE_LOST:
     case CORELANE_UNREACHABLE:
-        return NIXL_ERR_REMOTE_DISCONNECT;
+        // Programs such as vLLM never add an agent again once NIXL has forgotten it.
+        return transfer.peer->may_return ? Status::failed : Status::disconnected;
     case CORELANE_CANCELLED:
-        return NIXL_ERR_CANCELED;
+        return Status::cancelled;
     case CORELANE_BAD_KEY:
-        return NIXL_ERR_NOT_FOUND;
+        return Status::not_found;
     case CORELANE_INVALID_INPUT:
     case CORELANE_OUT_OF_BOUNDS:
-        return NIXL_ERR_INVALID_PARAM;
+        return Status::invalid;
     default:
-        return NIXL_ERR_BACKEND;
+        return Status::failed;
     }
 }
 
 // Keeps exceptions out of NIXL.
 template <typename Body>
-nixl_status_t guarded(Body body) try {
+Status guarded(Body body) try {
     if constexpr (std::is_void_v<decltype(body())>) {
         body();
-        return NIXL_SUCCESS;
+        return Status::success;
     } else {
         return body();
     }
 } catch (const std::exception &error) {
     report(error.what());
-    return NIXL_ERR_BACKEND;
+    return Status::failed;
 }
 
 // Sorts descriptors by their pair of regions, and joins neighbours.
-std::vector<Batch> make_batches(const nixl_meta_dlist_t &local, const nixl_meta_dlist_t &remote) {
+std::vector<Batch> make_batches(const std::vector<Descriptor> &local, const std::vector<Descriptor> &remote) {
     std::vector<Batch> batches;
-    std::map<std::pair<const void *, const void *>, size_t> open;
-    auto current = open.end();
-    for (int index = 0; index < local.descCount(); index++) {
-        const auto *here = static_cast<const LocalMemory *>(local[index].metadataP);
-        const auto *there = static_cast<const RemoteMemory *>(remote[index].metadataP);
+    // The last batch's parts, by their regions.
+    std::map<std::pair<const void *, const void *>, size_t> parts;
+    auto current = parts.end();
+    size_t descriptors = 0;
+    for (size_t index = 0; index < local.size(); index++, descriptors++) {
+        if (batches.empty() || parts.size() == MOST_PARTS || descriptors == MOST_PIECES) {
+            batches.emplace_back();
+            parts.clear();
+            current = parts.end();
+            descriptors = 0;
+        }
+        Batch &batch = batches.back();
+        const auto *here = static_cast<const LocalMemory *>(local[index].memory);
+        const auto *there = static_cast<const RemoteMemory *>(remote[index].memory);
         std::pair<const void *, const void *> regions(here, there);
-        if (current == open.end() || current->first != regions) {
-            current = open.try_emplace(regions, batches.size()).first;
+        if (current == parts.end() || current->first != regions) {
+            current = parts.try_emplace(regions, batch.size()).first;
         }
-        size_t &position = current->second;
-        if (position == batches.size() || batches[position].pieces.size() == MOST_PIECES) {
-            position = batches.size();
-            batches.push_back({here->region, there->key, {}});
-        }
-        auto &pieces = batches[position].pieces;
-        corelane_piece piece = {local[index].addr - here->start, remote[index].addr - there->start,
+        if (current->second == batch.size()) batch.push_back({here->region, there->key, {}});
+        auto &pieces = batch[current->second].pieces;
+        corelane_piece piece = {local[index].start - here->start, remote[index].start - there->start,
                                 local[index].len};
         corelane_piece *last = pieces.empty() ? nullptr : &pieces.back();
         if (last && last->local + last->len == piece.local && last->remote + last->len == piece.remote) {
@@ -122,77 +107,61 @@ std::vector<Batch> make_batches(const nixl_meta_dlist_t &local, const nixl_meta_
     return batches;
 }
 
-class Backend : public nixlBackendEngine {
+std::vector<Segment> all_segments() {
+    return {Segment::dram, Segment::vram};
+}
+
+class Backend : public Engine {
 public:
-    explicit Backend(const nixlBackendInitParams *init) : nixlBackendEngine(init) {
-        initErr = NIXL_SUCCESS != guarded([&] {
-            const auto &given = getCustomParams();
-            Settings settings(localAgent, {given.begin(), given.end()});
-            courier = std::make_unique<Courier>(localAgent, settings.options());
-            peers[localAgent] = courier->peer_at(courier->address());
+    explicit Backend(const Creation &creation) : Engine(creation) {
+        has_failed = Status::success != guarded([&] {
+            Settings settings(agent, parameters);
+            courier = std::make_unique<Courier>(agent, settings.options());
+            here = Whereabouts::here(courier->address(), settings.uses_daemon);
+            lacks_key = settings.lacks_key;
+            peers[agent] = courier->peer_at(here.address, here.uses_daemon);
         });
     }
 
-    static nixl_mem_list_t memories() { return {DRAM_SEG, VRAM_SEG}; }
+    std::vector<Segment> segments() const override { return all_segments(); }
 
-    bool supportsRemote() const override { return true; }
-    bool supportsLocal() const override { return true; }
-    bool supportsNotif() const override { return true; }
-    nixl_mem_list_t getSupportedMems() const override { return memories(); }
-
-    nixl_status_t getConnInfo(std::string &info) const override {
-        return guarded([&] {
-            Place here = Place::here();
-            info = FORMAT + (" " + courier->address() + " " + here.boot + " " + here.network);
-        });
+    Status describe_agent(std::string &description) override {
+        return guarded([&] { description = here.text(); });
     }
 
-    nixl_status_t loadRemoteConnInfo(const std::string &agent, const std::string &info) override {
+    Status learn_agent(const std::string &other, const std::string &description) override {
         return guarded([&] {
-            std::string format, address;
-            Place here = Place::here(), there;
-            std::istringstream words(info);
-            if (!(words >> format >> address >> there.boot >> there.network) || format != FORMAT) {
-                throw Failure("the metadata of " + agent + " is not of the format " + FORMAT);
-            }
-            bool listens = address.find('@') != address.npos;
-            if (!listens && there.boot != here.boot) {
-                throw Failure(agent + " is on another host and does not listen. " + KEY_ADVICE);
-            }
-            if (!listens && there.network != here.network) {
-                report(agent + " is in another container and does not listen, so it needs the " +
-                       "same runtime folder as this agent, or else a key. " + KEY_ADVICE);
-            }
-            Peer peer = courier->peer_at(address);
+            const Whereabouts there = Whereabouts::parse(other, description);
+            here.require_way_to(there, other, lacks_key);
+            auto peer = courier->peer_at(there.address, here.can_lose_touch_with(there));
             std::lock_guard lock(mutex);
-            peers[agent] = std::move(peer);
+            peers[other] = std::move(peer);
         });
     }
 
     // Connections are made on first use.
-    nixl_status_t connect(const std::string &agent) override {
-        return find(agent) ? NIXL_SUCCESS : NIXL_ERR_NOT_FOUND;
+    Status connect(const std::string &other) override {
+        return find(other) ? Status::success : Status::not_found;
     }
 
-    nixl_status_t disconnect(const std::string &agent) override {
+    Status disconnect(const std::string &other) override {
         std::lock_guard lock(mutex);
-        return peers.erase(agent) ? NIXL_SUCCESS : NIXL_ERR_NOT_FOUND;
+        return peers.erase(other) ? Status::success : Status::not_found;
     }
 
     // The library tells a device pointer from a host pointer by itself.
-    nixl_status_t registerMem(const nixlBlobDesc &memory, const nixl_mem_t &,
-                              nixlBackendMD *&out) override {
+    Status add_memory(const Registration &memory, const Segment &, Metadata *&out) override {
         return guarded(
-            [&] { out = new LocalMemory(memory.addr, courier->add_region(memory.addr, memory.len)); });
+            [&] { out = new LocalMemory(memory.start, courier->add_region(memory.start, memory.len)); });
     }
 
-    nixl_status_t deregisterMem(nixlBackendMD *metadata) override {
+    Status remove_memory(Metadata *metadata) override {
         std::unique_ptr<LocalMemory> memory(static_cast<LocalMemory *>(metadata));
         return guarded([&] { courier->remove_region(*memory->region); });
     }
 
-    // A region's public data is its start in eight bytes, and its key.
-    nixl_status_t getPublicData(const nixlBackendMD *metadata, std::string &data) const override {
+    // A region's description is its start in eight bytes, and its key.
+    Status describe_memory(const Metadata *metadata, std::string &data) override {
         return guarded([&] {
             const auto *memory = static_cast<const LocalMemory *>(metadata);
             const corelane_key &key = memory->region->key;
@@ -202,14 +171,14 @@ public:
         });
     }
 
-    nixl_status_t loadRemoteMD(const nixlBlobDesc &memory, const nixl_mem_t &,
-                               const std::string &agent, nixlBackendMD *&out) override {
+    Status learn_memory(const Registration &memory, const Segment &, const std::string &other,
+                        Metadata *&out) override {
         return guarded([&] {
-            const std::string &data = memory.metaInfo;
+            const std::string &data = memory.description;
             uint64_t start;
             corelane_key key = {};
             if (data.size() <= sizeof start || data.size() > sizeof start + sizeof key.bytes) {
-                throw Failure("the metadata of " + agent + " has a malformed key");
+                throw Failure("the metadata of " + other + " has a malformed key");
             }
             std::memcpy(&start, data.data(), sizeof start);
             key.len = data.copy(reinterpret_cast<char *>(key.bytes), sizeof key.bytes, sizeof start);
@@ -217,47 +186,46 @@ public:
         });
     }
 
-    nixl_status_t loadLocalMD(nixlBackendMD *metadata, nixlBackendMD *&out) override {
+    Status learn_own_memory(Metadata *metadata, Metadata *&out) override {
         const auto *memory = static_cast<const LocalMemory *>(metadata);
         return guarded([&] { out = new RemoteMemory(memory->start, memory->region->key); });
     }
 
-    nixl_status_t unloadMD(nixlBackendMD *metadata) override {
+    Status forget_memory(Metadata *metadata) override {
         delete metadata;
-        return NIXL_SUCCESS;
+        return Status::success;
     }
 
-    nixl_status_t prepXfer(const nixl_xfer_op_t &operation, const nixl_meta_dlist_t &local,
-                           const nixl_meta_dlist_t &remote, const std::string &agent,
-                           nixlBackendReqH *&handle, const nixl_opt_b_args_t *) const override {
-        Peer peer = find(agent);
-        if (!peer) return NIXL_ERR_NOT_FOUND;
-        if (local.descCount() != remote.descCount()) return NIXL_ERR_INVALID_PARAM;
+    Status prepare(const Direction &direction, const DescriptorList &local, const DescriptorList &remote,
+                   const std::string &other, Request *&request, const PostOptions *) override {
+        auto peer = find(other);
+        if (!peer) return Status::not_found;
+        if (local.items.size() != remote.items.size()) return Status::invalid;
         return guarded([&] {
-            uint32_t kind = operation == NIXL_READ ? CORELANE_OP_READ : CORELANE_OP_WRITE;
-            handle = new Request(std::make_shared<Transfer>(peer, kind, make_batches(local, remote)));
+            uint32_t kind = direction == Direction::read ? CORELANE_OP_READ : CORELANE_OP_WRITE;
+            request = new Request{std::make_shared<Transfer>(peer, kind, make_batches(local.items, remote.items))};
         });
     }
 
-    nixl_status_t postXfer(const nixl_xfer_op_t &, const nixl_meta_dlist_t &,
-                           const nixl_meta_dlist_t &, const std::string &, nixlBackendReqH *&handle,
-                           const nixl_opt_b_args_t *options) const override {
-        const std::string *notification = options && options->hasNotif ? &options->notifMsg : nullptr;
-        return guarded([&] { return translate(courier->start(transfer_of(handle), notification)); });
+    Status post(const Direction &, const DescriptorList &, const DescriptorList &, const std::string &,
+                Request *&request, const PostOptions *options) override {
+        const std::string *notification = options && options->notifies ? &options->notification : nullptr;
+        const auto &transfer = request->transfer;
+        return guarded([&] { return translate(*transfer, courier->start(transfer, notification)); });
     }
 
-    nixl_status_t checkXfer(nixlBackendReqH *handle) const override {
-        return guarded([&] { return translate(courier->check(*transfer_of(handle))); });
+    Status check(Request *request) override {
+        return guarded([&] { return translate(*request->transfer, courier->check(*request->transfer)); });
     }
 
-    nixl_status_t releaseReqH(nixlBackendReqH *handle) const override {
+    Status release(Request *request) override {
         return guarded([&] {
-            courier->abort(*transfer_of(handle));
-            delete handle;
+            courier->abort(*request->transfer);
+            delete request;
         });
     }
 
-    nixl_status_t getNotifs(notif_list_t &list) override {
+    Status take_notifications(Notifications &list) override {
         return guarded([&] {
             for (auto &notification : courier->take_notifications()) {
                 list.push_back(std::move(notification));
@@ -265,42 +233,61 @@ public:
         });
     }
 
-    nixl_status_t genNotif(const std::string &agent, const std::string &message) const override {
-        Peer peer = find(agent);
-        if (!peer) return NIXL_ERR_NOT_FOUND;
+    Status notify(const std::string &other, const std::string &message) override {
+        auto peer = find(other);
+        if (!peer) return Status::not_found;
         return guarded([&] {
             auto bare = std::make_shared<Transfer>(peer, CORELANE_OP_WRITE, std::vector<Batch>());
-            return translate(courier->start(bare, &message).value_or(CORELANE_OK));
+            return translate(*bare, courier->start(bare, &message).value_or(CORELANE_OK));
         });
     }
 
 private:
-    static const std::shared_ptr<Transfer> &transfer_of(nixlBackendReqH *handle) {
-        return static_cast<Request *>(handle)->transfer;
-    }
-
-    Peer find(const std::string &agent) const {
+    std::shared_ptr<Peer> find(const std::string &other) {
         std::lock_guard lock(mutex);
-        auto found = peers.find(agent);
+        auto found = peers.find(other);
         return found == peers.end() ? nullptr : found->second;
     }
 
     std::unique_ptr<Courier> courier;
-    mutable std::mutex mutex;
-    std::unordered_map<std::string, Peer> peers;
+    Whereabouts here;
+    bool lacks_key = false;
+    std::mutex mutex;
+    std::unordered_map<std::string, std::shared_ptr<Peer>> peers;
+};
+
+Engine *create(const Creation *creation) {
+    Engine *engine = nullptr;
+    guarded([&] { engine = new Backend(*creation); });
+    return engine;
+}
+
+const Plugin PLUGIN = {
+    .create = create,
+    .destroy = [](Engine *engine) { delete engine; },
+    .name = [] { return "CORELANE"; },
+    .version = corelane_version,
+    .default_parameters = Settings::defaults,
+    .segments = all_segments,
 };
 
 }  // namespace
 
-}  // namespace corelane::nixl
-
-extern "C" nixlBackendPlugin *nixl_plugin_init() {
-    using namespace corelane::nixl;
-    const Settings::Parameters defaults = Settings::defaults();
-    return nixlBackendPluginCreator<Backend>::create(NIXL_PLUGIN_API_VERSION, "CORELANE",
-                                                     corelane_version(),
-                                                     {defaults.begin(), defaults.end()},
-                                                     Backend::memories());
+extern "C" const Plugin *nixl_plugin_init() {
+    const void *caller = __builtin_return_address(0);
+    const Status status = guarded([&] {
+        const std::string refusal = refusal_of(version_at(caller));
+        if (!refusal.empty()) throw Failure(refusal);
+    });
+    return status == Status::success ? &PLUGIN : nullptr;
 }
 
 extern "C" void nixl_plugin_fini() {}
+
+// For `python -m corelane.nixl`: why that version of NIXL would be refused, or an empty text.
+extern "C" const char *nixl_plugin_refusal(const char *version) {
+    thread_local std::string refusal;
+    return (refusal = refusal_of(version)).c_str();
+}
+
+}  // namespace corelane::nixl

@@ -5,33 +5,37 @@
 
 #include <cctype>
 #include <cstdlib>
-#include <map>
+
 #include <random>
 
 #include "courier.h"
+#include "interface.h"
 
 namespace corelane::nixl {
 
 class Settings {
 public:
-    using Parameters = std::map<std::string, std::string>;
-
     // What NIXL lists as the plugin's parameters. An empty one is not set.
     static Parameters defaults() {
-        return {{"socket", ""},         {"config_file", ""},     {"gpu", ""}, {"timeout", "30"},
+        return {{"socket", ""},         {"config_file", ""},     {"gpu", ""}, {"timeout", ""},
                 {"network.listen", ""}, {"network.key_file", ""}, {"select.transports", ""}};
     }
 
     Settings(const std::string &agent, Parameters given) : parameters(std::move(given)) {
         std::erase_if(parameters, [](const auto &it) { return it.second.empty(); });
+        // Programs such as vLLM pass a back end no parameters.
+        for (auto [key, variable] : {std::pair{"timeout", "CORELANE_NIXL_TIMEOUT"}, {"gpu", "CORELANE_NIXL_GPU"}}) {
+            if (!find(key) && has(key, variable)) parameters[key] = std::getenv(variable);
+        }
         // Agents of other jobs may have the same name, and an agent's may have any characters.
         for (unsigned char c : agent.substr(0, 64)) name += c < 128 && std::isalnum(c) ? c : '-';
         std::random_device random;
         name += "." + std::to_string(uint64_t{random()} << 16 ^ random());
 
         uses_daemon = has("socket", "CORELANE_SOCKET");
-        if (!uses_daemon && !find("config_file") && !has("network.listen", "CORELANE_NETWORK_LISTEN") &&
-            has("network.key_file", "CORELANE_NETWORK_KEY_FILE")) {
+        const bool is_own = !uses_daemon && !find("config_file");
+        lacks_key = is_own && !has("network.key_file", "CORELANE_NETWORK_KEY_FILE");
+        if (is_own && !lacks_key && !has("network.listen", "CORELANE_NETWORK_LISTEN")) {
             parameters["network.listen"] = "0.0.0.0:0";
         }
         for (const auto &[key, value] : parameters) {
@@ -64,6 +68,10 @@ public:
         };
     }
 
+    bool uses_daemon;
+    // Whether that is certain: a daemon or a config file may have one.
+    bool lacks_key;
+
 private:
     const char *find(const char *key) const {
         auto found = parameters.find(key);
@@ -88,7 +96,6 @@ private:
 
     Parameters parameters;
     std::string name;
-    bool uses_daemon;
     std::vector<std::string> texts;
     std::vector<const char *> list;
 };

@@ -5,11 +5,13 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import unittest
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from cuda_tensor import CudaTensor
@@ -58,7 +60,7 @@ def own_memory() -> None:
 
 
 def deregister_when_told() -> None:
-    agent, memory = start("owner", {"timeout": "1"}), np.ones(SIZE, np.uint8)
+    agent, memory = start("owner"), np.ones(SIZE, np.uint8)
     registered = register(agent, [memory])
     print("registered", file=sys.stderr, flush=True)
     sys.stdin.read()
@@ -66,13 +68,34 @@ def deregister_when_told() -> None:
     print("freed", file=sys.stderr, flush=True)
 
 
+def read_when_told() -> None:
+    """Reads with one prepared handle for each line of input, and says how that went."""
+    a = start("a", OVER_TCP | {"network.peer_timeout": "2s"})
+    b = start("b", {"socket": sys.argv[2]})
+    here, there = np.zeros(SIZE, np.uint8), np.ones(SIZE, np.uint8)
+    local, remote = register(a, [here]).trim(), register(b, [there]).trim()
+    a.add_remote_agent(b.get_agent_metadata())
+    handle = a.initialize_xfer("READ", local, remote, "b", b"read")
+    for line in sys.stdin:
+        there[:] = int(line)
+        try:
+            finish(a, handle)
+        except errors.nixlBackendError:
+            handle = a.initialize_xfer("READ", local, remote, "b", b"read")
+            print(f"read {int(line)} failed", file=sys.stderr, flush=True)
+            continue
+        assert (here == there).all()
+        until(lambda: b.get_new_notifs() == {"a": [b"read"]})
+        print(f"read {int(line)} worked", file=sys.stderr, flush=True)
+
+
 class Transfers(unittest.TestCase):
-    def test_more_batches_than_a_lane_holds_arrive_unattended_before_the_notification(
+    def test_more_parts_than_an_operation_holds_arrive_unattended_before_the_notification(
         self,
     ) -> None:
         a, b = start("a", OVER_TCP), start("b", OVER_TCP | ANOTHER_ENGINE)
-        # Each of 40 regions here sends a word to each of 40 there: 1,600 operations.
-        source = np.arange(40 * 40).reshape(40, 40)
+        # Each of 70 regions here sends a word to each of 70 there: 4,900 parts.
+        source = np.arange(70 * 70).reshape(70, 70)
         sink = np.zeros_like(source)
         register(a, source)
         register(b, sink)
@@ -177,11 +200,30 @@ class MissingKey(unittest.TestCase):
             errors.nixlBackendError, start("a").add_remote_agent, elsewhere
         )
 
+    def test_reaching_another_host_takes_a_key(self) -> None:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
+        listening = start("b", OVER_TCP).get_agent_metadata()
+        elsewhere = listening.replace(boot, b"0" * len(boot))
+        self.assertRaises(
+            errors.nixlBackendError, start("a").add_remote_agent, elsewhere
+        )
+
+    def test_an_agent_with_another_runtime_folder_must_listen(self) -> None:
+        a = start("a")
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch.dict(os.environ, XDG_RUNTIME_DIR=folder),
+        ):
+            apart = start("b", ANOTHER_ENGINE).get_agent_metadata()
+        self.assertRaises(errors.nixlBackendError, a.add_remote_agent, apart)
+
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["own_memory"]:
         own_memory()
     elif sys.argv[1:] == ["deregister_when_told"]:
         deregister_when_told()
+    elif sys.argv[1:2] == ["read_when_told"]:
+        read_when_told()
     else:
         unittest.main()
