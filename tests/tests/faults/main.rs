@@ -7,4 +7,5 @@ mod lending;
 mod limits;
 mod lives;
 mod rogue;
+mod soak;
 mod vouching;
