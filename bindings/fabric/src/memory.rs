@@ -47,12 +47,22 @@ impl Span {
         unsafe { View::from_raw(self.start, self.len) }
     }
 
+    /// Copies in `bytes` if they fit, and says whether they did.
+    #[inline(always)]
+    pub fn take(&self, bytes: View<'_>) -> bool {
+        let fits = bytes.len() <= self.len;
+        if fits {
+            // SAFETY: the promise made to `new`.
+            unsafe { ViewMut::from_raw(self.start, self.len) }.write(0, bytes);
+        }
+        fits
+    }
+
     /// Copies in as much of `bytes` as fits, and gives the rest.
     #[inline(always)]
     fn fill<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
         let (fitting, rest) = bytes.split_at(self.len.min(bytes.len()));
-        // SAFETY: the promise made to `new`.
-        unsafe { ViewMut::from_raw(self.start, self.len) }.write(0, fitting);
+        self.take(fitting.into());
         rest
     }
 }

@@ -56,6 +56,23 @@ static void probes_and_failures(int count) {
     MPI_Barrier(WORLD);
 }
 
+// Receives match in the order of their posts, whether or not neighbours are alike, and a probe sees
+// only what none of them takes.
+static void in_order(void) {
+    int tags[] = {MPI_ANY_TAG, 5, 5, MPI_ANY_TAG, MPI_ANY_TAG, 5, 5}, found;
+    enum { COUNT = sizeof tags / sizeof *tags };
+    MPI_Request receives[COUNT];
+    for (int index = 0; index < COUNT; index++) MPI_Irecv(in + index, 1, MPI_INT, previous, tags[index], WORLD, &receives[index]);
+    for (int index = 0; index < COUNT; index++) MPI_Send(&index, 1, MPI_INT, next, 5, WORLD);
+    MPI_Send(out, 1, MPI_INT, next, 6, WORLD);
+    MPI_Status status;
+    MPI_Probe(previous, MPI_ANY_TAG, WORLD, &status);
+    HOLDS(status.MPI_TAG == 6);
+    MPI_Recv(&found, 1, MPI_INT, previous, 6, WORLD, MPI_STATUS_IGNORE);
+    MPI_Waitall(COUNT, receives, MPI_STATUSES_IGNORE);
+    for (int index = 0; index < COUNT; index++) HOLDS(in[index] == index);
+}
+
 // Three times what a Corelane client keeps by default, and the last message is wanted first.
 static void out_of_order(void) {
     enum { COUNT = 400, WORDS = 2048 };
@@ -77,6 +94,7 @@ static void all(void) {
     probes_and_failures(2);
     probes_and_failures(100000);
     out_of_order();
+    for (int round = 0; round < 20; round++) in_order();
     MPI_Request request;
     MPI_Issend(&rank, 1, MPI_INT, rank, 9, WORLD, &request);
     MPI_Recv(&sum, 1, MPI_INT, rank, 9, WORLD, MPI_STATUS_IGNORE);

@@ -12,8 +12,8 @@ use std::{env, fmt};
 use corelane::abi::folder::daemon_last_seen;
 use corelane::abi::record::MAX_DEPTH;
 use corelane::{
-    Completion, ErrorKind, Filter, Op, OpId, Options, Peer, Region, RegionOptions, Rights, View,
-    WouldBlock,
+    Completion, ErrorKind, Filter, Message, Op, OpId, Options, Peer, Region, RegionOptions, Rights,
+    View, WouldBlock,
 };
 use corelane_config::{Config, Transport};
 use corelane_dynamic::{AnyLane, Request, on_lane};
@@ -186,6 +186,7 @@ impl Client {
             peer,
             tag,
             len,
+            #[inline(always)]
             |into| {
                 into.write(0, head.as_bytes());
                 into.write(size_of::<Head>(), bytes);
@@ -205,6 +206,17 @@ impl Client {
         with_lane!(self, 0, |lane| lane.poll_burst(completions))
     }
 
+    #[inline(always)]
+    pub fn read(
+        &self,
+        filter: Filter<'_>,
+        most: usize,
+        read: impl FnMut(Message<'_>),
+    ) -> corelane::Result<usize> {
+        with_lane!(self, forked(), |lane| lane
+            .try_recv_burst(filter, most, read))
+    }
+
     pub fn cancel(&self, id: OpId) -> bool {
         with_lane!(self, false, |lane| lane.cancel(id))
     }
@@ -212,11 +224,7 @@ impl Client {
     /// A copy of the first small message for `filter`, which is taken or left.
     pub fn find(&self, filter: Filter<'_>, takes: bool) -> corelane::Result<Option<Arrival>> {
         with_lane!(self, forked(), |lane| match takes {
-            true => lane.try_recv(filter, |message| Arrival {
-                peer: message.peer.clone(),
-                tag: message.tag,
-                bytes: message.data.to_vec(),
-            }),
+            true => lane.try_recv(filter, |message| message.into()),
             false => lane.peek_with(filter, |envelope, data| Arrival {
                 peer: envelope.peer,
                 tag: envelope.tag,
@@ -292,4 +300,15 @@ pub struct Arrival {
     pub peer: Peer,
     pub tag: u64,
     pub bytes: Vec<u8>,
+}
+
+impl From<Message<'_>> for Arrival {
+    #[cold]
+    fn from(message: Message<'_>) -> Self {
+        Self {
+            peer: message.peer.clone(),
+            tag: message.tag,
+            bytes: message.data.to_vec(),
+        }
+    }
 }

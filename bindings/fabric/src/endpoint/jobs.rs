@@ -11,6 +11,7 @@ use super::Endpoint;
 use super::client::Arrival;
 use super::messages::Receive;
 use super::pools::Pools;
+use super::run::Run;
 use super::transfer::{Deferred, Transfer};
 use crate::abi::Context;
 use crate::cq::Trouble;
@@ -40,6 +41,7 @@ pub(super) struct State {
     completions: Vec<Completion>,
     /// Parts of transfers that the library had no room for.
     pub deferred: Vec<Deferred>,
+    pub run: Run,
     pub pools: Pools,
     /// How many more listeners should be posted.
     pub listeners_due: usize,
@@ -50,7 +52,7 @@ pub(super) struct State {
     /// The number of the last operation that needed one.
     pub number: u64,
     /// Those that have been logged.
-    transports: Vec<String>,
+    pub transports: Vec<String>,
 }
 
 pub(super) fn context_of(index: usize, part: usize) -> u64 {
@@ -97,7 +99,12 @@ impl Endpoint {
         if let Some(stand_in) = &self.client.stand_in {
             stand_in.note_poll();
         }
-        if self.client.poll(&mut state.completions) > 0 {
+        let has_run = !state.run.is_empty();
+        if has_run {
+            self.read_run(state);
+        }
+        let has_jobs = state.jobs.len() > state.vacant.len();
+        if (has_jobs || !has_run) && self.client.poll(&mut state.completions) > 0 {
             self.take_completions(state);
         }
         if state.has_backlog {

@@ -41,6 +41,6 @@ impl Members {
 
     /// Has the lanes' descriptors wake a sleeper; `false` if one has work now.
     pub fn arm(&self) -> bool {
-        self.0.read(|all| all.iter().all(|it| it.client.arm()))
+        self.0.read(|all| all.iter().all(|it| it.arm()))
     }
 }

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use corelane::{ErrorKind, Filter, MAX_IN_PLACE, Op, Peer};
+use corelane::{ErrorKind, Filter, MAX_IN_PLACE, Op};
 use zerocopy::IntoBytes;
 
 use super::client::Arrival;
@@ -10,6 +10,7 @@ use super::jobs::{Job, State, context_of, garbled};
 use super::packet::{
     self, Envelope, HAS_BODY, Head, INLINE, Sequel, TAG_BITS, UNTAGGED, WANTS_REPLY,
 };
+use super::run::Waiting;
 use super::transfer::{Part, Transfer};
 use super::{Endpoint, Receipt};
 use crate::abi::{Context, fi};
@@ -18,10 +19,12 @@ use crate::failure::{AGAIN, BAD_FLAGS, Errno, Failure, INVALID, Result, refuse};
 use crate::info::{RX_FLAGS, TX_FLAGS};
 use crate::memory::Memory;
 
+/// The flags of a receive that only receives.
+const PLAIN: u64 = fi::COMPLETION | fi::MORE;
 const DELIVERY: u64 = fi::DELIVERY_COMPLETE | fi::MATCH_COMPLETE;
 
 /// What an operation is for: who, and for a tagged message its tag and the bits of that to ignore.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Target {
     pub addr: u64,
     pub tag: Option<(u64, u64)>,
@@ -34,7 +37,7 @@ impl Target {
     }
 
     #[inline(always)]
-    fn filter<'a>(self) -> Result<Filter<'a>> {
+    pub fn filter<'a>(self) -> Result<Filter<'a>> {
         Ok(match self.tag {
             Some((tag, ignore)) => Filter::masked(checked(tag & !ignore)?, !(ignore & TAG_BITS)),
             None => Filter::tag(UNTAGGED),
@@ -63,10 +66,10 @@ pub(super) struct Receive {
 impl Receipt {
     /// Fills in what an envelope says.
     #[inline(always)]
-    fn describe(&mut self, tag: u64, envelope: &Envelope<'_>) {
+    pub(super) fn describe(&mut self, tag: u64, head: Head, len: usize) {
         let entry = &mut self.entry;
-        (entry.len, entry.tag) = (envelope.len, tag & TAG_BITS);
-        if let Some(data) = envelope.head.data() {
+        (entry.len, entry.tag) = (len, tag & TAG_BITS);
+        if let Some(data) = head.data() {
             (entry.flags, entry.data) = (entry.flags | fi::REMOTE_CQ_DATA, data);
         }
     }
@@ -183,17 +186,13 @@ impl Endpoint {
     ) -> Result<R> {
         let filter = from.filter()?;
         match self.is_directed(from.addr) {
-            true => self.with_peer(
-                from.addr,
-                #[inline(always)]
-                |peer: &Peer| look(filter.from(peer)),
-            ),
+            true => self.with_peer(from.addr, |peer| look(filter.from(peer))),
             false => look(filter),
         }
     }
 
     #[inline(always)]
-    fn is_directed(&self, addr: u64) -> bool {
+    pub(super) fn is_directed(&self, addr: u64) -> bool {
         addr != fi::ADDR_UNSPEC && self.caps & fi::DIRECTED_RECV != 0
     }
 
@@ -206,42 +205,63 @@ impl Endpoint {
         flags: u64,
     ) -> Result {
         let receipt = self.receipt(from.kind() | fi::RECV, Some(context), flags);
-        let receive = Receive {
-            receipt,
-            into,
-            pool: None,
-        };
-        if flags & !(fi::COMPLETION | fi::MORE) != 0 {
-            return self.receive_specially(from, receive, flags);
-        }
-        self.with_filter(
-            from,
-            #[inline(always)]
-            |filter| {
-                self.state.write(
+        match into {
+            Memory::Host(into) if from.tag.is_some() && flags & !PLAIN == 0 => {
+                let receive = Waiting {
+                    context,
+                    is_wanted: receipt.is_wanted,
+                    into,
+                };
+                match self.state.write(
                     #[inline(always)]
-                    |state| {
-                        let op = Op::recv(filter, state.spare());
-                        let id = self
-                            .client
-                            .post(op, context_of(state.next_index(), 0))
-                            .or(Err(AGAIN))?;
-                        state.add(Job::Receive(receive, id));
-                        Ok(())
-                    },
-                )
-            },
-        )
+                    |state| state.run.join(from, receive),
+                ) {
+                    true => Ok(()),
+                    false => self.begin_run(from, receive),
+                }
+            }
+            into => self.receive_otherwise(
+                from,
+                Receive {
+                    receipt,
+                    into,
+                    pool: None,
+                },
+                flags,
+            ),
+        }
+    }
+
+    pub(super) fn post_receive(
+        &self,
+        state: &mut State,
+        filter: Filter<'_>,
+        receive: Receive,
+    ) -> Result {
+        let op = Op::recv(filter, state.spare());
+        let id = self
+            .client
+            .post(op, context_of(state.next_index(), 0))
+            .or(Err(AGAIN))?;
+        state.add(Job::Receive(receive, id));
+        Ok(())
     }
 
     #[inline(never)]
-    fn receive_specially(&self, from: Target, receive: Receive, flags: u64) -> Result {
+    fn receive_otherwise(&self, from: Target, receive: Receive, flags: u64) -> Result {
         const PROBING: u64 = fi::PEEK | fi::CLAIM | fi::DISCARD;
         let context = receive.receipt.entry.op_context;
         if flags & !(RX_FLAGS | fi::MORE | PROBING) != 0 {
             return Err(BAD_FLAGS);
         }
+        if from.tag.is_some() {
+            self.state.write(|state| self.post_run(state))?;
+        }
         match (from.tag, flags & (PROBING | fi::MULTI_RECV)) {
+            (_, 0) => self.with_filter(from, |filter| {
+                self.state
+                    .write(|state| self.post_receive(state, filter, receive))
+            }),
             (None, fi::MULTI_RECV) if !self.is_directed(from.addr) => self.add_pool(receive),
             (Some(_), fi::DISCARD | fi::MULTI_RECV) | (None, _) => Err(BAD_FLAGS),
             _ if flags & fi::PEEK != 0 => self.peek(from, receive.receipt, flags),
@@ -277,7 +297,7 @@ impl Endpoint {
                 .write(|state| self.discard(state, receipt, &arrival));
             return Ok(());
         }
-        receipt.describe(arrival.tag, &envelope);
+        receipt.describe(arrival.tag, envelope.head, envelope.len);
         if takes {
             self.state
                 .write(|state| state.claims.insert(receipt.entry.op_context, arrival));
@@ -296,7 +316,7 @@ impl Endpoint {
         let Some(envelope) = Envelope::read(&arrival.bytes) else {
             return self.report(receipt, Some(garbled(&arrival.peer).into()));
         };
-        receipt.describe(arrival.tag, &envelope);
+        receipt.describe(arrival.tag, envelope.head, envelope.len);
         let transfer = Transfer::new(&arrival.peer, Some(receipt));
         self.fetch(state, transfer, Memory::EMPTY, &envelope);
     }
@@ -310,7 +330,9 @@ impl Endpoint {
                     && envelope.len <= receive.into.len()
                     && receive.pool.is_none() =>
             {
-                receive.receipt.describe(arrival.tag, &envelope);
+                receive
+                    .receipt
+                    .describe(arrival.tag, envelope.head, envelope.len);
                 let outcome = receive.into.fill(envelope.inline);
                 self.report(receive.receipt, outcome.err().map(Into::into));
             }
@@ -337,7 +359,7 @@ impl Endpoint {
             transfer.trouble = Some(garbled(&arrival.peer).into());
             return self.start(state, transfer, []);
         };
-        receipt.describe(arrival.tag, &envelope);
+        receipt.describe(arrival.tag, envelope.head, envelope.len);
         if envelope.len > into.len() {
             let why = format!(
                 "a message of {} bytes does not fit in {}",
@@ -379,6 +401,7 @@ impl Endpoint {
     /// Stops the receive with this context, unless it has met its message.
     pub(super) fn cancel(&self, context: Context) -> Result {
         self.state.write(|state| {
+            self.post_run(state)?;
             let found = state.jobs.iter().find_map(|job| match job {
                 Job::Receive(receive, id) if receive.receipt.entry.op_context == context => {
                     Some(*id)

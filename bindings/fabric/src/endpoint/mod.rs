@@ -13,6 +13,7 @@ mod one_sided;
 mod one_sided_calls;
 mod packet;
 mod pools;
+mod run;
 mod stand_in;
 mod transfer;
 
@@ -176,8 +177,14 @@ impl Endpoint {
 
     /// Follows the removal of an address.
     pub fn forget(&self, addr: u64) {
+        self.state.write(|state| state.run.forget(addr));
         self.peers
             .write(|peers| peers.get_mut(addr as usize).map(Option::take));
+    }
+
+    /// Has the lane's descriptor wake a sleeper; `false` if there is work now.
+    fn arm(&self) -> bool {
+        self.state.write(|state| self.post_run(state)).is_ok() && self.client.arm()
     }
 
     #[inline(always)]
