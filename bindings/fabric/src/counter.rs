@@ -2,8 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::abi::{Context, CounterAttr, CounterFid, Fid, fi, table};
 use crate::domain::Domain;
@@ -23,7 +23,9 @@ pub struct Counter {
     seen: [AtomicU64; 2],
     pub wait: Option<WaitObject>,
     pub endpoints: Members,
-    _domain: Arc<Domain>,
+    /// Whether it is bound to a region, which any of the domain's endpoints may serve.
+    pub has_region: AtomicBool,
+    domain: Arc<Domain>,
 }
 
 impl Class for Counter {
@@ -40,6 +42,13 @@ impl Counter {
         self.wait.iter().for_each(WaitObject::signal);
     }
 
+    fn progress(&self) {
+        match self.has_region.load(Relaxed) {
+            true => self.domain.endpoints.progress(),
+            false => self.endpoints.progress(),
+        }
+    }
+
     /// The count, and whether it is new to the application.
     fn read(&self, which: usize) -> (u64, bool) {
         let count = self.counts[which].load(SeqCst);
@@ -49,7 +58,9 @@ impl Counter {
     /// Says whether its descriptor may be slept on.
     pub fn arm(&self) -> bool {
         self.wait.iter().for_each(WaitObject::arm);
-        self.endpoints.arm() && !(self.read(SUCCESSES).1 | self.read(FAILURES).1)
+        !self.has_region.load(Relaxed)
+            && self.endpoints.arm()
+            && !(self.read(SUCCESSES).1 | self.read(FAILURES).1)
     }
 }
 
@@ -89,7 +100,8 @@ pub extern "C" fn open(
             seen: Default::default(),
             wait: WaitObject::new(attr.wait_obj)?,
             endpoints: Members::new(domain.threading),
-            _domain: domain.share(),
+            has_region: false.into(),
+            domain: domain.share(),
         }))
     })
 }
@@ -104,7 +116,7 @@ unsafe extern "C" fn control(
 }
 
 extern "C" fn read<const WHICH: usize>(counter: Open<Counter>) -> u64 {
-    counter.endpoints.progress();
+    counter.progress();
     let (count, is_new) = counter.read(WHICH);
     waiting::pace(is_new);
     count
@@ -124,15 +136,14 @@ extern "C" fn set<const WHICH: usize>(counter: Open<Counter>, count: u64) -> isi
 extern "C" fn wait(counter: Open<Counter>, threshold: u64, timeout: c_int) -> isize {
     let failures = counter.counts[FAILURES].load(SeqCst);
     let attempt = || {
-        counter.endpoints.progress();
+        counter.progress();
         if counter.read(SUCCESSES).0 >= threshold {
             return Some(Ok(()));
         }
         (counter.read(FAILURES).0 != failures).then_some(Err(Errno(fi::EAVAIL)))
     };
     status(|| {
-        let object = counter.wait.as_ref().ok_or(INVALID)?;
-        let outcome = object.wait(timeout, || counter.arm(), attempt);
+        let outcome = waiting::wait(counter.wait.as_ref(), timeout, || counter.arm(), attempt);
         outcome.ok_or(Errno(libc::ETIMEDOUT))?
     })
 }

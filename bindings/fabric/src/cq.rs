@@ -176,10 +176,7 @@ unsafe extern "C" fn wait(
         Err(AGAIN) if !cq.is_signalled.swap(false, SeqCst) => None,
         taken => Some(taken),
     };
-    count(|| {
-        let object = cq.wait.as_ref().ok_or(INVALID)?;
-        object.wait(timeout, || cq.arm(), attempt).ok_or(AGAIN)?
-    })
+    count(|| waiting::wait(cq.wait.as_ref(), timeout, || cq.arm(), attempt).ok_or(AGAIN)?)
 }
 
 /// The provider does not offer `FI_SOURCE`.
@@ -224,6 +221,8 @@ unsafe extern "C" fn read_error(cq: Open<Cq>, out: &mut ErrorEntry, _flags: u64)
         queue.last_error = CString::new(words).unwrap_or_default();
         let words = &queue.last_error;
         let (err_data, err_data_size) = match out.err_data_size {
+            // A peek that finds nothing has no text, and its caller may not have set these.
+            _ if words.is_empty() => (out.err_data, 0),
             0 => (words.as_ptr().cast_mut(), words.count_bytes() + 1),
             // SAFETY: by libfabric's contract, a size comes with a buffer.
             room => (out.err_data, unsafe {
@@ -247,7 +246,7 @@ unsafe extern "C" fn read_error(cq: Open<Cq>, out: &mut ErrorEntry, _flags: u64)
             tag,
             olen: overflow,
             err: failure.errno.0,
-            prov_errno: failure.errno.0,
+            prov_errno: if words.is_empty() { 0 } else { failure.errno.0 },
             err_data,
             err_data_size,
         };
@@ -267,14 +266,15 @@ extern "C" fn signal(cq: Open<Cq>) -> isize {
 
 unsafe extern "C" fn describe(
     _: Open<Cq>,
-    _errno: c_int,
+    errno: c_int,
     words: *const c_char,
     into: *mut c_char,
     room: usize,
 ) -> *const c_char {
     // SAFETY: by libfabric's contract, `words` is an error's `err_data`, and `into` has the room.
     unsafe {
-        let words = text(words).unwrap_or(c"the operation failed");
+        let words = (errno != 0).then(|| text(words)).flatten();
+        let words = words.unwrap_or(c"the provider has nothing to add");
         match copy_text(words.to_bytes(), into, room) {
             0 => words.as_ptr(),
             _ => into,

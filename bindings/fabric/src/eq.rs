@@ -119,10 +119,7 @@ unsafe extern "C" fn wait(
     // SAFETY: libfabric's contract.
     let attempt =
         || Some(unsafe { eq.read(kind, into, room, flags) }).filter(|it| *it != Err(AGAIN));
-    count(|| {
-        let object = eq.wait.as_ref().ok_or(INVALID)?;
-        object.wait(timeout, || eq.arm(), attempt).ok_or(AGAIN)?
-    })
+    count(|| waiting::wait(eq.wait.as_ref(), timeout, || eq.arm(), attempt).ok_or(AGAIN)?)
 }
 
 unsafe extern "C" fn write(

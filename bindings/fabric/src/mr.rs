@@ -289,7 +289,10 @@ extern "C" fn close(mr: Open<Mr>) -> isize {
 extern "C" fn bind(mr: Open<Mr>, other: Open<Fid>, flags: u64) -> isize {
     status(|| match other.cast::<Counter>() {
         Some(_) if flags != fi::REMOTE_WRITE => Err(BAD_FLAGS),
-        Some(counter) => mr.counter.set(counter.share()).or(Err(INVALID)),
+        Some(counter) => {
+            counter.has_region.store(true, Relaxed);
+            mr.counter.set(counter.share()).or(Err(INVALID))
+        }
         None => other.cast::<Endpoint>().map(drop).ok_or(INVALID),
     })
 }

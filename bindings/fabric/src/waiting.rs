@@ -82,27 +82,30 @@ impl WaitObject {
         let _ = rustix::io::read(&self.event, &mut [0; 8]);
         self.is_armed.store(true, SeqCst);
     }
+}
 
-    /// Calls `attempt` until it has a result, or for `timeout` milliseconds unless that is negative.
-    /// `arm` says whether sleeping is safe.
-    pub fn wait<R>(
-        &self,
-        timeout: c_int,
-        arm: impl Fn() -> bool,
-        mut attempt: impl FnMut() -> Option<R>,
-    ) -> Option<R> {
-        let timeout = u64::try_from(timeout).map_or(Duration::MAX, Duration::from_millis);
-        let (began, mut pacer) = (Instant::now(), Pacer::new(Idle::default(), false));
-        loop {
-            if let Some(result) = attempt() {
-                return Some(result);
-            }
-            let left = timeout.checked_sub(began.elapsed())?.min(LONGEST_SLEEP);
-            if pacer.should_sleep() && arm() {
-                let mut fds = [PollFd::new(&self.poller, PollFlags::IN)];
-                if rustix::event::poll(&mut fds, left.try_into().ok().as_ref()) != Ok(0) {
-                    pacer.reset();
-                }
+/// Calls `attempt` until it has a result, or for `timeout` milliseconds unless that is negative. It
+/// sleeps if there is an object to sleep on and `arm` says that is safe.
+pub fn wait<R>(
+    object: Option<&WaitObject>,
+    timeout: c_int,
+    arm: impl Fn() -> bool,
+    mut attempt: impl FnMut() -> Option<R>,
+) -> Option<R> {
+    let timeout = u64::try_from(timeout).map_or(Duration::MAX, Duration::from_millis);
+    let (began, mut pacer) = (Instant::now(), Pacer::new(Idle::default(), false));
+    loop {
+        if let Some(result) = attempt() {
+            return Some(result);
+        }
+        let left = timeout.checked_sub(began.elapsed())?.min(LONGEST_SLEEP);
+        if pacer.should_sleep() {
+            let is_quiet = object.filter(|_| arm()).is_some_and(|object| {
+                let mut fds = [PollFd::new(&object.poller, PollFlags::IN)];
+                rustix::event::poll(&mut fds, left.try_into().ok().as_ref()) == Ok(0)
+            });
+            if !is_quiet {
+                pacer.reset();
             }
         }
     }

@@ -112,7 +112,7 @@ def is_listening(server: "subprocess.Popen[bytes]") -> bool:
         line.split() for line in Path("/proc/net/tcp6").read_text().splitlines()[1:]
     ]
     ports = {int(row[1].split(":")[1], 16) for row in rows if row[3] == "0A"}
-    return bool(ports & {3000, 9228, 47592}) or server.poll() is not None
+    return bool(ports & {3000, 9248, 47592}) or server.poll() is not None
 
 
 def carry_out(run: Run, way: Way, limit: float) -> bool:

@@ -282,10 +282,7 @@ impl Endpoint {
         let arrival = match found {
             Ok(Some(arrival)) => arrival,
             Ok(None) => {
-                return self.fail_peek(
-                    receipt,
-                    Failure::expected(libc::ENOMSG, "no such message has come"),
-                );
+                return self.fail_peek(receipt, Failure::expected(libc::ENOMSG, ""));
             }
             Err(error) => return self.fail_peek(receipt, self.client.explain(error)),
         };
