@@ -44,7 +44,7 @@ bench-python: wheel build
 $(MODEL_ENV)/bin/python:
 	@.ci/setup python
 	python3 -m venv "$(MODEL_ENV)"
-	"$(MODEL_ENV)/bin/pip" install --quiet numpy torch 'transformers>=4.56' || { rm -r "$(MODEL_ENV)"; false; }
+	"$(MODEL_ENV)/bin/pip" install --quiet numpy torch 'transformers>=5.27' || { rm -r "$(MODEL_ENV)"; false; }
 
 split-example: wheel $(filter $(MODEL_ENV)/%,$(MODEL_PYTHON))
 	PYTHONPATH="$(TARGET)/wheel-unpacked" "$(MODEL_PYTHON)" bindings/python/examples/split_inference.py compare --model "$(MODEL)"

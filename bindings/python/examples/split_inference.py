@@ -43,7 +43,7 @@ class Model:
 
     def step(self, tokens: Any, cache: Any) -> int:
         """Extends the cache by the tokens, and gives the likeliest next one."""
-        return int(self.network(tokens, past_key_values=cache).logits[0, -1].argmax())
+        return int(self.network(tokens, cache=cache).logits[0, -1].argmax())
 
 
 def prefill(model: Model, prompt: str) -> None:

@@ -49,10 +49,12 @@ def halfway(*workers: corelane.Client) -> Iterator[threading.Semaphore]:
     def held(fetch: Any, *arguments: Any, **options: Any) -> None:
         before = len(fetch._reads)
         post(fetch, *arguments, **options)
-        at = len(fetch._chunks) // 2 - fetch._have
-        if fetch._station.client.name in names and before <= at < len(fetch._reads):
-            read, reading = fetch._reads[at]
-            fetch._reads[at] = read, fetch._station.spawn(late(reading))
+        starts = [fetch._have, *(it.end for it in fetch._reads)]
+        for at in range(before, len(fetch._reads)):
+            read, spawn = fetch._reads[at], fetch._station.spawn
+            is_middle = starts[at] <= len(fetch._chunks) // 2 < read.end
+            if is_middle and fetch._station.client.name in names:
+                fetch._reads[at] = read._replace(task=spawn(late(read.task)))
 
     with mock.patch.object(_fetch.Fetch, "_post", held):
         try:
@@ -382,6 +384,21 @@ class Chains(Weights):
             self.same(into, self.theirs)
         self.assertEqual(self.publication.retire().wait(), 3)
 
+    def test_a_fast_link_takes_several_chunks_with_one_read(self) -> None:
+        self.theirs = {str(n): noise(LARGE // 4 + n, "f4", n) for n in range(20)}
+        publish(self.b, "w", self.theirs)
+        advance = _fetch.Fetch._advance
+        with (
+            mock.patch.object(_fetch, "READ_TIME", 1000),
+            mock.patch.object(
+                _fetch.Fetch, "_advance", autospec=True, side_effect=advance
+            ) as reads,
+        ):
+            pulling, mine = self.start(self.a)
+            pulling.wait()
+        self.same(mine, self.theirs)
+        self.assertLess(reads.call_count, len(reads.call_args[0][0]._chunks))
+
     def test_a_follower_outlives_its_source_and_gets_none_of_its_later_bytes(
         self,
     ) -> None:
@@ -389,7 +406,7 @@ class Chains(Weights):
             first, theirs = self.start(self.a)
             arrived.acquire()
             second, mine = self.start(self.second)
-            self.eventually(lambda: bool(mine["x"].any()))
+            self.eventually(lambda: bool(mine["x"][LARGE // 3]))
             first.close()
             theirs["x"][:] = -1
             self.assertEqual(second.wait().sources, (self.a.address, self.b.address))
@@ -416,8 +433,12 @@ class Chains(Weights):
                 arrived.acquire()
                 second, mine = self.start(self.second)
                 self.eventually(lambda: bool(mine["x"].any()))
+                station = corelane.tensors._roles[self.a].station
+                key = next(iter(station.registry._entries.values()))[0].key
             first.wait()
             theirs["x"][:] = -1
+            peer, sink = self.b.peer(station.client.address), self.b.alloc(key.nbytes)
+            self.assertRaises(corelane.BadKeyError, self.b.read(peer, sink, key).wait)
             stuck.acquire()
         second.wait()
         self.same(mine, self.theirs)

@@ -6,17 +6,20 @@ of its tensors. It serves nobody once its pull has ended, so the tensors are the
 
 import asyncio
 import secrets
+import time
 from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import Error, TimedOutError
 from .._native import Key, Operation, Peer, Region
-from ._plan import Move, Share
+from ._plan import MOST_PARTS, Move, Share
 from ._station import MALFORMED, Conversation, Fields, Signal, Station, application_of
 
 # Reads in flight, so that the link stays busy between them.
 WINDOW = 3
+# On a fast link a read takes as many chunks as last this many seconds, to spare the interpreter.
+READ_TIME = 0.008
 # A worker that serves speaks this often, and is given up after that long a silence, in seconds.
 HEARTBEAT = 0.5
 SILENCE = 3.0
@@ -26,6 +29,13 @@ TRIES = 3
 
 def read_keys(fields: Fields) -> list[Key]:
     return [Key(bytes.fromhex(key)) for key in fields["keys"]]
+
+
+class _Read(NamedTuple):
+    operation: Operation[None]
+    task: "asyncio.Task[None]"
+    end: int
+    """The chunk after its last."""
 
 
 class Relays:
@@ -55,7 +65,8 @@ class Fetch:
         self._chunks = share.chunks if self._is_chained else share.whole
         self._ticket = secrets.token_hex(16)
         self._have = 0
-        self._reads: deque[tuple[Operation[None], asyncio.Task[None]]] = deque()
+        self._began = time.monotonic()
+        self._reads: deque[_Read] = deque()
         self._follower_left = Signal()
         self.followers: dict[Conversation, asyncio.Task[Any] | None] = {}
         self.sources: list[str] = []
@@ -75,7 +86,7 @@ class Fetch:
                     break
         while self._have < len(self._chunks):
             self._post(self._publisher.peer, self._keys, len(self._chunks))
-            await self._reads[0][1]
+            await self._reads[0].task
             self._advance(self._publisher.peer)
         self._relays.fetches.pop(self._ticket, None)
 
@@ -99,10 +110,10 @@ class Fetch:
                 if is_last and not self._reads:
                     return
                 wakes: list[asyncio.Task[Any]] = [hearing]
-                wakes += [self._reads[0][1]] if self._reads else []
+                wakes += [self._reads[0].task] if self._reads else []
                 await asyncio.wait(wakes, return_when=asyncio.FIRST_COMPLETED)
-                while self._reads and self._reads[0][1].done():
-                    self._reads[0][1].result()
+                while self._reads and self._reads[0].task.done():
+                    self._reads[0].task.result()
                     self._advance(relay.peer)
         finally:
             hearing.cancel()
@@ -113,10 +124,14 @@ class Fetch:
     def _post(
         self, peer: Peer, keys: list[Key], limit: int, is_relayed: bool = False
     ) -> None:
-        while (
-            len(self._reads) < WINDOW and (at := self._have + len(self._reads)) < limit
-        ):
-            moves = self._chunks[at]
+        at = self._reads[-1].end if self._reads else self._have
+        pace = self._have / max(time.monotonic() - self._began, 1e-6)
+        most = min(int(pace * READ_TIME), len(self._chunks) // 32)
+        while len(self._reads) < WINDOW and at < limit:
+            moves, end = self._chunks[at], min(at + most, limit)
+            at += 1
+            while at < end and len(moves) + len(self._chunks[at]) <= MOST_PARTS:
+                moves, at = moves + self._chunks[at], at + 1
             if is_relayed:
                 moves = [
                     Move(it.local, it.local, it.pages.take((0, 0, 2), 1))
@@ -130,11 +145,10 @@ class Fetch:
                 timeout=float("inf"),
                 stream=False,
             )
-            self._reads.append((read, self._station.spawn(read)))
+            self._reads.append(_Read(read, self._station.spawn(read), at))
 
     def _advance(self, source: Peer) -> None:
-        self._reads.popleft()
-        self._have += 1
+        self._have = self._reads.popleft().end
         if (address := application_of(source.address)) not in self.sources:
             self.sources.append(address)
         for follower in self.followers:
@@ -142,11 +156,11 @@ class Fetch:
 
     def _stop_reads(self) -> None:
         """Blocks until they write nothing."""
-        for read, _ in self._reads:
+        for read in self._reads:
             with suppress(Error):
-                read.cancel()
+                read.operation.cancel()
         while self._reads:
-            self._reads.popleft()[0].close()
+            self._reads.popleft().operation.close()
 
     def stop(self) -> None:
         self._relays.fetches.pop(self._ticket, None)

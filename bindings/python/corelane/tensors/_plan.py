@@ -14,8 +14,8 @@ from ._layout import Layout
 
 # A shorter piece costs as much to move as one of this length.
 SHORT = 512
-# A worker passes on what it has this many times, so a chain of 16 takes a quarter longer than one.
-CHUNKS = 64
+# Each worker of a chain lags by a few chunks, as its requests queue behind the bytes that it serves.
+CHUNKS = 256
 LEAST_CHUNK = 256 << 10
 # One operation takes 4,194,304 pieces, and a chunk of this cost has about half as many.
 MOST_CHUNK = 1 << 30
