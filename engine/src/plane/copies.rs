@@ -11,7 +11,7 @@ use corelane::abi::ring::Label;
 use corelane::{View, ViewMut};
 use corelane_drivers::protocol::Network;
 use corelane_drivers::transport::{
-    CopyWork, Direction, Fault, Notice, Piece, RegionId, RouteId, Work,
+    CopyWork, Direction, Fault, Flow, Notice, Piece, RegionId, RouteId, ShortCopy, Work,
 };
 use zerocopy::IntoBytes;
 
@@ -40,13 +40,21 @@ impl Switch {
         let (route, lane) = (RouteId(label.route), self.lane(index));
         let operations = head.operations.get().min(lane.pieces.len().max(1) as u64);
         let is_whole = operations > 0 && lane.unfinished.is_none();
-        if is_whole
-            && lane.notice.is_none()
-            && let Some(Far::Local { client, .. }) = self.far_end(index, route)
-            && self.copy_at_once(index, client, direction, &head, operations)
-        {
-            self.report(index, label.word, Ok(0));
-            return Ok(());
+        if is_whole && lane.notice.is_none() {
+            match self.far_end(index, route) {
+                Some(Far::Local { client, .. })
+                    if self.copy_at_once(index, client, direction, &head, operations) =>
+                {
+                    self.report(index, label.word, Ok(0));
+                    return Ok(());
+                }
+                Some(far @ Far::Remote { .. })
+                    if self.post_at_once(network, index, label, far, direction, &head)? =>
+                {
+                    return Ok(());
+                }
+                _ => {}
+            }
         }
         let work = self.copy_work(index, route, direction, head)?;
         match is_whole {
@@ -59,6 +67,51 @@ impl Switch {
             ),
             false => self.take_part(network, index, label, work, operations > 0),
         }
+    }
+
+    /// Hands a copy of one short piece to a rail, and says whether that could be done.
+    #[inline(never)]
+    fn post_at_once(
+        &mut self,
+        network: &mut Network,
+        index: usize,
+        label: Label,
+        far: Far,
+        direction: Direction,
+        head: &CopyHead,
+    ) -> Result<bool, Violation> {
+        let lane = self.lane(index);
+        let (&[piece], Far::Remote { to, path }) = (&lane.pieces[..], far) else {
+            return Ok(false);
+        };
+        let (client, weight) = (lane.key.client, lane.weight);
+        self.check_room(index, label.word)?;
+        let (token, id) = (
+            self.next_token(index, label.word),
+            RegionId(head.local.get()),
+        );
+        let Ok((local, _)) = self.regions.of_client(&self.shared.directory, client, id) else {
+            return Ok(false);
+        };
+        let copy = ShortCopy {
+            token,
+            flow: Flow(index as u32),
+            weight,
+            to,
+            direction,
+            local,
+            remote: RegionId(head.remote.get()),
+            piece,
+        };
+        if !(piece.fits(local.memory.size(), u64::MAX) && network.try_start_short(path, &copy)) {
+            return Ok(false);
+        }
+        let route = RouteId(label.route);
+        self.open_flight(index, label.word, route, Some(far), (Ending::Plain, 1))
+            .transfers = 1;
+        self.count(index, |traffic| traffic.bytes.add(piece.len));
+        self.lane(index).pieces.clear();
+        Ok(true)
     }
 
     /// Starts one part of an operation over several pairs of regions.

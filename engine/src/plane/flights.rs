@@ -113,6 +113,13 @@ impl Switch {
         }
     }
 
+    /// The token of the next flight, if that is for this operation.
+    #[inline(always)]
+    pub fn next_token(&self, index: usize, word: u64) -> Token {
+        let place = word % record::MAX_DEPTH as u64;
+        Token(self.tokens_used << SERIAL_SHIFT | (index as u64) << LANE_SHIFT | place)
+    }
+
     /// Enters an operation that waits for one thing.
     #[inline(always)]
     pub fn open_flight(
@@ -123,10 +130,8 @@ impl Switch {
         far: Option<Far>,
         (ending, operations): (Ending, u64),
     ) -> &mut Flight {
-        let began = self.start_clock();
+        let (began, token) = (self.start_clock(), self.next_token(index, word));
         self.count_operations(index, operations);
-        let place = word % record::MAX_DEPTH as u64;
-        let token = Token(self.tokens_used << SERIAL_SHIFT | (index as u64) << LANE_SHIFT | place);
         let lane = self.lane(index);
         lane.in_flight += 1;
         lane.flight(word).insert(Flight {
