@@ -142,7 +142,7 @@ struct OfCore {
 pub(super) struct OpenNic {
     pub device: Arc<Device>,
     atomics: bool,
-    relaxed_ordering: bool,
+    pub relaxed_ordering: bool,
     cores: Mutex<FxHashMap<(usize, TypeId), OfCore>>,
     _watcher: Watcher,
 }

@@ -307,7 +307,12 @@ pub(super) struct Shared<B: Backend> {
 impl<B: Backend> Shared<B> {
     pub fn new(backend: Arc<B>, nic: &Arc<OpenNic>, sizes: Sizes) -> Result<Self, SetupError> {
         let count = sizes.receives + sizes.sends;
-        let buffer = || Buffer::new(&nic.device, usize::from(count) * SLOT, RemoteAccess::NONE);
+        // A slot is read only after its completion, which no write passes.
+        let access = RemoteAccess {
+            relaxed: nic.relaxed_ordering,
+            ..RemoteAccess::NONE
+        };
+        let buffer = || Buffer::new(&nic.device, usize::from(count) * SLOT, access);
         let buffer = (sizes.sends > 0).then(buffer).transpose()?;
         let completions = backend.completion_queue(sizes.completions)?;
         let (receives, sink) = backend.shared_receives(&completions, sizes.receives)?;

@@ -139,6 +139,8 @@ fn on_isolated_rails_a_transfer_stays_on_its_initiators_rail_and_stat_says_why()
 fn bonded_nics_use_both_of_their_links() {
     let cluster = Cluster::start(|_, nic| nic.with("lag", 2).link(200.0, 4.0));
     let (near, far) = (cluster.beside(0, 2), cluster.beside(1, 7));
+    // The first write may be over before its second rail has opened.
+    write_checked(&near, &far, LEN);
     let used = cluster.used_by(|| write_checked(&near, &far, 8 * LEN));
     assert_eq!(used, [2, 7].map(|gpu| vec![nic_beside(gpu)]));
     let links = cluster.servers[0]
@@ -218,7 +220,8 @@ fn roce_takes_the_ports_traffic_class_or_the_usual_lossless_one() {
 
 #[test]
 fn regions_have_relaxed_ordering_unless_it_is_switched_off() {
-    for (settings, relaxed) in [("", 1), ("[rdma]\nrelaxed_ordering = false", 0)] {
+    // The region, and the slots that messages arrive in.
+    for (settings, relaxed) in [("", 2), ("[rdma]\nrelaxed_ordering = false", 0)] {
         let (_, [_near, far]) = join([Nic::default(), Nic::default()], settings);
         assert_eq!(far.host.nic(0).counters().relaxed_registrations, relaxed);
     }
