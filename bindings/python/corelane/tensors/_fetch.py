@@ -23,8 +23,9 @@ READ_TIME = 0.008
 # A worker that serves speaks this often, and is given up after that long a silence, in seconds.
 HEARTBEAT = 0.5
 SILENCE = 3.0
-# Workers to try before the publisher itself.
-TRIES = 3
+# For each worker that is tried before the publisher itself, how long connecting to it may take. When
+# many start at once that is slow, and those that gave up would all share the publisher's link.
+TRIES = (10.0, 3.0, 3.0)
 
 
 def read_keys(fields: Fields) -> list[Key]:
@@ -74,14 +75,14 @@ class Fetch:
     async def run(self) -> None:
         if self._is_chained:
             self._relays.fetches[self._ticket] = self
-            for _ in range(TRIES):
+            for patience in TRIES:
                 self._publisher.say(
                     ask="source", ticket=self._ticket, digest=self._share.digest
                 )
                 if not (source := (await self._publisher.hear())["source"]):
                     break
                 with suppress(Error, asyncio.TimeoutError, *MALFORMED):
-                    await self._follow(*source)
+                    await self._follow(source[0], source[1], patience)
                 if self._have == len(self._chunks):
                     break
         while self._have < len(self._chunks):
@@ -90,9 +91,9 @@ class Fetch:
             self._advance(self._publisher.peer)
         self._relays.fetches.pop(self._ticket, None)
 
-    async def _follow(self, address: str, ticket: str) -> None:
+    async def _follow(self, address: str, ticket: str, patience: float) -> None:
         opening = self._station.open(address, "relay", ticket=ticket)
-        relay, total = await asyncio.wait_for(opening, SILENCE), len(self._chunks)
+        relay, total = await asyncio.wait_for(opening, patience), len(self._chunks)
         hearing = self._station.spawn(relay.hear(SILENCE))
         try:
             keys, limit = read_keys(await hearing), self._have
