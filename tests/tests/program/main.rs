@@ -5,6 +5,7 @@ mod deployment;
 mod doctor;
 mod lifecycle;
 mod monitoring;
+mod pages;
 mod placement;
 mod readme;
 mod runtime_folder;
