@@ -146,7 +146,8 @@ fn routes_within_an_engine_outlast_a_change_of_its_cores() {
 #[test]
 fn a_client_that_leaves_during_a_restart_has_its_messages_delivered() {
     for restarts_near in [true, false] {
-        let [near, far] = [(); 2].map(|()| site(PATIENT).start());
+        // Only one of the two listens, so only the other can restore their connection.
+        let [near, far] = [Site::new().config(PATIENT), site(PATIENT)].map(|it| it.start());
         let (options, receiver) = (near.options(), attach(&far, "receiver"));
         let sender: Client<corelane::Serialized> = options.attach().unwrap();
         let peer = sender.peer(&receiver.address()).unwrap();
