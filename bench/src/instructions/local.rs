@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use anyhow::{Result, ensure};
-use corelane::{Client, Filter, Multi, Op, Options, Piece, Single, ThreadMode};
+use corelane::{Buffer, Client, Completion, Filter, Multi, Op, Options, Piece, Single, ThreadMode};
 use corelane_engine::Engine;
 
 use super::{BURST, REPEATS, add};
@@ -66,7 +66,8 @@ fn paths<M: ThreadMode>(engine: &Engine, is_direct: bool, kind: &str) -> Result<
         }
     };
     let name = |path| format!("{path} ({kind})");
-    let (mut ops, mut ids, mut done) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut ops, mut ids, mut done) = (Vec::new(), Vec::new(), Vec::<Completion>::new());
+    let mut buffers: Vec<Buffer> = (0..BURST).map(|_| vec![0; 8].into()).collect();
     for repeat in 0..REPEATS {
         stretch(repeat, &name("try_send"), || {
             near.try_send(&peer, 7, &burst[0].1).map(|()| 1)
@@ -80,6 +81,21 @@ fn paths<M: ThreadMode>(engine: &Engine, is_direct: bool, kind: &str) -> Result<
         stretch(repeat, &name("try_recv_burst of 32"), || {
             far.try_recv_burst(filter, BURST, read)
         })?;
+        stretch(
+            repeat,
+            &name("try_send to receives posted in bursts of 32"),
+            || {
+                for buffer in buffers.drain(..) {
+                    far.post(Op::recv(filter, buffer))?;
+                }
+                (0..BURST).try_for_each(|_| near.try_send(&peer, 7, &burst[0].1))?;
+                while done.len() < BURST {
+                    far.poll_burst(&mut done);
+                }
+                buffers.extend(done.drain(..).filter_map(|it| it.buffer));
+                Ok(BURST)
+            },
+        )?;
         stretch(repeat, &name("write, post and poll"), || {
             complete(Op::write(&peer, &source, &key, piece))
         })?;

@@ -22,11 +22,14 @@ impl Moment {
         Self(now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64)
     }
 
-    /// A moment that [`Moment::now`] does not reach before `wait` has really passed.
+    /// A moment that [`Moment::now`] does not reach before `wait` has really passed. Over a
+    /// century counts as never.
     #[inline]
     pub fn after(wait: Duration) -> Self {
-        let nanos = u64::try_from(wait.saturating_add(LAG).as_nanos()).unwrap_or(u64::MAX);
-        Self(Self::now().0.saturating_add(nanos))
+        if wait.as_secs() >= u32::MAX.into() {
+            return Self::NEVER;
+        }
+        Self(Self::now().0 + LAG.as_nanos() as u64 + wait.as_nanos() as u64)
     }
 
     /// The time left until this moment; `None` for [`Moment::NEVER`].

@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 use std::sync::atomic::AtomicU64;
 
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::racy::{self, copy};
 
@@ -203,6 +203,18 @@ impl<'a> ViewMut<'a> {
         require(offset, from.len, self.len);
         // SAFETY: the destination range was just checked, `from` is readable, and overlap is allowed.
         unsafe { copy(from.start, self.start.add(offset), from.len) }
+    }
+
+    /// Writes a descriptor into a ring's slot, which no other thread of this process has.
+    ///
+    /// # Panics
+    /// If it does not fit.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn store<T: IntoBytes>(&self, offset: usize, value: T) {
+        require(offset, size_of::<T>(), self.len);
+        // SAFETY: the range was just checked, and `T` is plain bytes.
+        unsafe { self.start.add(offset).cast::<T>().write_unaligned(value) }
     }
 
     /// Sets every byte to `value`.

@@ -106,9 +106,9 @@ impl Worker {
         };
         let len = size_of::<CopyHead>() + size_of_val(pieces);
         self.submit_with(Label { kind, route, word }, len, |slot| {
-            slot.write(0, head.as_bytes());
+            slot.store(0, head);
             match pieces {
-                [piece] => slot.write(size_of::<CopyHead>(), piece.as_bytes()),
+                [piece] => slot.store(size_of::<CopyHead>(), *piece),
                 _ => slot.write(size_of::<CopyHead>(), pieces.as_bytes()),
             }
         })
