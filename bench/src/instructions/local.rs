@@ -65,6 +65,16 @@ fn paths<M: ThreadMode>(engine: &Engine, is_direct: bool, kind: &str) -> Result<
             }
         }
     };
+    // While callgrind writes a profile, the service thread stores what has come. So the messages that
+    // are counted are sent afresh.
+    let refill = |send: &dyn Fn() -> corelane::Result<usize>| {
+        (0..OPS).try_for_each(|_| far.recv_with(filter, read))?;
+        let mut sent = 0;
+        while sent < OPS {
+            sent += send()?;
+        }
+        anyhow::Ok(())
+    };
     let name = |path| format!("{path} ({kind})");
     let (mut ops, mut ids, mut done) = (Vec::new(), Vec::new(), Vec::<Completion>::new());
     let mut buffers: Vec<Buffer> = (0..BURST).map(|_| vec![0; 8].into()).collect();
@@ -72,12 +82,16 @@ fn paths<M: ThreadMode>(engine: &Engine, is_direct: bool, kind: &str) -> Result<
         stretch(repeat, &name("try_send"), || {
             near.try_send(&peer, 7, &burst[0].1).map(|()| 1)
         })?;
+        refill(&|| near.try_send(&peer, 7, &burst[0].1).map(|()| 1))?;
+
         stretch(repeat, &name("try_recv"), || {
             Ok(far.try_recv(filter, read)?.map_or(0, |()| 1))
         })?;
         stretch(repeat, &name("try_send_burst of 32"), || {
             near.try_send_burst(&peer, &burst)
         })?;
+        refill(&|| near.try_send_burst(&peer, &burst))?;
+
         stretch(repeat, &name("try_recv_burst of 32"), || {
             far.try_recv_burst(filter, BURST, read)
         })?;

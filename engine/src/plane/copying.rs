@@ -105,28 +105,24 @@ impl Switch {
         let lane = self.lanes[index]
             .as_mut()
             .expect("an index in use names a lane");
-        let (pieces, regions) = (&lane.pieces, &self.regions);
-
-        let copy = || {
-            let (local, _) = regions.known(lane.key.client, RegionId(head.local.get()))?;
-            let (remote, rights) = regions.known(owner, RegionId(head.remote.get()))?;
-            let (here, there) = (local.memory.bytes()?, remote.memory.bytes()?);
-            let mut bytes = 0;
-            for piece in pieces {
-                piece
-                    .fits(here.len() as u64, there.len() as u64)
-                    .then_some(())?;
-                bytes += piece.len;
-            }
-            let is_allowed = rights.contains(direction.right()) && bytes <= SMALL;
-            is_allowed
-                .then(|| copy_pieces(direction, there, here, pieces))?
-                .ok()?;
-            Some(bytes)
-        };
-        let Some(bytes) = (pieces.len() <= SMALL_PIECES).then(copy).flatten() else {
+        let (pieces, regions) = (&lane.pieces[..], &self.regions);
+        let local = regions.known(lane.key.client, RegionId(head.local.get()));
+        let remote = regions.known(owner, RegionId(head.remote.get()));
+        let (Some((local, _)), Some((remote, rights))) = (local, remote) else {
             return false;
         };
+        let (Some(here), Some(there)) = (local.memory.bytes(), remote.memory.bytes()) else {
+            return false;
+        };
+        let (mut bytes, mut fits) = (0u64, pieces.len() <= SMALL_PIECES);
+        for piece in pieces.iter().take(SMALL_PIECES) {
+            fits &= piece.fits(here.len() as u64, there.len() as u64);
+            bytes = bytes.wrapping_add(piece.len);
+        }
+        let is_allowed = fits && bytes <= SMALL && rights.contains(direction.right());
+        if !is_allowed || copy_pieces(direction, there, here, pieces).is_err() {
+            return false;
+        }
         lane.pieces.clear();
         self.count(index, |traffic| traffic.bytes.add(bytes));
         self.shared.cores[self.index]

@@ -190,7 +190,7 @@ impl Loan {
         let writing = unsafe { &*self.writing };
         writing.store(self.slot.0 + 1, Relaxed);
         fence(SeqCst);
-        let outcome = self.is_live().then(write);
+        let outcome = if self.is_live() { Some(write()) } else { None };
         writing.store(0, Release);
         outcome
     }

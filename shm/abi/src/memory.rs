@@ -62,7 +62,7 @@ impl Atomic {
 }
 
 /// Copies each piece between `memory`, at its `remote` offset, and `buffer`, at its `local` one.
-#[inline]
+#[inline(always)]
 pub fn copy_pieces(
     direction: Direction,
     memory: ViewMut<'_>,

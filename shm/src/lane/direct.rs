@@ -35,6 +35,9 @@ pub(super) struct Direct {
     pub membership: Membership,
     /// By the id in the key. Weak, so that a lane that is never called again keeps nothing mapped.
     grants: FxHashMap<u128, Weak<Grant>>,
+    /// The one of them that was last asked for.
+    last: (u128, Weak<Grant>),
+
     /// The regions whose oldest work is waiting, during one pass over a queue.
     waiting: FxHashSet<u128>,
     /// Likewise, those with a copy that the GPU has not finished.
@@ -46,6 +49,7 @@ impl Direct {
         Self {
             membership,
             grants: FxHashMap::default(),
+            last: Default::default(),
             waiting: FxHashSet::default(),
             on_gpu: FxHashSet::default(),
         }
@@ -53,8 +57,16 @@ impl Direct {
 
     /// The peer's region with the key `id`, if it has been used before.
     #[inline(always)]
-    fn known(&self, id: u128) -> Option<Arc<Grant>> {
-        self.grants.get(&id)?.upgrade()
+    fn known(&mut self, id: u128) -> Option<Arc<Grant>> {
+        if self.last.0 != id {
+            self.turn_to(id);
+        }
+        self.last.1.upgrade()
+    }
+
+    #[inline(never)]
+    fn turn_to(&mut self, id: u128) {
+        self.last = (id, self.grants.get(&id).cloned().unwrap_or_default());
     }
 
     /// The same, borrowed if need be.
@@ -67,6 +79,7 @@ impl Direct {
             self.grants.retain(|_, grant| grant.strong_count() > 0);
         }
         self.grants.insert(id, Arc::downgrade(&grant));
+        self.turn_to(id);
         Poll::Ready(Ok(grant))
     }
 
@@ -219,10 +232,13 @@ impl Worker {
 
     /// A region that has been used before, of a direct peer for which no transfer waits.
     #[inline(always)]
-    fn clear_grant(&self, peer: &Peer, key: &Key) -> Option<Arc<Grant>> {
-        let link = self.links[self.index_of(peer)?].as_ref()?;
-        match &link.life {
-            Life::Direct(direct) if link.transfers.is_empty() => direct.known(key.id),
+    fn clear_grant(&mut self, peer: &Peer, key: &Key) -> Option<Arc<Grant>> {
+        let peer = peer.resolved();
+        let link = self.links.get_mut(peer.link())?.as_mut()?;
+        match &mut link.life {
+            Life::Direct(direct) if link.transfers.is_empty() && link.peer.is(peer) => {
+                direct.known(key.id)
+            }
             _ => None,
         }
     }
@@ -230,18 +246,25 @@ impl Worker {
     /// Copies up to a slice to or from a mapped region of a direct peer. `None` if it is not that, or
     /// fails with no effect.
     #[inline(always)]
-    pub fn copy_at_once(&self, target: Target<'_>, pieces: &[Piece]) -> Option<Result<()>> {
+    pub fn copy_at_once(&mut self, target: Target<'_>, pieces: &[Piece]) -> Option<Result<()>> {
         let grant = self.clear_grant(target.peer, target.key)?;
         let (memory, local) = (grant.memory.bytes()?, target.local.host_bytes()?);
         if has_bytes(pieces, SLICE + 1) {
             return None;
         }
         grant.terms.allow_copy(target.direction, pieces).ok()?;
-        let copy = || copy_pieces(target.direction, memory, local, pieces);
         match target.direction {
-            Direction::Write => grant.loan.write(copy)?.ok().map(Ok),
+            Direction::Write => grant
+                .loan
+                .write(
+                    #[inline(always)]
+                    || copy_pieces(Direction::Write, memory, local, pieces),
+                )?
+                .ok()
+                .map(Ok),
             Direction::Read => {
-                grant.loan.is_live().then(copy)?.ok()?;
+                grant.loan.is_live().then_some(())?;
+                copy_pieces(Direction::Read, memory, local, pieces).ok()?;
                 let confirmation = grant.loan.confirm_read();
                 Some(confirmation.map_err(|fault| refusal(fault.outcome_unknown())))
             }
@@ -251,7 +274,7 @@ impl Worker {
     /// As [`Worker::copy_at_once`], for an atomic.
     #[inline(always)]
     pub fn apply_at_once(
-        &self,
+        &mut self,
         peer: &Peer,
         key: &Key,
         offset: u64,
@@ -327,8 +350,13 @@ impl Worker {
             return has_older;
         }
         let goes_to_gpu = |leg: &Leg| {
-            let opening =
-                |device: &Arc<dyn DeviceMemory>| direct.known(leg.remote)?.opened_for(&**device);
+            let opening = |device: &Arc<dyn DeviceMemory>| {
+                direct
+                    .grants
+                    .get(&leg.remote)?
+                    .upgrade()?
+                    .opened_for(&**device)
+            };
             let device = leg.local.region().and_then(|(local, _)| local.device());
             device.and_then(opening).is_some()
         };

@@ -13,7 +13,7 @@ use crate::abi::clock::Moment;
 use crate::abi::memory::Direction;
 use crate::abi::record::{self, MAX_DEPTH, MAX_EAGER};
 use crate::abi::ring::Class;
-use crate::op::What;
+use crate::op::{Pieces, What};
 use crate::{
     Completion, Error, ErrorKind, Op, OpId, Part, Peer, Piece, Result, ThreadMode, WouldBlock,
 };
@@ -270,6 +270,23 @@ impl<M: ThreadMode> Lane<M> {
     /// Carries out a plain copy, or submits it, and says whether it could.
     #[inline(never)]
     fn launch_copy(&self, state: &mut State, op: &Op<'_>, receipt: Receipt) -> bool {
+        // Compiled twice, so that one piece needs no loops.
+        match op.what {
+            What::Copy {
+                pieces: Pieces::One(_),
+                ..
+            } => self.launch_plain(state, op, receipt),
+            _ => self.launch_list(state, op, receipt),
+        }
+    }
+
+    #[inline(never)]
+    fn launch_list(&self, state: &mut State, op: &Op<'_>, receipt: Receipt) -> bool {
+        self.launch_plain(state, op, receipt)
+    }
+
+    #[inline(always)]
+    fn launch_plain(&self, state: &mut State, op: &Op<'_>, receipt: Receipt) -> bool {
         let Some((target, pieces)) = self.plain_copy(state, op) else {
             return false;
         };
@@ -281,11 +298,13 @@ impl<M: ThreadMode> Lane<M> {
             );
             return true;
         }
-        let way = worker.clear_route(target.peer, pieces.len());
-        way.and_then(|way| {
-            worker.submit_at_once(way, target, pieces, 1, (receipt, self.deadline(op)))
-        })
-        .is_some()
+        let Some(way) = worker.clear_route(target.peer, pieces.len()) else {
+            return false;
+        };
+        let terms = (receipt, self.deadline(op));
+        worker
+            .submit_at_once(way, target, pieces, 1, terms)
+            .is_some()
     }
 
     #[inline(never)]
