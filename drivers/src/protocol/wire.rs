@@ -116,7 +116,6 @@ pub trait Wire: Send {
 }
 
 /// The most marks of each kind that a peer posts before this end has seen them in [`Rail::poll`].
-
 pub const MAX_MARKS: u32 = 64;
 /// As [`MAX_MARKS`].
 pub const MAX_PULLS: u32 = 64;
