@@ -67,6 +67,9 @@ pub fn under_callgrind(
     let folder = tempfile::tempdir()?;
     let profile = folder.path().join("profile").display().to_string();
     let mut child = start(&[
+        "env".into(),
+        // Callgrind counts `rep movsb` once for each byte, so memcpy is kept to vector moves.
+        "GLIBC_TUNABLES=glibc.cpu.x86_rep_movsb_threshold=0x7fffffff:glibc.cpu.x86_rep_stosb_threshold=0x7fffffff".into(),
         "valgrind".into(),
         "--quiet".into(),
         "--tool=callgrind".into(),

@@ -196,7 +196,7 @@ impl<'a> ViewMut<'a> {
     ///
     /// # Panics
     /// If it does not fit.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn write<'b>(&self, offset: usize, from: impl Into<View<'b>>) {
         let from = from.into();

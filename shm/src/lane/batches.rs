@@ -18,24 +18,35 @@ const LONGEST: u64 = 4 << 10;
 
 /// The piece of `op`, if that can join a batch with `first`, which has been checked.
 #[inline(always)]
-fn piece_beside(first: &Op<'_>, target: Target<'_>, op: &Op<'_>) -> Option<Piece> {
+fn piece_beside<'a>(first: &Op<'_>, target: &Target<'_>, op: &'a Op<'_>) -> Option<&'a Piece> {
     let What::Copy {
         peer,
         direction,
         local,
         key,
         pieces: Pieces::One([piece]),
-    } = op.what
+    } = &op.what
     else {
         return None;
     };
-    let is_alike = direction == target.direction
-        && (std::ptr::eq(peer, target.peer) || peer.is(target.peer))
-        && (std::ptr::eq(local, target.local) || local.key() == target.local.key())
-        && (std::ptr::eq(key, target.key) || key == target.key)
+    let is_alike = *direction == target.direction
+        && (std::ptr::eq(*peer, target.peer) || peer.is(target.peer))
+        && (std::ptr::eq(*local, target.local) || local.key() == target.local.key())
+        && (std::ptr::eq(*key, target.key) || *key == target.key)
         && op.notice.is_none()
-        && (op.timeout, op.stream) == (first.timeout, first.stream);
+        && op.timeout == first.timeout
+        && op.stream == first.stream;
     (is_alike && piece.len <= LONGEST).then_some(piece)
+}
+
+/// How many of `ops` make a batch. By itself, the loop keeps all that it needs in registers.
+#[inline(never)]
+fn batch_len(ops: &[Op<'_>], target: &Target<'_>) -> usize {
+    let (local_len, remote_len) = (target.local.len() as u64, target.key.len);
+    let joins = |op: &&Op<'_>| {
+        piece_beside(&ops[0], target, op).is_some_and(|it| it.fits(local_len, remote_len))
+    };
+    ops.iter().take(MOST_OPERATIONS).take_while(joins).count()
 }
 
 impl Worker {
@@ -49,25 +60,20 @@ impl Worker {
         id: OpId,
         deadline: impl FnOnce() -> Moment,
     ) -> usize {
-        let ops = &ops[..ops.len().min(MOST_OPERATIONS)];
-        let has_company = ops
-            .get(1)
-            .is_some_and(|op| piece_beside(&ops[0], target, op).is_some());
-        let Some(way) = has_company
-            .then(|| self.clear_route(target.peer, ops.len()))
-            .flatten()
-        else {
+        let count = batch_len(ops, &target);
+        let Some(way) = self.clear_route(target.peer, count).filter(|_| count > 1) else {
             return 0;
         };
-        let mut payload = self.payloads.take(ops.len() * size_of::<(Piece, u64)>());
-        let lengths = (target.local.len() as u64, target.key.len);
-        for op in ops {
-            match piece_beside(&ops[0], target, op) {
-                Some(piece) if piece.fits(lengths.0, lengths.1) => payload.pieces.push(piece),
-                _ => break,
-            }
-        }
-        let count = payload.pieces.len();
+        let mut payload = self.payloads.take(count * size_of::<(Piece, u64)>());
+        payload
+            .pieces
+            .extend(ops[..count].iter().map(|op| match op.what {
+                What::Copy {
+                    pieces: Pieces::One([piece]),
+                    ..
+                } => piece,
+                _ => unreachable!("only copies of one piece join a batch"),
+            }));
         payload
             .contexts
             .extend(ops[..count].iter().map(|op| op.context));
@@ -77,9 +83,8 @@ impl Worker {
             context: 0,
             is_private: false,
         };
-        let submit =
-            || self.submit_at_once(way, target, &payload.pieces, count, (receipt, deadline()));
-        let Some(token) = (count > 0).then(submit).flatten() else {
+        let terms = (receipt, deadline());
+        let Some(token) = self.submit_at_once(way, target, &payload.pieces, count, terms) else {
             self.payloads.give(Some(payload));
             return 0;
         };

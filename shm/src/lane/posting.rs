@@ -11,7 +11,7 @@ use super::submitting::Target;
 use super::{Lane, State};
 use crate::abi::clock::Moment;
 use crate::abi::memory::Direction;
-use crate::abi::record::{self, MAX_DEPTH, MAX_EAGER};
+use crate::abi::record::{self, MAX_DEPTH, MAX_EAGER, PIECES_A_RECORD};
 use crate::abi::ring::Class;
 use crate::op::{Pieces, What};
 use crate::{
@@ -276,7 +276,11 @@ impl<M: ThreadMode> Lane<M> {
                 pieces: Pieces::One(_),
                 ..
             } => self.launch_plain(state, op, receipt),
-            _ => self.launch_list(state, op, receipt),
+            What::Copy {
+                pieces: Pieces::List(list),
+                ..
+            } if list.len() <= PIECES_A_RECORD => self.launch_list(state, op, receipt),
+            _ => false,
         }
     }
 

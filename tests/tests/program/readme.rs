@@ -37,8 +37,10 @@ fn the_commands_copy_a_file() {
     let mut script = "set -e; trap 'kill $(jobs -p)' EXIT\n".to_owned();
     for line in block("console").lines() {
         script += &format!("{}\n", line.trim_start_matches("$ "));
-        // Where a user would wait for the engine's "ready".
-        script += "until corelane stat >/dev/null; do sleep 0.05; done\n";
+        if line.contains("corelane run") {
+            // Where a user would wait for the engine's "ready".
+            script += "until corelane stat >/dev/null; do sleep 0.05; done\n";
+        }
     }
     script += "wait $!\n";
     let path = format!(
