@@ -10,5 +10,7 @@ pub const FORK: u64 = 3;
 pub const READ: u64 = 4;
 /// Writes ones to the region whose key it is sent, again and again, and answers once that fails.
 pub const SCRIBBLE: u64 = 5;
+/// Answers with how many messages it has dropped.
+pub const DROPPED: u64 = 6;
 /// The length of each region.
 pub const REGION_LEN: usize = 1 << 20;

@@ -36,7 +36,7 @@ pub(super) struct Offer {
 }
 
 /// An end of a queue that a thread has tried to connect.
-#[expect(clippy::large_enum_variant, reason = "one is made for each queue")]
+#[allow(clippy::large_enum_variant, reason = "one is made for each queue")]
 pub(crate) enum GdaConnected {
     Receiver(ConnectionId, QueueId, Result<GdaReceiver, Refusal>),
     /// With its sources' windows, and the other end.

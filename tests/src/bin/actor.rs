@@ -3,9 +3,12 @@
 //! `actor NAME direct|engine|embedded` attaches and answers messages by their tags; see
 //! `corelane_tests::actor`.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
 use corelane::{Client, Filter, Key, Op, Options, Piece, Received, Region};
 use corelane_engine::{Config, Engine};
-use corelane_tests::actor::{ECHO, FORK, KEYS, READ, REGION_LEN, SCRIBBLE};
+use corelane_tests::actor::{DROPPED, ECHO, FORK, KEYS, READ, REGION_LEN, SCRIBBLE};
 
 fn main() -> corelane::Result<()> {
     let args: Vec<_> = std::env::args().collect();
@@ -37,7 +40,9 @@ fn answer(
         peer, tag, data, ..
     }: Received,
 ) -> corelane::Result<()> {
+    static DROPS: AtomicU64 = AtomicU64::new(0);
     match tag {
+        DROPPED => client.send(&peer, tag, &DROPS.load(Relaxed).to_le_bytes()),
         ECHO => client.send(&peer, tag, &data),
         KEYS => client.send(
             &peer,
@@ -82,6 +87,9 @@ fn answer(
             }
             Ok(())
         }
-        _ => Ok(()),
+        _ => {
+            DROPS.fetch_add(1, Relaxed);
+            Ok(())
+        }
     }
 }

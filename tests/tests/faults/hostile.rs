@@ -307,3 +307,22 @@ fn a_segment_that_is_short_vast_or_could_shrink_does_no_harm() {
     rogue.caller.0.socket().send(b"{\"Dial\":7}", &[]).unwrap();
     assert!(rogue.fate().contains("not a request"));
 }
+
+#[test]
+fn parts_that_name_another_clients_route_do_it_no_harm() {
+    let daemon = Site::new().start();
+    let _actor = actor(&daemon, "actor", "engine");
+    let mut rogue = Rogue::attach(&daemon, identity("", "rogue"));
+    let own = rogue.route_to("actor");
+    let victim = client(&daemon, "victim");
+    let peer = victim.peer("actor").unwrap();
+    echo(&victim, &peer);
+    let part =
+        |operations: u64| [&OWN.to_le_bytes()[..], &[0; 16], &operations.to_le_bytes()].concat();
+    for route in (own.saturating_sub(4)..own + 8).filter(|&route| route != own) {
+        assert!(rogue.core.push(WRITE, route, 1, &part(0)));
+        assert!(rogue.core.push(record::NOTICE, route, 1, &[0; 16_000]));
+        assert_eq!(rogue.work(WRITE, route, &part(1)), Err(Fault::PeerLost));
+    }
+    echo(&victim, &peer);
+}

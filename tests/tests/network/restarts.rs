@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread;
 
 use corelane::{Client, ErrorKind, Filter, Op, Options};
-use corelane_tests::actor::ECHO;
+use corelane_tests::actor::{DROPPED, ECHO};
 use corelane_tests::daemon::{Daemon, Site};
 use corelane_tests::model::{Fabric, Host, Nic};
 use corelane_tests::process::{Process, Signal, allowed_cpus, run};
@@ -301,4 +301,39 @@ fn replacing_stops_the_old_engine_only_if_the_new_settings_work() {
     far.process.finish().success();
     asker.run(Op::flush(&peer)).unwrap();
     assert_eq!(next.stat()["clients"][0]["name"], "worker");
+}
+
+#[test]
+fn what_departed_senders_left_for_a_paused_client_outlasts_a_restart() {
+    let daemon = site("[engine]\ndrain = '2s'\nrestart_timeout = '120s'").start();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_actor"));
+    let actor = Process::spawn(
+        daemon
+            .apply(&mut command)
+            .args(["actor", "engine"])
+            .stdin(Stdio::piped()),
+    );
+    daemon.await_client("actor");
+    let senders = ["one", "two"].map(|name| attach(&daemon, name));
+    let peers = senders.each_ref().map(|it| it.peer("actor").unwrap());
+    for (sender, peer) in senders.iter().zip(&peers) {
+        sender.run(Op::flush(peer)).unwrap();
+    }
+    actor.pause();
+    // Together they send more than its ring holds.
+    for (sender, peer) in senders.iter().zip(&peers) {
+        (0..12).for_each(|_| sender.send(peer, 99, &[0; 16_000]).unwrap());
+    }
+    drop((peers, senders));
+    eventually("the senders' ends", || {
+        (daemon.stat()["clients"].as_array().unwrap().len() == 1).then_some(())
+    });
+    let daemon = stop(daemon).start();
+    actor.signal(Signal::CONT);
+    let asker = attach(&daemon, "asker");
+    let peer = asker.peer("actor").unwrap();
+    eventually("all their messages", || {
+        asker.send(&peer, DROPPED, b"").unwrap();
+        (asker.recv(Filter::any()).unwrap().data == 24u64.to_le_bytes()).then_some(())
+    });
 }
