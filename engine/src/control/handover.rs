@@ -178,7 +178,8 @@ impl Control {
             lanes,
             holds,
         };
-        (port.is_some() || !handover.routes.is_empty()).then_some((handover, receipts))
+        let is_needed = port.is_some() || !handover.routes.is_empty() || !handover.lanes.is_empty();
+        is_needed.then_some((handover, receipts))
     }
 
     pub(super) fn take_over(&mut self, handover: Handover) {

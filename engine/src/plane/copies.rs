@@ -121,14 +121,16 @@ impl Switch {
         network: &mut Network,
         index: usize,
         label: Label,
-        work: Result<CopyWork, Fault>,
+        mut work: Result<CopyWork, Fault>,
         is_last: bool,
     ) -> Result<(), Violation> {
         let (route, word) = (RouteId(label.route), label.word);
         let far = self.far_end(index, route);
         if self.lane(index).unfinished.is_none() {
             self.check_room(index, word)?;
-            self.open_flight(index, word, route, far, (Ending::Plain, 1));
+            // No route has the id 0. The flight must never lead to another lane's.
+            let own = far.map_or(RouteId(0), |_| route);
+            self.open_flight(index, word, own, far, (Ending::Plain, 1));
             self.lane(index).unfinished = Some(word);
         }
         let lane = self.lane(index);
@@ -138,16 +140,21 @@ impl Switch {
         {
             return Err("mixed the parts of two operations, or has too many in flight");
         }
-        let mut work = work;
-        let notice = work.as_mut().ok().and_then(|work| work.notice.take());
-        lane.notices.extend(notice.map(|notice| (word, notice)));
         lane.parts_in_flight += usize::from(!is_last);
         let flight = lane.flight(word).as_mut().expect("it is unfinished");
         flight.parts += u32::from(!is_last);
-        if has_notice {
-            flight.ending = Ending::Notice;
-        }
         let going = far.filter(|_| route == flight.route).ok_or(Fault::PeerLost);
+        // Only then has the notification drawn on the flight's window.
+        if let (Ok(work), Ok(_)) = (&mut work, going)
+            && let Some(notice) = work.notice.take()
+        {
+            flight.ending = match work.direction {
+                Direction::Write => Ending::Fence,
+                Direction::Read => Ending::Notice,
+            };
+            lane.notices.insert(word, notice);
+        }
+        let flight = lane.flight(word).as_mut().expect("it is unfinished");
         match going.and_then(|far| Ok((far, work?))) {
             Ok((far, work)) if flight.failure.is_none() && !flight.is_cancelled => {
                 flight.awaited += 1;

@@ -309,8 +309,7 @@ impl Switch {
             flight.awaited -= 1;
             return;
         }
-        if flight.ending == Ending::Notice {
-            flight.ending = Ending::Plain;
+        if matches!(flight.ending, Ending::Notice | Ending::Fence) {
             return self.deferred.push_back(Deferred::Notice(index, word));
         }
         let Flight {
@@ -337,12 +336,23 @@ impl Switch {
     /// Sends the notification of an operation whose parts have all ended, if they ended well.
     pub fn send_notice(&mut self, network: &mut Network, index: usize, word: u64) {
         let lane = self.lanes[index].as_mut().expect("a flight has a lane");
-        let notice = lane.notices.remove(&word).expect("it ends with one");
         let flight = lane.flight(word).as_mut().expect("it awaits this");
         let (id, mut outcome) = (flight.route, Ok(0));
-        match self.routes.get_mut(&id) {
-            Some(route) if flight.failure.is_none() && !flight.is_cancelled => {
-                flight.has_notified = true;
+        let is_sound = flight.failure.is_none() && !flight.is_cancelled;
+        let route = self.routes.get_mut(&id);
+        // A NIC acknowledges a write before it has reached memory, and the packet takes another queue.
+        if let Some(far) = route
+            .as_ref()
+            .map(|it| it.far)
+            .filter(|_| is_sound && flight.ending == Ending::Fence)
+        {
+            flight.ending = Ending::Notice;
+            return self.start_transfer(network, index, word, far, Work::Flush);
+        }
+        (flight.ending, flight.has_notified) = (Ending::Plain, is_sound && route.is_some());
+        let notice = lane.notices.remove(&word).expect("it ends with one");
+        match route {
+            Some(route) if is_sound => {
                 let far = route.far;
                 self.forward(
                     network,

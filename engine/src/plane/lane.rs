@@ -69,6 +69,8 @@ pub(super) enum Ending {
     Pull(u64),
     /// It has several parts, and a notification that waits for all of them.
     Notice,
+    /// The same for a write, whose parts must first be known to have landed.
+    Fence,
 }
 
 pub(super) struct Lane {
@@ -100,7 +102,7 @@ pub(super) struct Lane {
     pub notice: Option<Notice>,
     /// The operation that more parts are to come for.
     pub unfinished: Option<u64>,
-    /// Those of the operations with [`Ending::Notice`].
+    /// Those of the operations with [`Ending::Notice`] or [`Ending::Fence`].
     pub notices: FxHashMap<u64, Notice>,
     pub parts_in_flight: usize,
     pub pieces_in_flight: usize,

@@ -117,12 +117,12 @@ impl SavedLane {
 }
 
 impl Core {
-    /// Saves and closes each lane that has routes, all of which must be parked.
+    /// Saves and closes each lane that has a backlog, or routes, all of which must be parked.
     pub(super) fn save(&mut self) -> SavedCore {
         let mut saved = SavedCore::default();
         for index in 0..self.switch.lanes.len() {
             let lane = self.switch.lanes[index].as_ref();
-            let inlet = lane.filter(|it| !it.routes.is_empty());
+            let inlet = lane.filter(|it| !it.routes.is_empty() || it.has_backlog());
             let Some(inlet) = inlet.and_then(|_| self.submissions.get(index)) else {
                 continue;
             };
