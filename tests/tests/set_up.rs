@@ -88,7 +88,7 @@ impl Host {
     }
 }
 
-const WITH_RDMA: &str = "cargo build --release\ncorelane-bench tour\n";
+const WITH_RDMA: &str = "cargo build --release -p corelane-engine -p corelane-bench -p corelane-nic-model\ncorelane-bench tour\n";
 const WITHOUT_RDMA: &str = "cargo build --release --no-default-features\ncorelane-bench tour\n";
 
 #[test]

@@ -188,6 +188,8 @@ pub fn instructions(peers: &Peers) -> Result<Option<Vec<Count>>> {
         command.envs(ON_MODEL).envs(fabric.host(1));
         // So that no page waits in its list of pending requests.
         command.env("UCX_RC_MLX5_TX_QUEUE_LEN", "4096");
+        // Left to itself, it copies each page through a buffer, at six times the instructions.
+        command.env("UCX_ZCOPY_THRESH", "1024");
         Child::start("UCX", command.env("LD_BIND_NOW", "1"))
     })?;
     let check = |counts| fabric.check(rdma::PAYLOAD).map(|()| counts);

@@ -19,7 +19,7 @@ pub(super) struct Fetch {
     header: Header,
     /// The receive's filter: its tag, and whether it named the sender.
     filter: (u64, bool),
-    /// The link's count when the receive met the message.
+    /// How many messages had met a receive then: of the sender's, or of anyone's if it named none.
     matches: u64,
     is_withdrawn: bool,
 }
@@ -30,9 +30,10 @@ impl Worker {
         let (pending, len) = (self.table.get(token), arrival.len());
         let filter = (pending.tag, pending.peer.is_some());
         self.meet(token, index, header, len);
+        self.matches += 1;
+        self.link(index).matches += 1;
+        let matches = self.matches_for(index, filter.1);
         let link = self.link(index);
-        link.matches += 1;
-        let matches = link.matches;
         if let (Arrival::Offer(_), Some(loss)) = (arrival, link.peer.loss().cloned()) {
             return self.complete(token, Err(loss));
         }
@@ -68,6 +69,13 @@ impl Worker {
                 let why = format!("cannot allocate {len} bytes for a message, which was declined");
                 self.complete(token, Err(Error::new(ErrorKind::System, why).started(true)));
             }
+        }
+    }
+
+    fn matches_for(&mut self, index: usize, names_sender: bool) -> u64 {
+        match names_sender {
+            true => self.link(index).matches,
+            false => self.matches,
         }
     }
 
@@ -205,12 +213,13 @@ impl Worker {
         if self.table.at(token).is_claimed {
             return self.complete(token, Err(withdrawn().started(true)));
         }
-        let link = self.link(index);
         // It could only get a later message than they have, which would break the order.
-        if link.matches > matches {
+        let is_overtaken = self.matches_for(index, names_sender) > matches;
+        let link = self.link(index);
+        if is_overtaken {
             let why = format!(
                 "{} withdrew the message while it was being received, and later receives have \
-                 its later messages",
+                 later messages",
                 link.peer.address()
             );
             return self.complete(

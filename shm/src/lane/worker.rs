@@ -58,6 +58,8 @@ pub(super) struct Worker {
     pub table: Table,
     pub payloads: Arc<Payloads>,
     pub receives: Receives,
+    /// How many messages have met a receive.
+    pub matches: u64,
     /// The blocking calls that wait for a message with no receive posted, by their ids.
     pub callers: Vec<(usize, Wish)>,
     pub departed: Departed,
@@ -115,6 +117,7 @@ impl Worker {
             table: Table::default(),
             payloads,
             receives: Receives::default(),
+            matches: 0,
             departed: Departed::default(),
             callers: Vec::new(),
             full_stores: 0,
