@@ -104,7 +104,7 @@ fn cut_a_connection(choice: usize) {
 
 #[test]
 fn over_tcp() {
-    alone(|| simulate("tcp", "0..200", &cut_a_connection));
+    alone(|| simulate("tcp", "0..500", &cut_a_connection));
 }
 
 #[test]

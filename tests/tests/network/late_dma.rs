@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
-use corelane::{ErrorKind, Filter, Op, Part};
+use corelane::{ErrorKind, Filter, Op};
 use corelane_tests::model::{Fabric, Nic};
 use corelane_tests::waiting::{PATIENCE, SetOnDrop, eventually};
 
@@ -197,21 +197,4 @@ fn a_stalled_receiver_delays_nobody_else_and_loses_nothing() {
     }
     sender.send(&peer, 0, b"room again").unwrap();
     cluster.nodes.iter().for_each(|node| node.assert_healthy(1));
-}
-
-#[test]
-fn the_notification_of_a_write_over_many_regions_follows_all_its_data() {
-    Cluster::start().run(|near, far, nodes| {
-        let (peer, from) = (peer_of(near, far), patterned(near, 1, 50_000));
-        let targets = [(); 3].map(|()| far.alloc(from.len()).unwrap());
-        let (keys, pages) = (targets.each_ref().map(|it| it.key()), [whole(&from)]);
-        let parts = keys.each_ref().map(|key| Part::new(&from, key, &pages));
-        nodes[1].host.nic(0).set_landing_delay(20 * A_WHILE);
-        near.post(Op::write_many(&peer, &parts).notify(1, b""))
-            .unwrap();
-        far.recv(Filter::tag(1)).unwrap();
-        assert!(targets.iter().all(|it| contents(it) == contents(&from)));
-        nodes[1].host.nic(0).set_landing_delay(Duration::ZERO);
-        next(near).result.unwrap();
-    });
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use corelane::{ErrorKind, Filter, Op};
+use corelane::{ErrorKind, Filter, Op, Part};
 use corelane_tests::gpus::{Gpu, StandIns};
 use corelane_tests::model::{Fabric, Nic};
 use corelane_tests::server::behind_switch;
@@ -47,6 +47,16 @@ fn a_large_write_uses_both_nics_and_its_notification_waits_for_data_that_lands_l
         shares.iter().all(|&share| share >= LARGE / 16),
         "{shares:?}"
     );
+
+    // The same for a write over many regions, whose parts have no notification of their own.
+    let (peer, from) = (peer_of(&near, &far), patterned(&near, 1, 1 << 20));
+    let targets = [(); 4].map(|()| far.alloc(from.len()).unwrap());
+    let (keys, pages) = (targets.each_ref().map(|it| it.key()), [whole(&from)]);
+    let parts = keys.each_ref().map(|key| Part::new(&from, key, &pages));
+    near.run(Op::write_many(&peer, &parts).notify(1, b""))
+        .unwrap();
+    far.recv(Filter::tag(1)).unwrap();
+    assert!(targets.iter().all(|it| contents(it) == contents(&from)));
     a.assert_healthy(2);
 }
 
