@@ -427,7 +427,10 @@ class Chains(Weights):
         self.same(mine, self.theirs)
 
     def test_a_stuck_follower_is_cut_off_before_its_source_returns(self) -> None:
-        with mock.patch.object(_pull, "SILENCE", 0.05), halfway(self.second) as stuck:
+        # With a narrow window, a follower that is far behind leaves before it gets stuck.
+        stays = mock.patch.object(_fetch, "WINDOW", 10_000)
+        impatient = mock.patch.object(_pull, "SILENCE", 0.05)
+        with stays, impatient, halfway(self.second) as stuck:
             with halfway(self.a) as arrived:
                 first, theirs = self.start(self.a)
                 arrived.acquire()
